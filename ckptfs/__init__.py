@@ -1,0 +1,1 @@
+"""A filesystem over an object store that understands ML checkpoints."""

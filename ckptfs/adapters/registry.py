@@ -1,0 +1,70 @@
+"""Finds the adapter for a file, and the checkpoints in a set of files."""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from ckptfs import adapters
+from ckptfs.adapters.layout import MAX_TENSORS, Adapter, Checkpoint, Decoder, Layout, Member, Source, Span, Stream
+from ckptfs.errors import Damaged, FormatError, StoreError, Truncated
+
+
+@functools.cache
+def all_adapters() -> tuple[Adapter, ...]:
+    names = [found.name for found in pkgutil.iter_modules(adapters.__path__, f"{adapters.__name__}.")]
+    return tuple(module.ADAPTER for module in map(importlib.import_module, names) if hasattr(module, "ADAPTER"))
+
+
+def inspect(source: Source) -> Layout:
+    """The layout of any file. What is wrong with its bytes is a `problem`; only a failure to read them raises."""
+    adapter = next((adapter for adapter in all_adapters() if adapter.claims(source)), None)
+    if adapter is None:
+        return Layout()
+    try:
+        layout = adapter.inspect(source)
+    except FormatError as error:
+        return Layout(adapter.format, problem=str(error), truncated=isinstance(error, Truncated))
+    except (StoreError, Damaged):
+        raise
+    except Exception as error:  # a parser's mistake must not stop the file from being stored
+        return Layout(adapter.format, problem=f"cannot be parsed: {error!r}")
+    if len(layout.tensors) > MAX_TENSORS:
+        return Layout(adapter.format, problem=f"has more than {MAX_TENSORS:,} tensors")
+    return layout
+
+
+def outline(stream: Stream) -> Iterator[Span]:
+    """The spans of a file that is still being written, as far as its format tells them in advance."""
+    for adapter in all_adapters():
+        if adapter.outline:
+            with suppress(FormatError):
+                yield from adapter.outline(stream)
+
+
+def gather(members: Mapping[str, Member]) -> list[Checkpoint]:
+    """Every checkpoint among `members`, in order of path."""
+    found = [checkpoint for adapter in all_adapters() if adapter.join for checkpoint in adapter.join(members)]
+    joined = {name for checkpoint in found for name in checkpoint.files}
+    found += [single(name, member) for name, member in members.items() if member.format and name not in joined]
+    return sorted(found, key=lambda checkpoint: checkpoint.path)
+
+
+def single(name: str, member: Member) -> Checkpoint:
+    """The checkpoint that one file is on its own."""
+    layout = member.layout()
+    tensors = tuple(
+        replace(tensor, parts=tuple(replace(part, file=name) for part in tensor.parts)) for tensor in layout.tensors
+    )
+    incomplete = f"{name} is cut short" if layout.truncated else ""
+    return Checkpoint(name, layout.format, (name,), tensors, layout.metadata, layout.problem, incomplete)
+
+
+def decoder(encoding: str) -> Decoder:
+    for adapter in all_adapters():
+        if encoding in adapter.decoders:
+            return adapter.decoders[encoding]
+    raise FormatError(f"the tensor encoding {encoding!r} is unknown to this version of ckptfs")

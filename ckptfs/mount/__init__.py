@@ -1,0 +1,1 @@
+"""FUSE calls, passed on to the tree."""

@@ -1,0 +1,1 @@
+"""runs/ and models/ as plain Python objects: the whole filesystem, without a kernel."""
