@@ -1,6 +1,6 @@
 """The vocabulary that all adapters share: where a file's tensors lie, and what an adapter provides."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -96,6 +96,20 @@ class Checkpoint:
     incomplete: str = ""  # what is missing or cut short
 
 
+@dataclass(frozen=True)
+class Array:
+    """A tensor apart from any file, as writers take it."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    open: Callable[[], Source]  # its elements: C order, little-endian, fetched as they are read
+
+
+# Gives a file that holds the arrays. Its size is exact at once, and no array is opened until its bytes are read.
+# Raises FormatError where the format cannot hold them.
+Renderer = Callable[[Sequence[Array]], Source]
+
 # Gives the plain elements of an encoded part, from the file that holds it. Strides and byte order apply afterwards.
 Decoder = Callable[[Source, Tensor, Part], Source]
 
@@ -114,3 +128,4 @@ class Adapter:
     # The checkpoints that take several files, among members named by relative POSIX paths. Reads no tensor data.
     join: Callable[[Mapping[str, Member]], Iterable[Checkpoint]] | None = None
     decoders: Mapping[str, Decoder] = field(default_factory=dict)
+    renderers: Mapping[str, Renderer] = field(default_factory=dict)  # by file suffix: ".pt"

@@ -9,7 +9,18 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from ckptfs import adapters
-from ckptfs.adapters.layout import MAX_TENSORS, Adapter, Checkpoint, Decoder, Layout, Member, Source, Span, Stream
+from ckptfs.adapters.layout import (
+    MAX_TENSORS,
+    Adapter,
+    Checkpoint,
+    Decoder,
+    Layout,
+    Member,
+    Renderer,
+    Source,
+    Span,
+    Stream,
+)
 from ckptfs.errors import Damaged, FormatError, StoreError, Truncated
 
 
@@ -68,3 +79,8 @@ def decoder(encoding: str) -> Decoder:
         if encoding in adapter.decoders:
             return adapter.decoders[encoding]
     raise FormatError(f"the tensor encoding {encoding!r} is unknown to this version of ckptfs")
+
+
+def renderers() -> dict[str, Renderer]:
+    """The formats that can be written, by file suffix."""
+    return {suffix: render for adapter in all_adapters() for suffix, render in adapter.renderers.items()}
