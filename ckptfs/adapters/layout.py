@@ -9,6 +9,7 @@ from msgspec import Struct
 MAX_TENSORS = 1_000_000
 MAX_HEADER_BYTES = 256 << 20
 MAX_NESTING = 200
+MAX_RANK = 32
 
 MODEL = "model"
 OPTIMIZER = "optimizer"

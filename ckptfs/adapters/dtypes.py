@@ -1,0 +1,46 @@
+"""Element types, by NumPy's and ml_dtypes' names. Fixed-width strings are "S12" (bytes) and "U5" (text)."""
+
+import functools
+import re
+from typing import Any
+
+import numpy as np
+
+from ckptfs.errors import FormatError
+
+_NATIVE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)|[SU][1-9][0-9]{0,6}")
+_EXTENDED = re.compile(r"bfloat16|u?int[24]|float[468]_e[0-9]m[0-9][a-z0-9]*")
+
+
+def is_native(name: str) -> bool:
+    """Whether NumPy has the dtype without ml_dtypes."""
+    return bool(_NATIVE.fullmatch(name))
+
+
+@functools.lru_cache(256)
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if is_native(name):
+        return np.dtype(name)
+    import ml_dtypes
+
+    if _EXTENDED.fullmatch(name) and hasattr(ml_dtypes, name):
+        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+        return dtype
+    raise FormatError(f"the dtype {name!r} is not supported")
+
+
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """The name of `dtype`, whatever its byte order. Raises FormatError for objects, records and dates."""
+    name = dtype.str[1:] if dtype.kind in "SU" else dtype.name
+    numpy_dtype(name)
+    return name
+
+
+def itemsize(name: str) -> int:
+    return numpy_dtype(name).itemsize
+
+
+def number_width(name: str) -> int:
+    """Bytes in one number: half of a complex element, and 1 for strings."""
+    dtype = numpy_dtype(name)
+    return 1 if dtype.kind in "SU" else dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize

@@ -1,0 +1,161 @@
+"""Sources made of memory, of files and of one another."""
+
+import bisect
+import functools
+import io
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ckptfs.adapters.layout import Source, Stream
+from ckptfs.errors import Truncated
+
+BLOCK_BYTES = 4 << 20
+
+Segment = bytes | tuple[int, Callable[[], Source]]
+
+
+def read_exactly(stream: Stream, offset: int, length: int) -> bytes:
+    data = stream.read(offset, length) if offset >= 0 and length > 0 else b""
+    if len(data) != length:
+        raise Truncated(f"is cut short: it ends before byte {offset + length:,}")
+    return data
+
+
+def blocks(source: Source) -> Iterator[bytes]:
+    """All of `source`, a few MiB at a time."""
+    for offset in range(0, source.size, BLOCK_BYTES):
+        yield read_exactly(source, offset, min(BLOCK_BYTES, source.size - offset))
+
+
+def segment_size(segment: Segment) -> int:
+    return len(segment) if isinstance(segment, bytes) else segment[0]
+
+
+def open_segment(segment: Segment) -> Source:
+    return BytesSource(segment) if isinstance(segment, bytes) else segment[1]()
+
+
+class BytesSource:
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self.size = len(data)
+
+    def read(self, offset: int, length: int) -> bytes:
+        return self._data[offset : offset + length]
+
+
+class FileSource:
+    """A local file, held open for as long as this object lives."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._fd = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._fd)
+        self.size = os.fstat(self._fd).st_size
+
+    def read(self, offset: int, length: int) -> bytes:
+        end = min(offset + length, self.size)
+        pieces = []
+        while offset < end and (piece := os.pread(self._fd, end - offset, offset)):
+            pieces.append(piece)
+            offset += len(piece)
+        return b"".join(pieces)
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A range of another source. Reading a part of it that the source lacks raises Truncated."""
+
+    source: Stream
+    offset: int
+    length: int
+
+    @property
+    def size(self) -> int:
+        return self.length
+
+    def read(self, offset: int, length: int) -> bytes:
+        return read_exactly(self.source, self.offset + offset, max(0, min(length, self.length - offset)))
+
+
+class Concat:
+    """Segments end to end. Each is opened when it is read, and only the last few stay open."""
+
+    def __init__(self, segments: Iterable[Segment]) -> None:
+        self._segments = kept = [segment for segment in segments if segment_size(segment)]
+        self._starts = [0, *itertools.accumulate(map(segment_size, kept))]
+        self._open = functools.lru_cache(4)(lambda index: open_segment(kept[index]))
+        self.size = self._starts[-1]
+
+    def read(self, offset: int, length: int) -> bytes:
+        end = min(offset + length, self.size)
+        index = bisect.bisect_right(self._starts, offset) - 1
+        pieces = []
+        while offset < end:
+            segment, start = self._segments[index], self._starts[index]
+            stop = min(end, self._starts[index + 1])
+            if isinstance(segment, bytes):
+                pieces.append(segment[offset - start : stop - start])
+            else:
+                pieces.append(read_exactly(self._open(index), offset - start, stop - offset))
+            offset, index = stop, index + 1
+        return b"".join(pieces)
+
+
+class Computed:
+    """Bytes that `compute(offset, length)` makes in aligned blocks, one call at a time. The last two are kept."""
+
+    def __init__(self, size: int, block: int, compute: Callable[[int, int], bytes]) -> None:
+        self.size = size
+        self._block = block
+        self._compute = functools.lru_cache(2)(compute)
+        self._lock = threading.Lock()
+
+    def read(self, offset: int, length: int) -> bytes:
+        end = min(offset + length, self.size)
+        pieces = []
+        while offset < end:
+            start = offset - offset % self._block
+            with self._lock:
+                block = self._compute(start, min(self._block, self.size - start))
+            pieces.append(block[offset - start : end - start])
+            offset = start + self._block
+        return b"".join(pieces)
+
+
+class SourceFile(io.RawIOBase):
+    """A source as a seekable, read-only file object."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._source.size)[whence]
+        if position < 0:
+            raise OSError("seek before the start of the file")
+        self._position = position
+        return position
+
+    def read(self, size: int | None = -1) -> bytes:
+        left = self._source.size - self._position
+        length = left if size is None or size < 0 else min(size, left)
+        data = self._source.read(self._position, length) if length > 0 else b""
+        self._position += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        data = self.read(len(view))
+        view[: len(data)] = data
+        return len(data)
