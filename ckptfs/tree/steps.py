@@ -1,0 +1,127 @@
+"""What a name in runs/ says: whether it is temporary, which save it belongs to, and the number of its step."""
+
+import re
+from typing import NamedTuple
+
+_TEMPORARY = re.compile(
+    r"""
+      \.tmp[0-9A-Za-z]{6}                                         # safetensors
+    | tmp-checkpoint-\d+                                          # Trainer
+    | .*\.orbax-checkpoint-tmp(-\d+)? | checkpoint_tmp            # Orbax, Flax
+    | .*(\d|variables|ckpt)_temp | .*_temp_[0-9a-f]{32} | .*\.tempstate\d+   # TensorFlow
+    | (.*\.)?part-\d{5}-of-\d{5}\.(index|data-\d{5}-of-\d{5})
+    | tmp\.(pth\.tar|pth|pt)                                      # timm
+    | tmp(?!_[a-z]{7})[0-9a-z_]{8}(\.\w+)?                        # tempfile, but not Trainer's tmp_trainer
+    | \..+\.\w+\.[0-9A-Za-z]{6} | \.~tmp~                         # rsync
+    | \.nfs[0-9a-f]{8,} | \.fuse_hidden[0-9a-f]+
+    | .*\.tmp([-._]?[-._0-9a-f]+|\.[a-z.]+)? | .*\d[-_]tmp
+    | .+\.(temp|part|partial|incomplete|crdownload)
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+
+# A file that ends so is broken if no adapter knows it. The others are also used by formats that ckptfs does not read.
+STRICT_SUFFIXES = (".pt", ".pth", ".pth.tar", ".safetensors", ".npy", ".npz", ".h5", ".hdf5", ".keras")
+_SUFFIXES = (*STRICT_SUFFIXES, ".ckpt", ".params", ".distcp", ".msgpack", ".pdparams", ".gguf", ".nemo")
+
+_SUFFIX = re.compile(r"(?<=.)(\.weights(?=\.h5$))?(\.(ckpt|pth?|safetensors))?\.(?=\d*[A-Za-z])[0-9A-Za-z]{1,11}$")
+_STEP_SUFFIX = re.compile(r"\.(step|ckpt|cp|iter|epoch|rank)\d+$")
+_SHARD_INDEX = re.compile(r"(.+\.(?:safetensors|bin|pt|h5|msgpack))\.index\.json")
+_PIECES = [  # the names of files that are saved together, and the name that they share
+    (_SHARD_INDEX, r"\1"),
+    (re.compile(r"(.+?)(?:\.safetensors)?[-_.]\d+-of-\d+(\.\w+)"), r"\1\2"),
+    (re.compile(r"(.+)\.(?:index|data-\d+-of-\d+)"), r"\1.index"),
+    (re.compile(r"(.+)(?:_\d{5}\.weights\.h5|\.weights\.json)"), r"\1.weights.h5"),
+    (re.compile(r"(consolidated)\.\d\d(\.\w+)"), r"\1\2"),
+    (re.compile(r"\.metadata|__\d+_\d+\.distcp"), "distributed.distcp"),
+]
+
+_WORDS = ("global_step", "globalstep", "step", "iteration", "iter", "checkpoint", "ckpt", "cp", "epoch")  # best first
+_WORDED = re.compile(
+    rf"""
+    (?: (?<![A-Za-z]) | (?=[A-Z][a-z]) ) (?i: ({"|".join(_WORDS)}) ) [-_=.\ ]? ([0-9]+)
+    (?! [0-9] | \.[0-9] | -of-[0-9] )     # a metric, a shard
+    (?= [^A-Za-z] | $ | [A-Za-z]{{3}} )   # 10k, 1e-4
+    (?! [a-f][0-9a-f]{{3}} )              # a hash
+    """,
+    re.VERBOSE,
+)
+_WRITERS = [  # each is matched against the whole name
+    (re.compile(r"(?P<rest>checkpoint)_[0-9]+_(?P<n>[0-9]+)\.pt"), "step"),  # fairseq
+    (re.compile(r"ep[0-9]+-ba(?P<n>[0-9]+)(?P<rest>-rank[0-9]+|)(\.pt)?"), "step"),  # Composer
+]
+_FALLBACKS = [
+    (re.compile(r"(?P<rest>\D*?)[-_.]?(?P<n>[0-9]{2,})-[0-9]+\.[0-9]+(\.weights)?\.(keras|h5|hdf5)"), "epoch"),
+    (re.compile(r"(?P<rest>weights|model)\.(?P<n>[0-9]{2,})(\.weights)?\.(keras|h5|hdf5)"), "epoch"),
+    (re.compile(r"(?P<rest>.+)-(?P<n>[0-9]{4,})\.params"), "epoch"),  # MXNet
+    (re.compile(r"(?P<rest>model)-(?P<n>[0-9]+)\.index"), "step"),  # TensorFlow 1
+    (re.compile(r"(?P<rest>model)_(?P<n>[0-9]{7})\.pth"), "step"),  # Detectron2
+]
+_DATE = re.compile(
+    r"""
+      (19|20)\d\d (?P<gap>[-_]?) (0[1-9]|1[0-2]) (?P=gap) (0[1-9]|[12]\d|3[01]) (\d\d){0,3} (?!\d)
+    | 1[5-9]\d{5} (?!000) \d{3} (\d{3})? (?!\d)   # seconds since 1970; a round number is a count
+    """,
+    re.VERBOSE,
+)
+_COUNTS_NO_STEPS = re.compile(r"(?i)(?<![a-z])(seed|fold|version|shard|rank)s?$")
+
+
+class Numbered(NamedTuple):
+    number: int
+    unit: str  # "step", "epoch", or empty for a bare integer
+    rest: str  # the name without its number and suffix: "generator"
+
+
+def is_temporary(name: str) -> bool:
+    """Whether a writer uses this name for a file or directory that it will rename or remove."""
+    return bool(_TEMPORARY.fullmatch(name))
+
+
+def is_shard_index(name: str) -> bool:
+    return bool(_SHARD_INDEX.fullmatch(name))
+
+
+def names_a_checkpoint(name: str) -> bool:
+    """Whether a file is meant as a checkpoint or a piece of one, whatever its bytes are."""
+    if name.endswith(_SUFFIXES) or name == "pytorch_model.bin":
+        return not name.startswith("._")  # macOS keeps attributes under such names
+    return ("-of-" in name and ".data-" in name) or (name.endswith(".index.json") and is_shard_index(name))
+
+
+def save_name(name: str) -> str:
+    """The one name for all the files of a save: `model.safetensors` for its shards and their index."""
+    for pattern, shared in _PIECES:
+        if match := pattern.fullmatch(name):
+            return match.expand(shared)
+    return name
+
+
+def stem(name: str) -> str:
+    """A file's name without its suffix, which may be double: `.weights.h5`, `.pth.tar`, `.ckpt.index`."""
+    return name if _STEP_SUFFIX.search(name) else _SUFFIX.sub("", name)
+
+
+def numbered(name: str, *, directory: bool = False, parent: str = "") -> Numbered | None:
+    """The step that the name of a save or of a directory gives, if any."""
+    text = name if directory else stem(name)
+    if text.isascii() and text.isdigit():
+        return None if _DATE.match(text) or _COUNTS_NO_STEPS.search(parent) else Numbered(int(text), "", "")
+    return _by_pattern(_WRITERS, name) or _by_word(text) or _by_pattern(_FALLBACKS, name)
+
+
+def _by_word(text: str) -> Numbered | None:
+    matches = [match for match in _WORDED.finditer(text) if not _DATE.match(text, match.start(2))]
+    if not matches:
+        return None
+    best = min(matches, key=lambda match: _WORDS.index(match[1].lower()))
+    rest = "_".join(filter(None, (piece.strip("-_. ") for piece in _WORDED.split(text)[::3])))
+    return Numbered(int(best[2]), "epoch" if best[1].lower() == "epoch" else "step", rest)
+
+
+def _by_pattern(patterns: list[tuple[re.Pattern[str], str]], name: str) -> Numbered | None:
+    for pattern, unit in patterns:
+        match = pattern.fullmatch(name)
+        if match and not _DATE.match(name, match.start("n")) and not _COUNTS_NO_STEPS.search(match["rest"]):
+            return Numbered(int(match["n"]), unit, match["rest"].strip("-"))
+    return None
