@@ -132,9 +132,11 @@ def _layer_directories(members: Mapping[str, Member]) -> Iterator[Checkpoint]:
         if member.format and len(member.layout().tensors) > 1:
             continue
         file = registry.single(name, member) if member.format else _unknown(name, member)
-        directories[directory][name] = file
         if suffix == ".npy" or any(escape(tensor.name) == file_stem for tensor in file.tensors):
             certain.add(directory)
+        elif "." not in steps.stem(base) and posixpath.basename(directory) != LAYERS:
+            continue
+        directories[directory][name] = file
     for directory in certain:
         yield _join_layers(directory, directories[directory], members)
 

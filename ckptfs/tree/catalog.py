@@ -1,0 +1,257 @@
+"""Finds the models and steps in a tree of runs/. It goes by names and formats alone, and so reads nothing."""
+
+import functools
+import os
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rpds import HashTrieMap
+
+from ckptfs.adapters.layout import MAX_NESTING
+from ckptfs.store.entries import Directory, Entry, File, Path, Symlink
+from ckptfs.tree import steps
+from ckptfs.tree.escapes import free_name
+from ckptfs.tree.groups import LAYER_SUFFIXES, LAYERS
+
+LATEST = "latest"
+TOP_MODEL = "_"  # holds the checkpoints that lie directly in runs/
+TRAINER_STATE = "trainer_state.json"
+TRAINER_ARGUMENTS = "training_args.bin"
+POINTERS = (LATEST, "latest_checkpointed_iteration.txt")  # DeepSpeed's and Megatron's record of the last whole save
+# Files that make their directory one checkpoint: SavedModel, Orbax.
+DIRECTORY_MARKERS = frozenset({"saved_model.pb", "_CHECKPOINT_METADATA"})
+
+_NOTHING: Mapping[str, Any] = HashTrieMap()
+_TRAINER_STEP = re.compile(r"checkpoint-\d+")
+_LAYER_NAME = re.compile(r".*\.(weight|bias)\.(npy|safetensors)", re.DOTALL)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Listing:
+    """The entries of a directory that make up one step. A rescan gives the same object while they stay the same."""
+
+    name: str  # in models/
+    number: int | None
+    unit: str  # what the number counts: "step", "epoch", or empty for a bare integer or no number
+    directory: Path
+    entries: tuple[tuple[str, Entry], ...]  # by name
+    shared: tuple[tuple[str, Entry], ...]  # what other steps may need too, such as MXNet's symbol file
+    by_trainer: bool  # it is named as a Trainer's steps are, and a step of its model shows a Trainer
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Scan:
+    """One directory of runs/, taken as a model."""
+
+    directory: Directory
+    below: Mapping[str, "Scan"] = _NOTHING  # every subdirectory, kept for the next scan
+    steps: Mapping[str, Listing] = _NOTHING  # the numbered in order, then the others by name
+    models: Mapping[str, "Scan"] = _NOTHING  # by their names in models/
+    aliases: Mapping[str, str] = _NOTHING  # symbolic links to steps: `last` -> `1200`
+    holds_checkpoint: bool = False
+    holds_worded_step: bool = False
+    is_checkpoint: bool = False  # its files are one save, whatever it is called
+
+
+def scan(runs: Directory, previous: Scan | None = None) -> Scan:
+    """The top of models/. Only the directories that changed since `previous` are looked at."""
+    top = _scan(runs, (), previous)
+    if top is previous or not top.steps:
+        return top
+    return replace(top, models={TOP_MODEL: Scan(runs, steps=top.steps, aliases=top.aliases), **top.models})
+
+
+def all_models(top: Scan, name: str = "") -> Iterator[tuple[str, Scan]]:
+    """Every model that has steps, with its path in models/."""
+    for child, model in top.models.items():
+        path = posixpath.join(name, child)
+        if model.steps:
+            yield path, model
+        yield from all_models(model, path)
+
+
+def _scan(directory: Directory, path: Path, previous: Scan | None) -> Scan:
+    if previous and previous.directory is directory:
+        return previous
+    known = previous.below if previous else {}
+    entries = {name: entry for name, entry in directory.children.items() if not _is_temporary(name)}
+    below = {
+        name: _scan(entry, (*path, name), known.get(name))
+        for name, entry in entries.items()
+        if isinstance(entry, Directory) and len(path) < MAX_NESTING
+    }
+    files = sorted(name for name, entry in entries.items() if _is_checkpoint_file(name, entry))
+    marked = not DIRECTORY_MARKERS.isdisjoint(entries)
+    if not (files or marked or any(each.holds_checkpoint for each in below.values())):
+        return Scan(directory, below or _NOTHING)
+    layers = len(path) > 1 and _are_layers(path[-1], files)
+    # The files of layers are not steps themselves, unless other checkpoints keep their directory from being one.
+    if layers and not any(each.holds_checkpoint for each in below.values()):
+        return Scan(directory, below or _NOTHING, holds_checkpoint=True, is_checkpoint=True)
+
+    by_trainer = any(
+        _TRAINER_STEP.fullmatch(name) and (TRAINER_STATE in children or TRAINER_ARGUMENTS in children)
+        for name, children in ((name, each.directory.children) for name, each in below.items())
+    )
+    saves, inner = _saves(entries, files, path), []
+    for name, each in sorted(below.items()):
+        number = _numbered(name, True, path[-1]) if path else None
+        if number and not number.unit and each.holds_worded_step:
+            number = None
+        if (each.holds_checkpoint and number) or each.is_checkpoint or (by_trainer and _TRAINER_STEP.fullmatch(name)):
+            saves.append(_Save(name, name, number, [name]))
+        elif each.steps or each.models:
+            inner.append(name)
+    saves, links = _set_links_apart(saves, entries)
+    names = _name_steps(saves, inner)
+
+    listings = {}
+    for name, save in names.items():
+        listing = Listing(
+            name,
+            save.number.number if save.number else None,
+            save.number.unit if save.number else "",
+            path,
+            tuple((each, entries[each]) for each in sorted(save.names)),
+            tuple((each, entries[each]) for each in _symbol_files(save.names) if each in entries),
+            by_trainer and any(map(_TRAINER_STEP.fullmatch, save.names)),
+        )
+        before = previous.steps.get(name) if previous else None
+        listings[name] = before if before and _fields(before) == _fields(listing) else listing
+
+    reserved = set() if not listings else {LATEST, *listings} if path else {TOP_MODEL}
+    taken, models = {*reserved, *inner}, {}
+    for name in inner:
+        shown = free_name(name, taken) if name in reserved else name
+        taken.add(shown)
+        models[shown] = below[name]
+    owners = {each: name for name, save in names.items() for each in save.names} if links else {}
+    aliases = {name: owners[target] for name, target in links.items() if name not in {LATEST, *listings, *taken}}
+    worded = any(each.unit for each in listings.values()) or any(each.holds_worded_step for each in below.values())
+    is_checkpoint = (
+        marked
+        or any(_is_piece_of_directory(name) for name in files)
+        or (len(path) > 1 and (layers or (LAYERS in below and below[LAYERS].is_checkpoint)))
+    ) and not (worded or any(each.number is not None for each in listings.values()))
+    if path and path[-1].endswith(".ckpt") and not path[-1].startswith("."):  # Lightning's sharded `last.ckpt`
+        is_checkpoint = is_checkpoint or LATEST in entries
+    return Scan(
+        directory, below or _NOTHING, listings, models or _NOTHING, aliases or _NOTHING, True, worded, is_checkpoint
+    )
+
+
+@dataclass
+class _Save:
+    stem: str
+    name: str  # with its suffix
+    number: steps.Numbered | None
+    names: list[str]  # its entries
+
+
+def _saves(entries: Mapping[str, Entry], files: list[str], path: Path) -> list[_Save]:
+    """The checkpoint files of a directory by the save that wrote them, each with the files that share its stem."""
+    saves: dict[str, _Save] = {}
+    for name in files:
+        shared = _save_name(name)
+        if shared not in saves:
+            saves[shared] = _Save(_stem(shared), shared, _numbered(shared, False, path[-1] if path else ""), [])
+        saves[shared].names.append(name)
+    for save in list(saves.values()):
+        if not save.number and len(save.names) == 1 and steps.is_shard_index(save.names[0]):
+            # Only the index knows the names of these shards, so it gets every file that could be one.
+            suffix = posixpath.splitext(save.name)[1]
+            for other in list(saves.values()):
+                if other is not save and not other.number and other.name.endswith(suffix) and save.name in saves:
+                    save.names += saves.pop(other.name).names
+    if saves:
+        stems = {save.stem: save for save in reversed(saves.values())}
+        for name in entries.keys() - files:
+            if not isinstance(entries[name], Directory) and name not in POINTERS:
+                shared = _save_name(name)
+                if owner := saves.get(shared) or stems.get(_stem(shared)):
+                    owner.names.append(name)
+    return list(saves.values())
+
+
+def _set_links_apart(saves: list[_Save], entries: Mapping[str, Entry]) -> tuple[list[_Save], dict[str, str]]:
+    """The saves less the symbolic links that are only other names for one of them, and those links' targets."""
+    links = {name: _target(entry) for name, entry in sorted(entries.items()) if isinstance(entry, Symlink)}
+    if not links:
+        return saves, {}
+    owners = {name: save for save in saves for name in save.names}
+    aliases, dropped = {}, set()
+    for name, target in links.items():
+        if target in owners and target not in links:
+            save, other = owners.get(name), owners[target]
+            if not save:
+                aliases[name] = target
+            elif save.names == [name] and (not save.number or (other.number and save.number[0] == other.number[0])):
+                aliases[save.stem] = target
+                dropped.add(name)
+    return [save for save in saves if save.names[0] not in dropped], aliases
+
+
+def _name_steps(saves: list[_Save], models: list[str]) -> dict[str, _Save]:
+    """Saves with one number are one step. Any other is named by its stem, or in full where that is taken."""
+    by_number: dict[int, _Save] = {}
+    for save in saves:
+        if save.number and (first := by_number.setdefault(save.number.number, save)) is not save:
+            first.names += save.names
+    names = {str(number): by_number[number] for number in sorted(by_number)}
+    others = sorted((save for save in saves if not save.number), key=lambda save: save.name)
+    taken = {LATEST, ".", "..", *names, *models}
+    wanted = Counter(name for save in others for name in {save.stem, save.name})
+    for save in others:
+        name = free_name(save.stem if wanted[save.stem] == 1 and save.stem not in taken else save.name, taken)
+        taken.add(name)
+        names[name] = save
+    return names
+
+
+def _is_checkpoint_file(name: str, entry: Entry) -> bool:
+    if isinstance(entry, Directory) or name == TRAINER_ARGUMENTS:
+        return False
+    return (isinstance(entry, File) and bool(entry.content.format)) or steps.names_a_checkpoint(name)
+
+
+def _is_piece_of_directory(name: str) -> bool:
+    """Whether a file is of a writer that saves whole directories: torch.distributed.checkpoint, SOK."""
+    return name == ".metadata" or name.endswith((".distcp", "-key"))
+
+
+def _are_layers(directory: str, files: list[str]) -> bool:
+    if not files or not all(name.endswith(LAYER_SUFFIXES) for name in files):
+        return False
+    layers = sum(
+        bool(_LAYER_NAME.fullmatch(name)) or (name.endswith(".npy") and not _numbered(name, False, ""))
+        for name in files
+    )
+    return directory == LAYERS or (len(files) > 1 and 2 * layers > len(files))
+
+
+def _symbol_files(names: list[str]) -> list[str]:
+    return sorted({name.rpartition("-")[0] + "-symbol.json" for name in names if name.endswith(".params")})
+
+
+def _target(link: Symlink) -> str:
+    return posixpath.normpath(os.fsdecode(link.target))
+
+
+def _fields(listing: Listing) -> tuple[object, ...]:
+    return listing.number, listing.unit, listing.entries, listing.shared, listing.by_trainer
+
+
+# Each save rescans its directory, and most names there are the same as the last time.
+_remember = functools.lru_cache(1 << 14)
+_is_temporary = _remember(steps.is_temporary)
+_save_name = _remember(steps.save_name)
+_stem = _remember(steps.stem)
+
+
+@_remember
+def _numbered(name: str, directory: bool, parent: str) -> steps.Numbered | None:
+    return steps.numbered(name, directory=directory, parent=parent)

@@ -1,0 +1,245 @@
+"""The directories and files of models/."""
+
+import bisect
+import functools
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from blake3 import blake3
+
+from ckptfs.adapters import registry
+from ckptfs.adapters.arrays import widen
+from ckptfs.adapters.dtypes import is_native
+from ckptfs.adapters.layout import MAX_NESTING, MODEL, Array, Source, Tensor
+from ckptfs.adapters.sources import BytesSource
+from ckptfs.errors import Damaged, FormatError
+from ckptfs.store.entries import Directory
+from ckptfs.tree.catalog import LATEST, Scan
+from ckptfs.tree.derived import Blob, Folder, Link, Node
+from ckptfs.tree.escapes import SHORTENED, escape, free_name, unescape
+from ckptfs.tree.groups import INDEX, LAYER_SUFFIXES, LAYERS, Group
+from ckptfs.tree.latest import latest_step
+from ckptfs.tree.step import Reader, Step
+from ckptfs.tree.step_files import SOURCE
+
+T = TypeVar("T")
+
+_MODEL_FILES = {f"{MODEL}{suffix}": suffix for suffix in (".safetensors", ".pt", ".npz", ".h5", ".params")}
+_RESERVED = frozenset({INDEX, SOURCE, LAYERS, *_MODEL_FILES})
+
+_renderers = functools.cache(registry.renderers)
+
+
+def root(reader: Reader, top: Scan) -> Folder:
+    def child(name: str) -> Node | None:
+        return _model(reader, top.directory, name, top.models[name]) if name in top.models else None
+
+    return Folder(top.directory.mtime_ns, lambda: list(top.models), child)
+
+
+def _model(reader: Reader, runs: Directory, model: str, scan: Scan) -> Folder:
+    mtime_ns = scan.directory.mtime_ns
+
+    def names() -> list[str]:
+        try:
+            has_latest = latest_step(reader, runs, model, scan) is not None
+        except Damaged:
+            has_latest = False
+        return [*scan.steps, *scan.models, *scan.aliases, *([LATEST] if has_latest else [])]
+
+    def child(name: str) -> Node | None:
+        if name in scan.steps:
+            return _step(Step(reader, runs, model, scan.steps[name]))
+        if name in scan.models:
+            return _model(reader, runs, f"{model}/{name}", scan.models[name])
+        if name in scan.aliases:
+            return Link(mtime_ns, scan.aliases[name])
+        latest = latest_step(reader, runs, model, scan) if name == LATEST else None
+        return Link(latest.mtime_ns, latest.name) if latest else None
+
+    return Folder(mtime_ns, names, child)
+
+
+def _step(step: Step) -> Folder:
+    def names() -> list[str]:
+        return [INDEX, SOURCE, *_directories(step), *(name for name in _MODEL_FILES if _model_file(step, name))]
+
+    def child(name: str) -> Node | None:
+        if name == SOURCE:
+            return _source(step)
+        if name == INDEX:
+            return _index_file(step)
+        if name in _MODEL_FILES:
+            return _model_file(step, name)
+        group = _directories(step).get(name)
+        return None if group is None else _layers(step, step.grouping.groups[group])
+
+    return Folder(step.mtime_ns, names, child)
+
+
+def _directories(step: Step) -> dict[str, str]:
+    """The group that each directory of a step shows."""
+
+    def find() -> dict[str, str]:
+        groups = step.grouping.groups
+        directories = {LAYERS: MODEL} if MODEL in groups else {}
+        taken = set(_RESERVED)
+        for group in sorted(groups.keys() - {MODEL}):
+            taken.add(name := free_name(escape(group), taken))
+            directories[name] = group
+        return directories
+
+    return _remember(step, "directories", find, lambda found: 500 + 200 * len(found))
+
+
+def _source(step: Step) -> Folder:
+    collected = step.collected
+    target = "../" * (step.model.count("/") + 4) + "/".join(("runs", *collected.base))
+
+    def child(name: str) -> Node | None:
+        index = bisect.bisect_left(collected.top, name)
+        return Link(step.mtime_ns, f"{target}/{name}") if name in collected.top[index : index + 1] else None
+
+    return Folder(step.mtime_ns, lambda: collected.top, child)
+
+
+def _layers(step: Step, group: Group) -> Folder:
+    def child(name: str) -> Node | None:
+        stem, dot, extension = name.rpartition(".")
+        suffix, tensor = dot + extension, _find_tensor(step, group, stem)
+        if tensor is None or suffix not in LAYER_SUFFIXES:
+            return None
+        array = step.array(tensor)
+        try:
+            size = _npy_size(tensor.dtype, tensor.shape) if suffix == ".npy" else _render_layer(array, suffix).size
+        except FormatError:
+            return None
+        return Blob(step.mtime_ns, size, (suffix, _digest(step, tensor)), lambda: _render_layer(array, suffix))
+
+    return Folder(step.mtime_ns, lambda: [_layer_name(tensor) for tensor in group.tensors.values()], child)
+
+
+def _find_tensor(step: Step, group: Group, stem: str) -> Tensor | None:
+    if SHORTENED not in stem:
+        name = unescape(stem)
+        return group.tensors.get(name) if name in group.tensors and escape(name) == stem else None
+
+    def shortened() -> dict[str, str]:
+        names = (name for each in step.grouping.groups.values() for name in each.tensors)
+        return {short: name for name in names if SHORTENED in (short := escape(name))}
+
+    long_name = _remember(step, "shortened", shortened, lambda found: 500 + 400 * len(found)).get(stem)
+    return None if long_name is None else group.tensors.get(long_name)
+
+
+def _layer_name(tensor: Tensor) -> str:
+    return escape(tensor.name) + _listed_suffix(tensor.dtype)
+
+
+@functools.lru_cache(256)
+def _listed_suffix(dtype: str) -> str:
+    if not is_native(dtype):
+        with suppress(FormatError):
+            _render_layer(_empty(dtype, ()), ".safetensors")
+            return ".safetensors"
+    return ".npy"
+
+
+def _render_layer(array: Array, suffix: str) -> Source:
+    return _renderers()[suffix]([widen(array) if suffix == ".npy" else array])
+
+
+@functools.lru_cache(4096)
+def _npy_size(dtype: str, shape: tuple[int, ...]) -> int:
+    return _render_layer(_empty(dtype, shape), ".npy").size
+
+
+def _empty(dtype: str, shape: tuple[int, ...]) -> Array:
+    """An array to measure a file by. Renderers do not open it."""
+    return Array("layer", dtype, shape, lambda: BytesSource(b""))
+
+
+def _digest(step: Step, tensor: Tensor) -> bytes:
+    """Equal only for tensors with one name and the same bytes."""
+    files = step.files
+    return blake3(repr(tensor).encode() + b"".join(files[part.file].content.id for part in tensor.parts)).digest(16)
+
+
+def _model_file(step: Step, name: str) -> Blob | None:
+    model = step.grouping.model
+    # A file of only the layers that have arrived would pass for the whole model.
+    if model is None or model.checkpoint.incomplete or step.damaged:
+        return None
+
+    def render() -> Source:
+        return _renderers()[_MODEL_FILES[name]]([step.array(tensor) for tensor in model.tensors.values()])
+
+    def measure() -> int | None:
+        try:
+            return render().size
+        except FormatError:
+            return None
+
+    def digest() -> bytes:
+        return blake3(b"".join(_digest(step, tensor) for tensor in model.tensors.values())).digest()
+
+    size = _remember(step, name, measure, lambda _: 500)
+    if size is None:
+        return None
+    return Blob(step.mtime_ns, size, (name, _remember(step, "digest", digest, lambda _: 500)), render)
+
+
+def _index_file(step: Step) -> Blob:
+    incomplete = step.incomplete
+
+    def write() -> tuple[bytes, bytes]:
+        text = "".join(_index_lines(step, incomplete)).encode()
+        return text, blake3(text).digest()
+
+    key = step.collected.digest, step.model, step.name, step.number, tuple(incomplete)
+    text, digest = step.reader.texts.get(key, write, lambda pair: 500 + len(pair[0]))
+    return Blob(step.mtime_ns, len(text), (INDEX, digest), lambda: BytesSource(text))
+
+
+def _index_lines(step: Step, incomplete: list[str]) -> Iterator[str]:
+    """One tensor to a line, so that grep finds it."""
+    head = {
+        "model": step.model,
+        "step": step.name if step.number is None else step.number,
+        "complete": not incomplete,
+        "incomplete": incomplete,
+        "problems": step.grouping.problems,
+        "metadata": step.metadata,
+    }
+    yield "{\n"
+    yield from (f'  "{key}": {json.dumps(_finite(value))},\n' for key, value in head.items())
+    yield '  "tensors": ['
+    separator = "\n    "
+    for directory, group in _directories(step).items():
+        for name, tensor in step.grouping.groups[group].tensors.items():
+            file = f"{directory}/{_layer_name(tensor)}"
+            row = {"name": name, "group": group, "file": file, "dtype": tensor.dtype, "shape": tensor.shape}
+            yield separator + json.dumps(row)
+            separator = ",\n    "
+    yield "\n  ]\n}\n"
+
+
+def _finite(value: Any, depth: int = 0) -> Any:
+    """`value` as strict JSON can hold it: NaN and the infinities become null."""
+    if depth > MAX_NESTING or (isinstance(value, float) and not math.isfinite(value)):
+        return None
+    if isinstance(value, Mapping):
+        return {str(key): _finite(each, depth + 1) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(each, depth + 1) for each in value]
+    return value if value is None or isinstance(value, str | int | float) else repr(value)
+
+
+def _remember(step: Step, what: str, compute: Callable[[], T], size: Callable[[T], int]) -> T:
+    """Something that follows from the step's tensors."""
+    if step.grouping and step.damaged:
+        return compute()
+    return step.reader.facts.get((what, step.collected.digest), compute, size)

@@ -1,0 +1,65 @@
+"""The files that training libraries write last, which tell that a step is complete."""
+
+import posixpath
+from collections.abc import Mapping
+from typing import Any
+
+from ckptfs.adapters.layout import Member
+from ckptfs.errors import FormatError
+from ckptfs.tree import steps
+from ckptfs.tree.catalog import TRAINER_ARGUMENTS, TRAINER_STATE
+from ckptfs.tree.groups import read_json
+
+POINTER_BYTES = 256
+
+
+def trainer_state(members: Mapping[str, Member], expected: bool) -> tuple[dict[str, Any], list[str]]:
+    """What a Trainer recorded of a step, and why the step is incomplete."""
+    places = {posixpath.dirname(name) for name in members if name.endswith((TRAINER_STATE, TRAINER_ARGUMENTS))}
+    metadata, incomplete = {}, []
+    for place in sorted(places) or ([""] if expected else []):
+        name = posixpath.join(place, TRAINER_STATE)
+        try:
+            if name not in members:
+                raise FormatError("is missing")
+            state = read_json(members[name])
+            if not isinstance(state, dict):
+                raise FormatError("is not a JSON object")
+            metadata.update(_progress(state))
+        except FormatError as error:
+            incomplete.append(f"{name} {error}")
+    return metadata, incomplete
+
+
+def is_deepspeed(name: str) -> bool:
+    return name.endswith(("_model_states.pt", "_optim_states.pt"))
+
+
+def is_ranked(name: str) -> bool:
+    """Whether a file is DeepSpeed's or Megatron's, whose loaders take a directory."""
+    return "mp_rank_" in name
+
+
+def behind_pointer(number: int, pointer: str, text: bytes | None) -> list[str]:
+    """Why a step is incomplete, given the file in which its writer names the last step that all ranks finished."""
+    if text is None:
+        return [f"the file {pointer}, which is written last, is missing"]
+    tag = text.decode(errors="replace").strip()
+    named = steps.numbered(tag, directory=True)
+    if not tag or (named and named.number < number):
+        return [f"the file {pointer}, which is written last, does not name this step yet"]
+    return []
+
+
+def _progress(state: dict[str, Any]) -> dict[str, Any]:
+    step, history = state.get("global_step"), state.get("log_history")
+    # What was logged at an earlier step says nothing of these weights.
+    metrics = {
+        key: value
+        for record in (history if isinstance(history, list) else ())
+        if isinstance(record, dict) and record.get("step") == step
+        for key, value in record.items()
+        if key not in ("step", "epoch") and isinstance(value, int | float)
+    }
+    progress = {"step": step, "epoch": state.get("epoch"), "metrics": metrics or None}
+    return {key: value for key, value in progress.items() if value is not None}

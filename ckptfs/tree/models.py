@@ -1,0 +1,72 @@
+"""The models in runs/, for the mount and for commands."""
+
+import difflib
+import threading
+from collections.abc import Iterable
+
+from ckptfs.errors import NotFound
+from ckptfs.store.entries import Directory, Path
+from ckptfs.tree import catalog, folders
+from ckptfs.tree.derived import Contents, Folder
+from ckptfs.tree.latest import latest_step
+from ckptfs.tree.step import Reader, Step
+
+
+class Models:
+    """Each method takes a tree of runs/. One instance serves any number of trees and threads."""
+
+    def __init__(self, contents: Contents) -> None:
+        self._reader = Reader(contents)
+        self._scan: catalog.Scan | None = None
+        self._lock = threading.Lock()
+
+    def root(self, runs: Directory) -> Folder:
+        """The directory models/."""
+        return folders.root(self._reader, self._top(runs))
+
+    def names(self, runs: Directory) -> list[str]:
+        """Every model that has steps."""
+        return sorted(name for name, _ in catalog.all_models(self._top(runs)))
+
+    def steps(self, runs: Directory, model: str) -> list[Step]:
+        """The numbered steps in order, then the others by name."""
+        name, scan = self._model(runs, model)
+        return [Step(self._reader, runs, name, listing) for listing in scan.steps.values()]
+
+    def step(self, runs: Directory, model: str, step: str | int = catalog.LATEST) -> Step:
+        name, scan = self._model(runs, model)
+        if step != catalog.LATEST:
+            listing = scan.steps.get(scan.aliases.get(str(step), str(step)))
+            if listing is None:
+                raise NotFound(f"the model {name!r} has no step {str(step)!r}{_nearest(str(step), scan.steps)}")
+            return Step(self._reader, runs, name, listing)
+        if found := latest_step(self._reader, runs, name, scan):
+            return found
+        last = max(self.steps(runs, model), key=lambda each: (each.number or 0, each.mtime_ns))
+        why = repr("; ".join(last.incomplete[:3]))[1:-1]  # file names may hold control characters
+        raise NotFound(f"the model {name!r} has no complete step: in {last.name!r}, {why}")
+
+    def latest(self, runs: Directory, model: str) -> Path:
+        """The path below runs/ that the framework's own loader takes, for the latest complete step."""
+        return self.step(runs, model).loader_path
+
+    def _top(self, runs: Directory) -> catalog.Scan:
+        with self._lock:
+            self._scan = catalog.scan(runs, self._scan)
+            return self._scan
+
+    def _model(self, runs: Directory, model: str) -> tuple[str, catalog.Scan]:
+        parts = [part for part in model.split("/") if part]
+        name, top = "/".join(parts), self._top(runs)
+        scan: catalog.Scan | None = top
+        for part in parts:
+            scan = scan.models.get(part) if scan else None
+        if scan and parts and scan.steps:
+            return name, scan
+        names = self.names(runs)
+        inside = [each for each in names if each.startswith(name + "/")]
+        raise NotFound(f"there is no model {name!r}{_nearest(name, inside or names) or ': runs/ has no checkpoints'}")
+
+
+def _nearest(name: str, names: Iterable[str]) -> str:
+    return "".join(f"; the nearest is {each!r}" for each in difflib.get_close_matches(name, list(names), 1, 0))

@@ -1,0 +1,231 @@
+"""One step of a model: its files, whether it is complete, and its tensors. Nothing is read until it is asked for."""
+
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ckptfs.adapters.arrays import bind
+from ckptfs.adapters.layout import MODEL, Array, Layout, Member, Tensor
+from ckptfs.errors import Damaged, NotFound
+from ckptfs.store.entries import Content, Directory, File, Path, find
+from ckptfs.tree import markers, steps
+from ckptfs.tree.catalog import DIRECTORY_MARKERS, LATEST, POINTERS, TRAINER_STATE, Listing
+from ckptfs.tree.derived import Contents
+from ckptfs.tree.groups import Grouping, group_tensors
+from ckptfs.tree.memo import Memo
+from ckptfs.tree.step_files import StepFiles, collect
+
+# Beside one of these, the loader takes the directory and not the file of weights.
+_LOADED_BY_DIRECTORY = {"config.json", "adapter_config.json", TRAINER_STATE, *DIRECTORY_MARKERS}
+_SELF_CONTAINED = (*steps.STRICT_SUFFIXES, ".ckpt", ".params")
+
+
+@dataclass(frozen=True)
+class Reader:
+    """What the steps of a store share. Each kind of value has its own memory, so small ones do not push out large."""
+
+    contents: Contents
+    listings: Memo = field(default_factory=lambda: Memo(8 << 20))
+    facts: Memo = field(default_factory=lambda: Memo(8 << 20))
+    groupings: Memo = field(default_factory=lambda: Memo(48 << 20))
+    texts: Memo = field(default_factory=lambda: Memo(8 << 20))
+
+
+@dataclass(frozen=True)
+class _Facts:
+    incomplete: tuple[str, ...]
+    metadata: Mapping[str, Any]
+    path: str  # relative to the step's base
+
+
+class _PartlyDamaged(Exception):
+    """Carries a result past a Memo, which must not keep it: the store may be repaired."""
+
+    def __init__(self, result: Any) -> None:
+        self.result = result
+
+
+class Step:
+    """A step as of one tree of runs/. Members that read raise the store's errors."""
+
+    def __init__(self, reader: Reader, runs: Directory, model: str, listing: Listing) -> None:
+        self.reader, self.runs, self.model, self.listing = reader, runs, model, listing
+        self.name, self.number = listing.name, listing.number
+        self._grouping: Grouping | None = None
+        self._collected: StepFiles | None = None
+        self.damaged = False  # an index could not be read, so what is known now must not be remembered
+
+    @property
+    def paths(self) -> list[Path]:
+        """The files and directories below runs/ that are this step's alone."""
+        return [(*self.listing.directory, name) for name, _ in self.listing.entries]
+
+    @property
+    def collected(self) -> StepFiles:
+        if self._collected is None:
+            gather = functools.partial(collect, self.runs, self.listing)
+            found = self.reader.listings.get(self.listing, gather, _files_size)
+            if found.has_links:
+                found = self.reader.listings.get((self.listing, self.runs), gather, _files_size)
+            self._collected = found
+        return self._collected
+
+    @property
+    def files(self) -> Mapping[str, File]:
+        """All its files, shared ones too, by their paths relative to `collected.base`."""
+        return self.collected.files
+
+    @property
+    def mtime_ns(self) -> int:
+        return self.collected.mtime_ns
+
+    @property
+    def grouping(self) -> Grouping:
+        if self._grouping is None:
+            try:
+                self._grouping = self.reader.groupings.get(self.collected.digest, self._group, _grouping_size)
+            except _PartlyDamaged as partly:
+                self._grouping, self.damaged = partly.result, True
+        assert self._grouping
+        return self._grouping
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """What its files record: "step", "epoch" and "metrics" where they have them."""
+        return self._facts().metadata
+
+    @property
+    def incomplete(self) -> list[str]:
+        """Why the step is not complete; empty when it is."""
+        reasons = [f"{name} is a link to no file in runs/" for name in self.collected.broken]
+        if not self._is_one_whole_file():
+            reasons += self._facts().incomplete
+        return reasons + self._behind_pointer()
+
+    @property
+    def complete(self) -> bool:
+        return not any(file.content.truncated for file in self.files.values()) and not self.incomplete
+
+    @property
+    def loader_path(self) -> Path:
+        """The path below runs/ that the framework's own loader takes."""
+        path = next(iter(self.files)) if self._is_one_whole_file() and not self._is_directory() else self._facts().path
+        return (*self.collected.base, *filter(None, path.split("/")))
+
+    def lacks(self, earlier: "Step") -> list[str]:
+        """The files of `earlier` that this step has nothing like. Numbers in names do not count."""
+        kinds = {_kind(name) for name in self.files}
+        return [name for name in earlier.files if _kind(name) not in kinds]
+
+    def arrays(self, group: str = MODEL) -> dict[str, Array]:
+        """The tensors of a group, by name."""
+        groups = self.grouping.groups
+        if group not in groups:
+            instead = f"its groups are {', '.join(map(repr, groups))}" if groups else "it has no tensors"
+            raise NotFound(f"{self.model}/{self.name} has no group {group!r}: {instead}")
+        return {name: self.array(tensor) for name, tensor in groups[group].tensors.items()}
+
+    def array(self, tensor: Tensor) -> Array:
+        contents, files = self.reader.contents, self.files
+        held = {part.file: files[part.file].content for part in tensor.parts}
+        return bind(tensor, lambda name: contents.open(held[name]))
+
+    def _is_directory(self) -> bool:
+        return self.collected.base != self.listing.directory
+
+    def _is_one_whole_file(self) -> bool:
+        if len(self.files) != 1 or self.listing.by_trainer:
+            return False
+        ((name, file),) = self.files.items()
+        alone = name.endswith(_SELF_CONTAINED) and steps.save_name(name) == name
+        return alone and bool(file.content.format) and not file.content.truncated
+
+    def _members(self, damage: list[str]) -> dict[str, Member]:
+        contents = self.reader.contents
+
+        def layout(name: str, content: Content) -> Layout:
+            try:
+                return contents.layout(content)
+            except Damaged as error:
+                damage.append(f"{name} is damaged in the store")
+                return Layout(content.format, problem=str(error))
+
+        return {
+            name: Member(
+                file.content.format,
+                file.content.size,
+                functools.partial(layout, name, file.content),
+                functools.partial(contents.open, file.content),
+            )
+            for name, file in self.files.items()
+        }
+
+    def _group(self) -> Grouping:
+        damage: list[str] = []
+        try:
+            grouping = group_tensors(self._members(damage))
+        except Damaged as error:
+            grouping = Grouping({}, (), {}, {".": str(error)}, ())
+            damage.append("a file is damaged in the store")
+        if damage:
+            raise _PartlyDamaged(replace(grouping, incomplete=(*dict.fromkeys(damage), *grouping.incomplete)))
+        return grouping
+
+    def _facts(self) -> _Facts:
+        key = self.collected.digest, self.listing.by_trainer, self._is_directory()
+        try:
+            return self.reader.facts.get(key, self._find_facts, lambda facts: 600 + 4 * len(repr(facts)))
+        except _PartlyDamaged as partly:
+            facts: _Facts = partly.result
+            return facts
+
+    def _find_facts(self) -> _Facts:
+        grouping = self.grouping
+        try:
+            progress, unmarked = markers.trainer_state(self._members([]), self.listing.by_trainer)
+        except Damaged:
+            progress, unmarked, self.damaged = {}, [f"{TRAINER_STATE} is damaged in the store"], True
+        facts = _Facts((*grouping.incomplete, *unmarked), {**grouping.metadata, **progress}, self._find_path())
+        if self.damaged:
+            raise _PartlyDamaged(facts)
+        return facts
+
+    def _find_path(self) -> str:
+        grouping = self.grouping
+        paths = [checkpoint.path for checkpoint in grouping.checkpoints]
+        if self._is_directory():
+            by_directory = not _LOADED_BY_DIRECTORY.isdisjoint(self.files) or any(map(markers.is_ranked, self.files))
+            return paths[0] if len(paths) == 1 and not by_directory else ""
+        path = grouping.model.checkpoint.path if grouping.model else paths[0] if paths else self.collected.top[0]
+        return path.partition("/")[0]
+
+    def _behind_pointer(self) -> list[str]:
+        """DeepSpeed and Megatron name the last whole step in a file beside the steps."""
+        if self.number is None or not self._is_directory():
+            return []
+        deepspeed = any(markers.is_deepspeed(name) for name in self.collected.top)
+        pointer = LATEST if deepspeed else POINTERS[1]
+        file = find(self.runs, (*self.listing.directory, pointer))
+        if not isinstance(file, File):
+            return markers.behind_pointer(self.number, pointer, None) if deepspeed else []
+        content, contents = file.content, self.reader.contents
+        text = self.reader.facts.get(
+            content.id, lambda: bytes(contents.open(content).read(0, markers.POINTER_BYTES)), lambda _: 600
+        )
+        return markers.behind_pointer(self.number, pointer, text)
+
+
+def _kind(name: str) -> str:
+    return re.sub(r"\d+(\.\d+)?", "0", name)
+
+
+def _files_size(found: StepFiles) -> int:
+    return 800 + 150 * len(found.files)
+
+
+def _grouping_size(grouping: Grouping) -> int:
+    tensors = [tensor for group in grouping.groups.values() for tensor in group.tensors.values()]
+    parts = sum(len(tensor.parts) for tensor in tensors)
+    return 2000 + 300 * len(tensors) + 200 * parts + 4 * len(repr(grouping.metadata))
