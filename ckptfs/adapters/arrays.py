@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -56,6 +57,12 @@ def is_contiguous(shape: Sequence[int], strides: Sequence[int]) -> bool:
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     """The number of elements from the first of a strided view to its last."""
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def require_distinct_names(arrays: Sequence[Array]) -> None:
+    for name, count in Counter(array.name for array in arrays).most_common(1):
+        if count > 1:
+            raise FormatError(f"{count} tensors are named {name!r}")
 
 
 def bind(tensor: Tensor, open_file: Callable[[str], Source]) -> Array:

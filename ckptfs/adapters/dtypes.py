@@ -10,6 +10,7 @@ from ckptfs.errors import FormatError
 
 _NATIVE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)|[SU][1-9][0-9]{0,6}")
 _EXTENDED = re.compile(r"bfloat16|u?int[24]|float[468]_e[0-9]m[0-9][a-z0-9]*")
+_DESCR = re.compile(r"[<>|=](b1|[iu][1248]|f[248]|c8|c16|[SU][1-9][0-9]{0,6})")
 
 
 def is_native(name: str) -> bool:
@@ -44,3 +45,12 @@ def number_width(name: str) -> int:
     """Bytes in one number: half of a complex element, and 1 for strings."""
     dtype = numpy_dtype(name)
     return 1 if dtype.kind in "SU" else dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
+
+
+def from_descr(descr: str) -> tuple[str, bool]:
+    """The dtype that NumPy writes as "<f4", and whether it is big-endian."""
+    if descr[1:2] == "O":
+        raise FormatError("it is an array of Python objects, which only running its pickle could read")
+    if not _DESCR.fullmatch(descr):
+        raise FormatError(f"the NumPy dtype {descr[:40]!r} is not supported")
+    return dtype_name(np.dtype(descr)), descr[0] == ">"

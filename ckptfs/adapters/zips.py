@@ -73,6 +73,22 @@ def first_name(stream: Stream) -> str | None:
         return ""
 
 
+def next_header(stream: Stream, offset: int) -> int:
+    """Where the header is that follows a member whose data ends at `offset`."""
+    data = read_exactly(stream, offset, 28)
+    for skip in (24, 16) if data.startswith(DESCRIPTOR_MAGIC) else (0,):
+        if data.startswith((LOCAL_MAGIC, CENTRAL_MAGIC), skip):
+            return offset + skip
+    raise FormatError("a zip member does not end where it should")
+
+
+def directory_end(stream: Stream, offset: int) -> int:
+    """Where the archive ends whose directory is at `offset`."""
+    while (magic := stream.read(offset, 4)) == CENTRAL_MAGIC:
+        offset += _CENTRAL.size + sum(struct.unpack("<3H", read_exactly(stream, offset + 28, 6)))
+    return offset + _END.size + (_END64.size + _LOCATOR.size if magic == END64_MAGIC else 0)
+
+
 def last_directory(source: Source) -> Directory | None:
     """The directory of an archive without a comment that ends where `source` does, wherever that archive starts."""
     at = source.size - _END.size
@@ -135,8 +151,8 @@ def inflated(deflated: Source, size: int) -> Source:
             inflater, consumed = states[position]
             inflater = inflater.copy()
             block, consumed = _inflate(inflater, deflated, consumed, min(_INFLATE_BLOCK, size - position))
-            if position % spacing:
-                del states[position]
+            for start in [start for start in states if start % spacing]:
+                del states[start]
             states[position + _INFLATE_BLOCK] = inflater, consumed
             if position == offset:
                 return block

@@ -1,0 +1,63 @@
+"""The small values that a checkpoint keeps beside its tensors, and notes on what a file leaves out."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+MAX_VALUES = 100
+MAX_TEXT = 256
+
+_COUNTERS = {
+    "step": (
+        *("global_step", "global_steps", "step", "iteration", "iter", "iter_num"),
+        *("current_step", "train_step", "num_updates"),
+    ),
+    "epoch": ("epoch", "current_epoch"),
+}
+
+
+def storable(text: str) -> str:
+    """`text` without the lone surrogates that a pickle can hold and UTF-8 cannot."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def plain(value: Any) -> bool | int | float | str | None:
+    """`value` if it is a small JSON scalar."""
+    if type(value) is str:
+        return storable(value) if len(value) <= MAX_TEXT else None
+    if type(value) is float:
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, int) and value.bit_length() < 64 else None
+
+
+def scalars(entries: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+    """The first few entries that are small JSON scalars under a short name."""
+    pairs = ((plain(key), plain(value)) for key, value in entries)
+    kept = ((key, value) for key, value in pairs if type(key) is str and value is not None)
+    return dict(itertools.islice(kept, MAX_VALUES))
+
+
+def with_counters(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values` with "step" and "epoch" as whole numbers, under whichever usual name they were saved, or not at all."""
+    result = {key: value for key, value in values.items() if key not in _COUNTERS}
+    sections = [values, *(values[key] for key in ("meta", "metadata", "train_state") if type(values.get(key)) is dict)]
+    for counter, names in _COUNTERS.items():
+        counts = (_count(section.get(name)) for section in sections for name in names)
+        if (count := next((count for count in counts if count is not None), None)) is not None:
+            result[counter] = count
+    return result
+
+
+def left_out(reasons: Sequence[tuple[str, str]]) -> str:
+    """One line on the arrays that a file cannot show, given their names and why."""
+    if not reasons:
+        return ""
+    name, reason = reasons[0]
+    return f"{name[:MAX_TEXT]!r} is left out: {reason}" + (f" (and {len(reasons) - 1:,} more)" if reasons[1:] else "")
+
+
+def _count(value: Any) -> int | None:
+    if type(value) is str and value.isascii() and value.isdigit() and len(value) < 19:
+        return int(value)
+    return int(value) if type(value) in (int, float) and 0 <= value < 1 << 63 and value == int(value) else None

@@ -1,0 +1,65 @@
+"""NumPy's .npz: a zip of .npy files, stored or compressed."""
+
+import functools
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ckptfs.adapters import metadata, npy, torch, zips
+from ckptfs.adapters.arrays import nbytes, require_distinct_names
+from ckptfs.adapters.dtypes import number_width
+from ckptfs.adapters.layout import Adapter, Array, Layout, Source, Span, Tensor
+from ckptfs.errors import FormatError
+
+FORMAT = "npz"
+
+
+def claims(source: Source) -> bool:
+    name = zips.first_name(source)
+    # A zip that ends before its first name is cut short, whatever it was to be.
+    return name is not None and (not name or name.endswith(".npy")) and not torch.claims(source)
+
+
+def inspect(source: Source) -> Layout:
+    tensors: dict[str, Tensor] = {}  # as for np.load, the last of a name wins
+    spans = []
+    omitted = []
+    for entry in zips.members(source):
+        try:
+            tensor = _tensor(source, entry)
+        except FormatError as error:
+            omitted.append((entry.name, str(error)))
+            continue
+        tensors[tensor.name] = tensor
+        if (part := tensor.parts[0]).length:
+            spans.append(
+                Span(part.offset, part.length, 1 if part.encoding else number_width(tensor.dtype), tensor.name)
+            )
+    return Layout(FORMAT, tuple(tensors.values()), tuple(spans), problem=metadata.left_out(omitted))
+
+
+def render(arrays: Sequence[Array]) -> Source:
+    require_distinct_names(arrays)
+    names = {array.name for array in arrays}
+    for array in arrays:
+        if f"{array.name}.npy" in names:
+            raise FormatError(f"np.load cannot tell {array.name!r} from {array.name + '.npy'!r}")
+    return zips.write(
+        (f"{array.name}.npy", (len(npy.header(array)) + nbytes(array), functools.partial(npy.render, [array])))
+        for array in arrays
+    )
+
+
+def _tensor(source: Source, entry: zips.Entry) -> Tensor:
+    if not entry.name.endswith(".npy"):
+        raise FormatError("it is not an array")
+    tensor = npy.read_header(zips.open_member(source, entry))
+    (inner,) = tensor.parts
+    if inner.offset + inner.length > entry.size:
+        raise FormatError("it is shorter than its header says")
+    part = zips.member_part(entry, inner.offset, inner.length)
+    part = replace(part, strides=inner.strides, big_endian=inner.big_endian)
+    return replace(tensor, name=entry.name.removesuffix(".npy"), parts=(part,))
+
+
+ADAPTER = Adapter(FORMAT, claims, inspect, decoders={"zip": zips.decode}, renderers={".npz": render})

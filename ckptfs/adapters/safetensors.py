@@ -1,0 +1,138 @@
+"""safetensors: the length of a JSON header, the header, and the tensors' bytes without gaps."""
+
+import math
+import re
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+
+from ckptfs.adapters import metadata
+from ckptfs.adapters.arrays import checked_shape, nbytes, require_distinct_names
+from ckptfs.adapters.dtypes import itemsize, number_width
+from ckptfs.adapters.layout import (
+    MAX_HEADER_BYTES,
+    MAX_TENSORS,
+    Adapter,
+    Array,
+    Layout,
+    Part,
+    Source,
+    Span,
+    Stream,
+    Tensor,
+)
+from ckptfs.adapters.sources import Concat, read_exactly
+from ckptfs.errors import FormatError, Truncated
+
+FORMAT = "safetensors"
+
+_DTYPES = {
+    "BOOL": "bool",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+_CODES = {name: code for code, name in _DTYPES.items()}
+_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}  # shown as their bytes
+_METADATA = "__metadata__"
+_LOADER_HEADER_LIMIT = 100_000_000
+_START = re.compile(rb'.{4}\0{4}\{(["}\s]|\Z)', re.DOTALL)
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+def claims(stream: Stream) -> bool:
+    return bool(_START.match(stream.read(0, 10)))
+
+
+def inspect(source: Source) -> Layout:
+    layout, end = _read(source)
+    if source.size < end:
+        raise Truncated(f"is cut short: it has {source.size:,} of {end:,} bytes")
+    if source.size > end:
+        raise FormatError(f"has {source.size - end:,} bytes after its last tensor")
+    return layout
+
+
+def outline(stream: Stream) -> Iterator[Span]:
+    if claims(stream):
+        yield from _read(stream)[0].spans
+
+
+def render(arrays: Sequence[Array]) -> Source:
+    require_distinct_names(arrays)
+    for array in arrays:
+        if array.dtype not in _CODES:
+            raise FormatError(f"safetensors has no dtype {array.dtype}, which {array.name!r} has")
+        if array.name == _METADATA or array.name != metadata.storable(array.name):
+            raise FormatError(f"safetensors cannot hold a tensor named {array.name!r}")
+    # transformers refuses a file without this entry.
+    header: dict[str, Any] = {_METADATA: {"format": "pt"}, **dict.fromkeys(array.name for array in arrays)}
+    aligned = sorted(arrays, key=lambda array: -itemsize(array.dtype))
+    offset = 0
+    for array in aligned:
+        header[array.name] = _Entry(_CODES[array.dtype], array.shape, (offset, offset + nbytes(array)))
+        offset += nbytes(array)
+    text = msgspec.json.encode(header)
+    text += b" " * (-len(text) % 8)
+    if len(text) > _LOADER_HEADER_LIMIT:
+        raise FormatError("safetensors cannot load a header of more than 100 MB")
+    return Concat([struct.pack("<Q", len(text)) + text, *((nbytes(array), array.open) for array in aligned)])
+
+
+def _read(stream: Stream) -> tuple[Layout, int]:
+    """The layout that the header gives, and the size of the whole file."""
+    length = int.from_bytes(read_exactly(stream, 0, 8), "little")
+    if length > MAX_HEADER_BYTES:
+        raise FormatError(f"has a header of more than {MAX_HEADER_BYTES >> 20} MiB")
+    try:
+        header = msgspec.json.decode(read_exactly(stream, 8, length), type=dict[str, msgspec.Raw])
+        values = msgspec.json.decode(header.pop(_METADATA, b"null"), type=dict[str, str] | None) or {}
+        if len(header) > MAX_TENSORS:
+            raise FormatError(f"has more than {MAX_TENSORS:,} tensors")
+        decode = msgspec.json.Decoder(_Entry).decode
+        tensors = tuple(_tensor(name, decode(raw), 8 + length) for name, raw in header.items())
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise FormatError(f"has a damaged header: {error}") from None
+    spans = []
+    end = 8 + length
+    for tensor in sorted(tensors, key=lambda tensor: (tensor.parts[0].offset, tensor.parts[0].length)):
+        (part,) = tensor.parts
+        if part.offset != end:
+            raise FormatError(f"the tensor {tensor.name!r} overlaps another or follows a gap")
+        if part.length:
+            spans.append(Span(part.offset, part.length, number_width(tensor.dtype), tensor.name))
+        end += part.length
+    return Layout(FORMAT, tensors, tuple(spans), metadata.with_counters(metadata.scalars(values.items()))), end
+
+
+def _tensor(name: str, entry: _Entry, base: int) -> Tensor:
+    shape, (start, stop) = checked_shape(entry.shape), entry.data_offsets
+    if entry.dtype in _PACKED_BITS and shape:
+        bits = _PACKED_BITS[entry.dtype]
+        shape = (math.prod(shape),) if shape[-1] * bits % 8 else shape
+        dtype, shape = "uint8", (*shape[:-1], shape[-1] * bits // 8)
+    elif entry.dtype in _DTYPES:
+        dtype = _DTYPES[entry.dtype]
+    else:
+        raise FormatError(f"the tensor {name!r} has the unknown dtype {entry.dtype[:40]!r}")
+    tensor = Tensor("", name, dtype, shape, (Part(base + start, stop - start),))
+    if nbytes(tensor) != stop - start:
+        raise FormatError(f"the tensor {name!r} has a size that does not fit its shape")
+    return tensor
+
+
+ADAPTER = Adapter(FORMAT, claims, inspect, outline, renderers={".safetensors": render})

@@ -1,0 +1,286 @@
+"""torch.save: the zip format, the format before 1.6, and the zips laid end to end of a .distcp file."""
+
+import codecs
+import re
+import struct
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from ckptfs.adapters import metadata, torch_writer, unpickle, zips
+from ckptfs.adapters.arrays import bind, nbytes, to_numpy
+from ckptfs.adapters.dtypes import number_width, numpy_dtype
+from ckptfs.adapters.layout import MAX_TENSORS, Adapter, Layout, Part, Source, Span, Stream, Tensor
+from ckptfs.adapters.pickled_tensors import Embedded, Omitted, Storage, View, storage
+from ckptfs.adapters.sources import BytesSource, Computed, Slice, blocks, read_exactly
+from ckptfs.adapters.training_state import Named, describe, name_tensors
+from ckptfs.errors import FormatError, Truncated
+
+FORMAT = "torch"
+# Each archive of such a file is a group named by its offset, and `detail` has the archives that hold one scalar.
+CONCATENATED = "distcp"
+
+# torch's zip writer, unlike others, asks for version 0 of the format.
+ZIP_MAGIC = zips.LOCAL_MAGIC + b"\0\0\x08\x08"
+_MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
+_PICKLED_NUMBER = b"\x8a\x0a" + _MAGIC_NUMBER.to_bytes(10, "little") + b"."
+_LEGACY_MAGICS = (
+    b"L%dL\n." % _MAGIC_NUMBER,
+    *(bytes([0x80, protocol]) + _PICKLED_NUMBER for protocol in (2, 3)),
+    *(bytes([0x80, protocol, 0x95]) + struct.pack("<Q", len(_PICKLED_NUMBER)) + _PICKLED_NUMBER for protocol in (4, 5)),
+)
+_PICKLE_NAME = re.compile(r"[^/]*/data\.pkl")
+_RECORD_START = re.compile(b"|".join((zips.DESCRIPTOR_MAGIC, zips.LOCAL_MAGIC, zips.CENTRAL_MAGIC)))
+_SHARDED_CLASSES = (".DTensor", ".ShardedTensor")
+
+
+@dataclass(frozen=True)
+class _Saved:
+    """What the pickle says, before it is known where the storages lie."""
+
+    root: Any
+    tensors: list[Named]
+    storages: dict[str, Storage]
+    labels: dict[str, tuple[int, str]]  # by storage: the width and key of its span
+
+    def span(self, key: str, offset: int) -> Span:
+        return Span(offset, self.storages[key].length, *self.labels.get(key, (1, "")))
+
+
+def claims(source: Source) -> bool:
+    head = source.read(0, 32)
+    if len(head) >= 4 and any(magic.startswith(head[: len(magic)]) for magic in (ZIP_MAGIC, *_LEGACY_MAGICS)):
+        return True
+    return bool(_PICKLE_NAME.fullmatch(zips.first_name(source) or ""))
+
+
+def inspect(source: Source) -> Layout:
+    if source.read(0, 4) != zips.LOCAL_MAGIC:
+        return _inspect_legacy(source)
+    ends = [source.size]
+    while (directory := zips.last_directory(Slice(source, 0, ends[-1]))) and directory.base:
+        ends.append(directory.base)
+    if len(ends) == 1 or directory is None:
+        return _inspect_zip(source, 0, source.size)
+    tensors: list[Tensor] = []
+    spans: list[Span] = []
+    values: dict[str, Any] = {}
+    problem = ""
+    for index, (start, end) in enumerate(zip([0, *ends[:0:-1]], ends[::-1], strict=True)):
+        layout = _inspect_zip(source, start, end)
+        tensors += [
+            replace(tensor, group=str(start), name=".".join(filter(None, (tensor.group, tensor.name))))
+            for tensor in layout.tensors
+        ]
+        spans += [_of_archive(span, index) for span in layout.spans]
+        values |= {str(start): value for value in (layout.detail or {}).values()}
+        problem = problem or layout.problem
+        if len(tensors) > MAX_TENSORS:
+            break
+    return Layout(CONCATENATED, tuple(tensors), tuple(spans), detail=values, problem=problem)
+
+
+def outline(stream: Stream) -> Iterator[Span]:
+    head = stream.read(0, 4)
+    if head == zips.LOCAL_MAGIC:
+        offset, index = 0, 0
+        while offset := (yield from _outline_zip(stream, offset, index)):
+            index += 1
+    elif any(magic[:4] == head and stream.read(0, len(magic)) == magic for magic in _LEGACY_MAGICS):
+        saved, places, _ = _read_legacy(stream)
+        yield from _spans(saved, places)
+
+
+def _read(pickle: unpickle.Pickle) -> _Saved:
+    storages = {found.key: found for found in map(storage, pickle.references) if found}
+    partial = any(name.endswith(_SHARDED_CLASSES) for name in pickle.globals)
+    tensors = name_tensors(pickle.value, pickle.operations, partial=partial)
+    labels: dict[str, tuple[int, str]] = {}
+    for group, name, leaf in tensors:
+        if type(leaf) is View and leaf.storage.key not in labels:
+            labels[leaf.storage.key] = number_width(leaf.dtype), f"{group}/{name}" if group else name
+    return _Saved(pickle.value, tensors, storages, labels)
+
+
+def _spans(saved: _Saved, places: Mapping[str, zips.Entry]) -> Iterator[Span]:
+    return (saved.span(key, at.offset) for key, at in places.items() if at.size and at.method == zips.STORED)
+
+
+def _of_archive(span: Span, index: int) -> Span:
+    return replace(span, key=f"{index}:{span.key}") if index else span
+
+
+def _read_legacy(stream: Stream) -> tuple[_Saved, dict[str, zips.Entry], int]:
+    """Five pickles, the last a list of keys, and then each key's storage after its 8-byte size."""
+    offset = 0
+    pickles = []
+    for _ in range(5):
+        pickles.append(unpickle.load(stream, offset))
+        offset = pickles[-1].end
+    saved, keys = _read(pickles[3]), pickles[4].value
+    if type(keys) is not list or not all(type(key) is str for key in keys) or sorted(keys) != sorted(saved.storages):
+        raise FormatError("its list of storages does not match its tensors")
+    places = {}
+    for key in keys:
+        length = saved.storages[key].length
+        places[key] = zips.Entry(key, offset + 8, length, length, zips.STORED)
+        offset += 8 + length
+    return saved, places, offset
+
+
+def _inspect_legacy(source: Source) -> Layout:
+    saved, places, end = _read_legacy(source)
+    if end > source.size:
+        raise Truncated(f"is cut short: it has {source.size:,} of {end:,} bytes")
+    return _layout(source, saved, places, zips.Entry("", 0, end, end, zips.STORED), big_endian=False)
+
+
+def _inspect_zip(source: Source, start: int, end: int) -> Layout:
+    entries = zips.members(Slice(source, start, end - start))
+    members = {entry.name.partition("/")[2]: entry._replace(offset=start + entry.offset) for entry in entries}
+    if "data.pkl" not in members:
+        raise FormatError("is a torch archive without a data.pkl, as torch.package and torch.export write")
+    try:
+        saved = _read(unpickle.load(zips.open_member(source, members["data.pkl"])))
+    except Truncated:
+        raise FormatError("has a damaged pickle") from None
+    places = {name[5:]: at for name, at in members.items() if name.startswith("data/") and name[5:] in saved.storages}
+    for key, wanted in saved.storages.items():
+        if key not in places or places[key].size != wanted.length:
+            raise FormatError(f"the storage {key[:40]!r} is missing or has the wrong size")
+    byteorder = zips.open_member(source, members["byteorder"]).read(0, 8) if "byteorder" in members else b"little"
+    if byteorder not in (b"little", b"big"):
+        raise FormatError("has an unknown byte order")
+    layout = _layout(source, saved, places, members["data.pkl"], big_endian=byteorder == b"big")
+    if any(name.startswith("constants/") for name in members):
+        return replace(layout, problem="the constants in its TorchScript code are left out")
+    return layout
+
+
+def _outline_zip(stream: Stream, offset: int, index: int) -> Generator[Span, None, int]:
+    """Gives the offset of the next archive, or 0. A header has no size, so the pickle must tell each member's."""
+    name, offset = zips.local_header(stream, offset)
+    if not _PICKLE_NAME.fullmatch(name):
+        return 0
+    pickle = unpickle.load(stream, offset)
+    saved, offset = _read(pickle), pickle.end
+    pending = set(saved.storages)
+    is_item = name == "archive/data.pkl" and (index > 0 or not any(named.name for named in saved.tensors))
+    while pending or is_item:
+        offset = zips.next_header(stream, offset)
+        if stream.read(offset, 4) == zips.CENTRAL_MAGIC:
+            offset = zips.directory_end(stream, offset)
+            return offset if stream.read(offset, 4) == zips.LOCAL_MAGIC else 0
+        name, offset = zips.local_header(stream, offset)
+        folder, _, key = name.partition("/")[2].partition("/")
+        if folder == "data" and key in pending:
+            pending.remove(key)
+            if (span := saved.span(key, offset)).length:
+                yield _of_archive(span, index)
+            offset += span.length
+        elif folder != "data" and (after := _RECORD_START.search(stream.read(offset, 128))):  # a word or a number
+            offset += after.start()
+        else:
+            break
+    return 0
+
+
+def _layout(
+    source: Source, saved: _Saved, places: Mapping[str, zips.Entry], pickle: zips.Entry, *, big_endian: bool
+) -> Layout:
+    def place(group: str, name: str, leaf: View | Embedded) -> Tensor:
+        if isinstance(leaf, Embedded):
+            part = _embedded_part(leaf, pickle)
+        elif leaf.storage.length != places[leaf.storage.key].size:
+            raise FormatError("gives one storage two sizes")
+        else:
+            part = _view_part(leaf, places[leaf.storage.key], big_endian)
+        return Tensor(group, name, leaf.dtype, leaf.shape, (part,))
+
+    def read_scalar(leaf: View | Tensor) -> Any:
+        tensor = leaf if isinstance(leaf, Tensor) else place("", "", leaf)
+        return to_numpy(bind(tensor, lambda _: source)).item()
+
+    tensors = tuple(
+        place(group, name, leaf) for group, name, leaf in saved.tensors if isinstance(leaf, View | Embedded)
+    )
+    omitted = [(name, leaf.reason) for _, name, leaf in saved.tensors if isinstance(leaf, Omitted)]
+    scalar = metadata.plain(saved.root)
+    detail = None if scalar is None else {"0": scalar}
+    values = describe(saved.root, read_scalar)
+    return Layout(FORMAT, tensors, tuple(_spans(saved, places)), values, detail, metadata.left_out(omitted))
+
+
+def _view_part(view: View, entry: zips.Entry, big_endian: bool) -> Part:
+    part = zips.member_part(entry, view.offset, view.length)
+    if view.conjugated or view.negated:
+        part = _encoded(part, "torch-signs", (view.conjugated, view.negated))
+    return replace(part, strides=view.strides, big_endian=big_endian) if view.strides or big_endian else part
+
+
+def _embedded_part(array: Embedded, pickle: zips.Entry) -> Part:
+    if isinstance(array.data, bytes):
+        part = Part(0, 0, encoding="hex", detail=array.data.hex())
+    else:
+        part = zips.member_part(pickle, array.data.offset, array.data.length)
+        part = _encoded(part, "pickle-text", None) if array.data.as_text else part
+    return replace(part, strides=array.strides, big_endian=array.big_endian)
+
+
+def _encoded(part: Part, encoding: str, detail: Any) -> Part:
+    """Adds an encoding to a part that may be compressed already."""
+    return replace(part, encoding=encoding, detail=(part.detail, detail))
+
+
+def _stored(file: Source, tensor: Tensor, part: Part) -> Source:
+    """The bytes under an `_encoded` part."""
+    if part.detail[0] is None:
+        return Slice(file, part.offset, part.length)
+    return zips.decode(file, tensor, replace(part, detail=part.detail[0]))
+
+
+def _decode_signs(file: Source, tensor: Tensor, part: Part) -> Source:
+    """torch conjugates and negates lazily, and saves the flags in place of the result."""
+    stored, (conjugated, negated) = _stored(file, tensor, part), part.detail[1]
+    width = number_width(tensor.dtype)
+    numbers = np.dtype(f"{'>' if part.big_endian else '<'}u{width}")
+    is_float = numpy_dtype(tensor.dtype).kind not in "iub"
+
+    def compute(offset: int, length: int) -> bytes:
+        values = np.frombuffer(read_exactly(stored, offset, length), numbers).copy()
+        sign = numbers.type(1 << 8 * width - 1)
+        if conjugated:
+            values[1::2] ^= sign
+        if negated:
+            values[:] = values ^ sign if is_float else -values
+        return values.tobytes()
+
+    return Computed(stored.size, 1 << 20, compute)
+
+
+def _decode_text(file: Source, tensor: Tensor, part: Part) -> Source:
+    try:
+        pieces = codecs.iterdecode(blocks(_stored(file, tensor, part)), "utf-8")
+        data = b"".join(piece.encode("latin-1") for piece in pieces)
+    except UnicodeError:
+        data = b""
+    if len(data) != nbytes(tensor):
+        raise FormatError(f"the array {tensor.name!r} is damaged")
+    return BytesSource(data)
+
+
+ADAPTER = Adapter(
+    FORMAT,
+    claims,
+    inspect,
+    outline,
+    decoders={
+        "torch-signs": _decode_signs,
+        "pickle-text": _decode_text,
+        "hex": lambda file, tensor, part: BytesSource(bytes.fromhex(part.detail)),
+    },
+    renderers={".pt": torch_writer.render},
+)
