@@ -1,0 +1,56 @@
+"""The entries of a DenseHashTable, which TensorFlow saves as all of its buckets, used or not."""
+
+from collections.abc import Callable
+
+import numpy as np
+from msgspec.structs import replace
+
+from ckptfs.adapters.arrays import bind, nbytes, to_numpy
+from ckptfs.adapters.layout import Part, Source, Tensor
+from ckptfs.adapters.sources import Computed, read_exactly
+
+OCCUPIED = "tensorflow.occupied"
+_MOST_KEY_BYTES = 32 << 20
+_BLOCK_BYTES = 1 << 20
+
+
+def without_sentinels(keys: Tensor, values: Tensor, open_file: Callable[[str], Source]) -> tuple[Tensor, Tensor] | None:
+    """The occupied buckets, or None if the table is too large or was saved in slices. Reads the keys.
+
+    The file does not name the sentinels, so they are known by repeating, as no real key does. The sentinel of a table
+    with exactly one deleted key looks like any other key, and stays.
+    """
+    if not 0 < nbytes(keys) <= _MOST_KEY_BYTES or not nbytes(values) or len(keys.parts) + len(values.parts) != 2:
+        return None
+    rows = to_numpy(bind(keys, open_file)).view(f"V{nbytes(keys) // keys.shape[0]}").ravel()
+    distinct, counts = np.unique(rows, return_counts=True)
+    if not 1 <= len(sentinels := distinct[counts > 1]) <= 2:
+        return None
+    occupied = (rows != sentinels[0]) & (rows != sentinels[-1])
+    count, mask = int(occupied.sum()), np.packbits(occupied).tobytes()
+
+    def entries(buckets: Tensor, row: tuple[int, ...]) -> Tensor:
+        (stored,) = buckets.parts
+        part = Part(stored.offset, stored.length, stored.file, encoding=OCCUPIED, detail=(buckets, mask))
+        return replace(buckets, shape=(count, *row), parts=(part,))
+
+    return entries(keys, () if keys.shape[1:] == (1,) else keys.shape[1:]), entries(values, values.shape[1:])
+
+
+def decode_occupied(file: Source, tensor: Tensor, part: Part) -> Source:
+    """`part.detail` is the tensor of all buckets, and a bit for each."""
+    buckets, mask = part.detail
+    stored, row = bind(buckets, lambda _: file).open(), nbytes(tensor) // tensor.shape[0]
+    occupied = np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8)))
+    batch = max(1, _BLOCK_BYTES // row)
+
+    def compute(offset: int, length: int) -> bytes:
+        wanted = occupied[offset // row : (offset + length) // row]
+        pieces = []
+        for near in np.split(wanted, np.flatnonzero(np.diff(wanted // batch)) + 1):
+            first, last = int(near[0]), int(near[-1])
+            rows = np.frombuffer(read_exactly(stored, first * row, (last + 1 - first) * row), f"V{row}")
+            pieces.append(rows[near - first].tobytes())
+        return b"".join(pieces)
+
+    return Computed(nbytes(tensor), batch * row, compute)
