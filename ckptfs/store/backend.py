@@ -1,0 +1,61 @@
+"""What ckptfs needs of an object store, and how a STORE argument names one."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from ckptfs.errors import UsageError
+
+Bytes = bytes | memoryview
+
+ROOT = ".ckptfs/"
+DEFAULT_DEADLINE = 120.0
+
+
+@dataclass(frozen=True)
+class Listed:
+    key: str
+    size: int
+    modified: float  # by the store's clock
+
+
+class Backend(Protocol):
+    """Objects under one prefix. A call retries until its deadline, then raises Unavailable; a "no" is Refused."""
+
+    url: str
+    endpoint: str
+    deadline: float
+
+    def get(self, key: str, span: tuple[int, int] | None = None, deadline: float | None = None) -> bytes | None:
+        """The object, or as much of (offset, length) as it has. None if there is no such object."""
+
+    def put(self, key: str, parts: Sequence[Bytes]) -> None:
+        """Store an object, whole or not at all."""
+
+    def create(self, key: str, data: bytes) -> bool:
+        """Store an object unless the key is taken. A lost reply can make it return False for one's own object."""
+
+    def delete(self, key: str) -> None: ...
+
+    def list(self, prefix: str, after: str = "") -> Iterator[Listed]:
+        """The objects in the folder `prefix`, which ends in a slash, in order of key."""
+
+    def now(self) -> float:
+        """The store's clock."""
+
+    def check_retention(self) -> None:
+        """Raise Refused if the store is set to delete or archive what ckptfs writes."""
+
+
+def connect(store: str, endpoint: str | None = None, deadline: float = DEFAULT_DEADLINE) -> Backend:
+    """The backend for `s3://bucket/prefix` or a local directory."""
+    if store.startswith("s3://"):
+        from ckptfs.store.s3 import S3Backend
+
+        return S3Backend(store, endpoint, deadline)
+    if "://" in store or not store:
+        raise UsageError("a store is s3://bucket/prefix or a local directory; a server goes in --endpoint-url")
+    from ckptfs.store.directory import DirectoryBackend
+
+    return DirectoryBackend(os.path.abspath(os.path.expanduser(store)), deadline)

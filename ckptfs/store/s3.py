@@ -1,0 +1,124 @@
+"""A store in an S3 bucket."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from urllib.parse import unquote_plus
+from xml.etree import ElementTree
+
+from zlib_ng.zlib_ng import crc32
+
+from ckptfs.errors import Refused, Unavailable, UsageError
+from ckptfs.store.backend import ROOT, Bytes, Listed
+from ckptfs.store.s3_requests import S3Requests
+
+_CHECKSUM = "x-amz-checksum-crc32"
+_ARCHIVES = {"GLACIER", "DEEP_ARCHIVE"}
+
+
+class S3Backend:
+    def __init__(self, url: str, endpoint: str | None, deadline: float) -> None:
+        bucket, _, prefix = url.removeprefix("s3://").partition("/")
+        folders = [name for name in prefix.split("/") if name]
+        if not re.fullmatch(r"[\w.-]{3,255}", bucket, re.ASCII) or {".", ".."} & set(folders):
+            raise UsageError("a store in S3 must look like s3://bucket or s3://bucket/prefix")
+        self._prefix = "".join(f"{name}/" for name in folders)
+        self._requests = S3Requests(bucket, endpoint)
+        self._checks_crc = False
+        self.url = "/".join([f"s3://{bucket}", *folders])
+        self.endpoint = self._requests.endpoint
+        self.deadline = deadline
+
+    def get(self, key: str, span: tuple[int, int] | None = None, deadline: float | None = None) -> bytes | None:
+        headers = {"Range": f"bytes={span[0]}-{sum(span) - 1}"} if span else {}
+        deadline = deadline or self.deadline
+        response = self._requests.send("GET", self._prefix + key, deadline, headers=headers, accept=(404, 416))
+        if response.status >= 300:
+            return None if response.status == 404 else b""
+        return response.data[span[0] : sum(span)] if span and response.status == 200 else response.data
+
+    def put(self, key: str, parts: Sequence[Bytes]) -> None:
+        self._put(key, parts, {})
+
+    def create(self, key: str, data: bytes) -> bool:
+        return self._put(key, [data], {"If-None-Match": "*"}) != 412
+
+    def delete(self, key: str) -> None:
+        self._requests.send("DELETE", self._prefix + key, self.deadline, accept=(404,))
+
+    def list(self, prefix: str, after: str = "") -> Iterator[Listed]:
+        query = {"list-type": "2", "encoding-type": "url", "prefix": self._prefix + prefix}
+        if after:
+            query["start-after"] = self._prefix + after
+        while True:
+            listed, token = self._list_page(query)
+            yield from listed
+            if not token:  # a page may be empty and yet not the last
+                return
+            query["continuation-token"] = token
+
+    def now(self) -> float:
+        return self._requests.now()
+
+    def check_retention(self) -> None:
+        # Rules that the credentials may not read, or that the server does not implement, cannot be seen.
+        response = self._requests.send("GET", "", self.deadline, query={"lifecycle": ""}, accept=(403, 404, 405, 501))
+        if response.status >= 300:
+            return
+        try:
+            rules = ElementTree.fromstring(response.data).findall("{*}Rule")
+        except ElementTree.ParseError as error:
+            raise Unavailable(f"the lifecycle rules of {self.url} came garbled") from error
+        for rule in rules:
+            if _endangers(rule, self._prefix + ROOT):
+                raise Refused(
+                    f"the bucket's lifecycle rule {rule.findtext('{*}ID')!r} would expire or archive "
+                    f"{self.url}/{ROOT}: narrow the rule's prefix, or use another prefix"
+                )
+
+    def _put(self, key: str, parts: Sequence[Bytes], headers: dict[str, str]) -> int:
+        """The server checks the body: by MD5 until it shows that it checks CRC32, which costs a twentieth."""
+        crc = 0
+        for part in parts:
+            crc = crc32(part, crc)
+        headers[_CHECKSUM] = base64.b64encode(crc.to_bytes(4, "big")).decode()
+        if not self._checks_crc:
+            headers["Content-MD5"] = base64.b64encode(
+                hashlib.md5(b"".join(parts), usedforsecurity=False).digest()
+            ).decode()
+        accept = (412,) if "If-None-Match" in headers else ()
+        response = self._requests.send(
+            "PUT", self._prefix + key, self.deadline, headers=headers, body=parts, accept=accept
+        )
+        self._checks_crc |= response.headers.get(_CHECKSUM) == headers[_CHECKSUM]
+        return response.status
+
+    def _list_page(self, query: dict[str, str]) -> tuple[Sequence[Listed], str | None]:
+        for _ in range(3):
+            try:
+                page = ElementTree.fromstring(self._requests.send("GET", "", self.deadline, query=query).data)
+                encoded = page.findtext("{*}EncodingType") == "url"
+                listed = [
+                    Listed(
+                        (unquote_plus if encoded else str)(item.findtext("{*}Key", "")).removeprefix(self._prefix),
+                        int(item.findtext("{*}Size", "")),
+                        datetime.fromisoformat(item.findtext("{*}LastModified", "")[:19] + "+00:00").timestamp(),
+                    )
+                    for item in page.findall("{*}Contents")
+                ]
+            except (ElementTree.ParseError, ValueError):
+                continue
+            if page.tag.endswith("ListBucketResult"):
+                return listed, page.findtext("{*}NextContinuationToken")
+        raise Unavailable(f"{self.endpoint or self.url} does not answer as S3 does: check --endpoint-url and its port")
+
+
+def _endangers(rule: ElementTree.Element, ours: str) -> bool:
+    """Whether a lifecycle rule deletes untagged objects under `ours`, or moves them where they cannot be read."""
+    prefix = rule.findtext(".//{*}Prefix") or ""
+    covers = (ours.startswith(prefix) or prefix.startswith(ours)) and rule.find(".//{*}Tag") is None
+    expires = rule.findtext("{*}Expiration/{*}Days") or rule.findtext("{*}Expiration/{*}Date")
+    archives = any(kind.text in _ARCHIVES for kind in rule.findall("{*}Transition/{*}StorageClass"))
+    return rule.findtext("{*}Status") == "Enabled" and covers and bool(expires or archives)

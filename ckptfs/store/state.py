@@ -1,0 +1,80 @@
+"""A commit, and the state that the commits up to it add up to."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+from rpds import HashTrieMap, List
+
+from ckptfs.store.chunk_index import Pack
+from ckptfs.store.edits import Edit, apply
+from ckptfs.store.entries import Content, Directory, Entry, File, Path, pack_path, walk
+
+_MAX_WRITERS = 10_000
+
+
+class Commit(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    number: int = 0
+    time: float = 0.0  # by the store's clock
+    # Who wrote it, and how far into that writer's work it reaches: this settles a lost reply or a replay.
+    writer: bytes = b""
+    sequence: int = 0
+    packs: tuple[Pack, ...] = ()
+    edits: tuple[Edit, ...] = ()
+    # The collector's part.
+    forget_before: float | None = None
+    dropped_packs: tuple[str, ...] = ()
+    raise_epoch: bool = False
+    # What `verify` found: replaces the earlier list of (digest, pack).
+    damaged: frozenset[tuple[bytes, str]] | None = None
+
+
+class Retired(Struct, frozen=True, array_like=True):
+    """A file that was replaced or deleted, and can still be restored."""
+
+    path: bytes
+    file: File
+    until: float
+
+
+@dataclass(frozen=True)
+class State:
+    number: int = 0
+    time: float = 0.0
+    epoch: int = 0
+    collected: float = 0.0  # when the collector last committed
+    root: Directory = field(default_factory=Directory)
+    history: "List[Retired]" = field(default_factory=List)  # newest first
+    writers: "HashTrieMap[bytes, tuple[int, int]]" = field(default_factory=HashTrieMap)  # last commit, last sequence
+
+    def sequence_of(self, writer: bytes) -> int:
+        return self.writers.get(writer, (0, 0))[1]
+
+    def files(self, retired_after: float = float("-inf")) -> Iterator[tuple[bytes, File]]:
+        """Every file in the tree and in the history, with its path."""
+        yield from ((pack_path(path), entry) for path, entry in walk(self.root) if isinstance(entry, File))
+        yield from ((retired.path, retired.file) for retired in self.history if retired.until > retired_after)
+
+
+def contents_of(file: File) -> list[Content]:
+    return [file.content, file.last_whole] if file.last_whole else [file.content]
+
+
+def advance(state: State, commit: Commit) -> State:
+    root, history, collected = state.root, state.history, state.collected
+    if commit.forget_before is not None:
+        history = List([retired for retired in history if retired.until > commit.forget_before])
+        collected = commit.time
+
+    def retire(path: Path, entry: Entry) -> None:
+        nonlocal history
+        for below, file in walk(entry, path):
+            if isinstance(file, File) and (file.content.size or file.last_whole):
+                history = history.push_front(Retired(pack_path(below), file, commit.time))
+
+    for edit in commit.edits:
+        root = apply(root, edit, commit.time, retire)
+    writers = state.writers.insert(commit.writer, (commit.number, commit.sequence))
+    if len(writers) > 2 * _MAX_WRITERS:
+        writers = HashTrieMap(sorted(writers.items(), key=lambda item: item[1])[-_MAX_WRITERS:])
+    return State(commit.number, commit.time, state.epoch + commit.raise_epoch, collected, root, history, writers)

@@ -1,0 +1,128 @@
+"""An open store: its log, its chunks, and the way to commit to it."""
+
+import itertools
+import os
+import secrets
+import threading
+from collections.abc import Callable, Iterator, Sequence
+
+import cachetools
+import platformdirs
+
+from ckptfs.errors import Refused, UsageError
+from ckptfs.store import marker
+from ckptfs.store.backend import DEFAULT_DEADLINE, Backend, connect
+from ckptfs.store.cache import DEFAULT_CACHE_SIZE, Cache
+from ckptfs.store.chunks import Chunks
+from ckptfs.store.commit_log import CommitLog
+from ckptfs.store.edits import Edit
+from ckptfs.store.entries import Content
+from ckptfs.store.reader import PieceList, Reader, read_pieces
+from ckptfs.store.state import Commit, State
+from ckptfs.store.upload import Sender, Upload
+
+_FIRST_CONTACT = 4.0  # a mistyped endpoint should not take the whole deadline to show
+_CACHED_PIECES = 250_000
+
+
+def default_cache_dir() -> str:
+    return os.environ.get("CKPTFS_CACHE_DIR") or platformdirs.user_cache_dir("ckptfs")
+
+
+def open_store(
+    store: str,
+    endpoint: str | None = None,
+    *,
+    cache_dir: str | None = None,
+    cache_size: int = DEFAULT_CACHE_SIZE,
+    deadline: float = DEFAULT_DEADLINE,
+) -> "Store":
+    """Open `s3://bucket/prefix` or a directory. Nothing is written to it before the first upload or commit."""
+    backend = connect(store, endpoint, deadline)
+    cache_dir = os.path.abspath(cache_dir or default_cache_dir())
+    refuse_inside(backend.url, cache_dir, "its cache")
+    try:
+        cache = Cache(os.path.join(cache_dir, "chunks"), cache_size)
+    except OSError as error:
+        raise UsageError(f"cannot use the cache {cache_dir}: {error.strerror}; choose another --cache-dir") from error
+    return Store(backend, cache, cache_dir)
+
+
+def refuse_inside(store: str, path: str, what: str) -> None:
+    if os.path.isabs(store) and (os.path.realpath(path) + "/").startswith(os.path.realpath(store).rstrip("/") + "/"):
+        raise UsageError(f"the store {store} may not contain {what}, {path}: move one of them")
+
+
+class Store:
+    def __init__(self, backend: Backend, cache: Cache, cache_dir: str) -> None:
+        self.backend = backend
+        self.cache = cache
+        self.cache_dir = cache_dir
+        self.id = marker.read_id(backend, min(backend.deadline, _FIRST_CONTACT))
+        self.log = CommitLog(backend)
+        self.chunks = Chunks(backend, self.log, cache)
+        self.sender = Sender(backend, self.log, cache, self.prepare_to_write)
+        self.prepared = False
+        self._preparing = threading.Lock()
+        self._lock = threading.Lock()
+        self._piece_lists = cachetools.LRUCache[bytes, PieceList](_CACHED_PIECES, lambda found: len(found.starts) + 4)
+
+    def prepare_to_write(self) -> None:
+        """Check, once, that the store will keep what is written, and create it if it is new."""
+        with self._preparing:
+            if not self.prepared:
+                self.id = marker.prepare_to_write(self.backend, self.id)
+                self.prepared = True
+
+    def check_identity(self) -> None:
+        """Refuse to go on with a store that was emptied or replaced: commits to it would name chunks that it lacks."""
+        if self.id and marker.read_id(self.backend) != self.id:
+            raise Refused(f"{self.backend.url} was emptied or replaced while it was open: bring it back, or remount")
+
+    def open(self, content: Content) -> Reader:
+        return Reader(self.chunks, content.size, lambda: self.pieces(content))
+
+    def pieces(self, content: Content) -> PieceList:
+        with self._lock:
+            found = self._piece_lists.get(content.id)
+        if found is None:
+            found = read_pieces(self.chunks, content)
+            if content.indirect and len(found.starts) + 4 <= _CACHED_PIECES:
+                with self._lock:
+                    self._piece_lists[content.id] = found
+        return found
+
+    def digests(self, content: Content) -> Iterator[bytes]:
+        """Every chunk that `content` needs, but for the bases of deltas."""
+        listed = self.pieces(content).pieces if content.indirect else ()
+        return (piece.digest for piece in itertools.chain(content.pieces, content.layout, listed) if piece.digest)
+
+    def upload(self, keep: bool = False) -> Upload:
+        return Upload(self.sender, keep)
+
+    def commit(self, plan: Callable[[State], Sequence[Edit]], uploads: Sequence[Upload] = ()) -> State:
+        """Commit finished uploads with the edits that `plan` makes of the newest state. Raises Stale."""
+
+        def planned(state: State) -> Commit | None:
+            edits = plan(state)
+            return self.checked_commit(state, edits, uploads, 1) if edits else None
+
+        self.log.refresh()
+        return self.append(planned)
+
+    def append(self, plan: Callable[[State], Commit | None], writer: bytes | None = None) -> State:
+        self.prepare_to_write()
+        return self.log.append(writer or secrets.token_bytes(12), plan)
+
+    @staticmethod
+    def checked_commit(state: State, edits: Sequence[Edit], uploads: Sequence[Upload], sequence: int) -> Commit:
+        for upload in uploads:
+            upload.recheck(state)
+        packs = tuple(pack for upload in uploads for pack in upload.packs)
+        return Commit(sequence=sequence, packs=packs, edits=tuple(edits))
+
+    def close(self) -> None:
+        self.chunks.close()
+        self.log.close()
+        self.sender.encoders.shutdown(wait=False)
+        self.sender.connections.shutdown(wait=False)

@@ -1,0 +1,202 @@
+"""Sending chunks: hashed and encoded on every core, gathered into packs, and stored while more are being made."""
+
+import secrets
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from ckptfs.store import codec
+from ckptfs.store.backend import Backend, Bytes
+from ckptfs.store.cache import Cache
+from ckptfs.store.chunk_index import PACKS, Pack, PackedChunk, epoch_of
+from ckptfs.store.chunks import CORES
+from ckptfs.store.commit_log import CommitLog
+from ckptfs.store.entries import Piece
+from ckptfs.store.records import digest_of
+from ckptfs.store.state import State
+
+PACK_SIZE = 8 << 20
+SMALL = 64 << 10  # below this, handing a chunk to another thread costs more than encoding it
+
+_CONNECTIONS = 8
+_OPEN_PACK_MEMORY = 32 << 20
+
+
+class Stale(Exception):
+    """The collector removed something that an upload relies on. Its writer has to send the data again."""
+
+
+@dataclass
+class Sender:
+    """What all uploads to a store share. It bounds their threads and their memory."""
+
+    backend: Backend
+    log: CommitLog
+    cache: Cache
+    prepare: Callable[[], None]
+    encoders: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(CORES, "encode"))
+    connections: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(_CONNECTIONS, "send"))
+    slots: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_CONNECTIONS))
+    filling: "weakref.WeakSet[Upload]" = field(default_factory=weakref.WeakSet)
+    sent_bytes: int = 0
+
+
+class Upload:
+    """Chunks on their way into one commit. The first failure fails it for good."""
+
+    def __init__(self, sender: Sender, keep: bool = False) -> None:
+        self._sender = sender
+        self._index = sender.log.index
+        self._keep = keep  # put every chunk into the cache too
+        self._lock = threading.Condition()
+        self._backlog = threading.Semaphore(2 * CORES)
+        self._running = {"encode": 0, "send": 0}
+        self._added: set[bytes] = set()
+        self._reused: set[bytes] = set()
+        self._bases: set[bytes] = set()
+        self._chunks: list[PackedChunk] = []
+        self._parts: list[Bytes] = []
+        self._size = 0
+        self.packs: list[Pack] = []
+        self.error: BaseException | None = None
+
+    def add(self, data: Bytes, width: int = 1, base: bytes = b"", keep: bool = False) -> Piece:
+        """Store a chunk of numbers `width` bytes wide, as a delta of the chunk `base` if that pays."""
+        digest = digest_of(data)
+        if keep or self._keep:
+            self._sender.cache.put(digest, data)
+        if not self.reuse(digest):
+            with self._lock:
+                first = digest not in self._added
+                self._added.add(digest)
+            try:
+                if first:
+                    self.add_encoded(digest, *self._encode(data, width, base))
+            except BaseException as error:  # the chunk counts as added, so the upload must not be committed
+                self.error = self.error or error
+                raise
+        return Piece(len(data), digest)
+
+    def add_later(self, read: Callable[[], Bytes], width: int, base: bytes = b"") -> Future[Piece]:
+        """`add` on another core. Waits while this upload has enough under way."""
+
+        def add() -> Piece:
+            try:
+                return self.add(read(), width, base)
+            finally:
+                self._backlog.release()
+
+        self._raise_error()
+        self._backlog.acquire()
+        future: Future[Piece] = self._sender.encoders.submit(add)
+        self._track("encode", future)
+        return future
+
+    def add_encoded(self, digest: bytes, parts: list[Bytes], base: bytes) -> None:
+        size = codec.stored_size(parts)
+        with self._lock:
+            self._sender.filling.add(self)
+            self._chunks.append(PackedChunk(digest, size, base))
+            self._parts += [b"".join(parts)] if size < SMALL else parts
+            self._size += size
+            full = self._size >= min(PACK_SIZE, _OPEN_PACK_MEMORY // (len(self._sender.filling) or 1))
+        if full:
+            self._send()
+
+    def reuse(self, digest: bytes) -> bool:
+        """Rely on a chunk that the store or this upload has, if there is one."""
+        if digest in self._added:
+            return True
+        if found := self._index.sound(digest) is not None:
+            self._reused.add(digest)
+        return found
+
+    def finish(self) -> None:
+        """Return when all that was added is in the store."""
+        self._wait_for("encode")
+        self._send()
+        self._sender.filling.discard(self)
+        self._wait_for("send")
+
+    def recheck(self, state: State) -> None:
+        """Raise Stale unless the upload can be committed on top of `state`."""
+        if not (
+            all(epoch_of(pack.name) == state.epoch for pack in self.packs)
+            and all(digest in self._added or self._index.sound(digest) for digest in self._reused)
+            and all(self._index.sound(digest, whole=True) for digest in self._bases)
+        ):
+            raise Stale
+
+    def _encode(self, data: Bytes, width: int, base: bytes) -> tuple[list[Bytes], bytes]:
+        if width == 1:
+            return codec.encode(data, codec.guess_width(data)), b""
+        earlier = self._index.sound(base) if base else None
+        if earlier and earlier.base:  # a base is never itself a delta
+            earlier = self._index.sound(earlier.base, whole=True)
+        if earlier and (parts := self._delta(data, width, earlier.digest, len(data) - earlier.length)):
+            self._bases.add(earlier.digest)
+            return parts, earlier.digest
+        return codec.encode(data, width), b""
+
+    def _delta(self, data: Bytes, width: int, base: bytes, budget: int) -> list[Bytes] | None:
+        """The delta, if it fits `budget`: base and delta together must cost a cold reader less than the raw bytes."""
+        start = len(data) // (2 * codec.SAMPLE) * codec.SAMPLE
+        sample = data[start : start + codec.SAMPLE]
+        base_sample = self._sender.cache.peek(base, start, len(sample))
+        if base_sample is None or len(base_sample) != len(sample):
+            return None
+        estimate = codec.stored_size(codec.encode(sample, width, base_sample))
+        if estimate > 1.1 * budget * len(sample) / len(data) or estimate > codec.stored_size(
+            codec.encode(sample, width)
+        ):
+            return None
+        base_data = self._sender.cache.get(base)
+        if base_data is None or len(base_data) != len(data):
+            return None
+        parts = codec.encode(data, width, base_data)
+        return parts if codec.stored_size(parts) < budget else None
+
+    def _send(self) -> None:
+        with self._lock:
+            chunks, parts, size = self._chunks, self._parts, self._size
+            self._chunks, self._parts, self._size = [], [], 0
+        if not chunks:
+            return
+        sender = self._sender
+
+        def send() -> None:
+            try:
+                self._raise_error()
+                sender.prepare()
+                pack = Pack(f"{sender.log.state.epoch}-{secrets.token_hex(16)}", tuple(chunks))
+                sender.backend.put(PACKS + pack.name, parts)
+                sender.sent_bytes += size
+                self.packs.append(pack)
+            finally:
+                parts.clear()
+                sender.slots.release()
+
+        sender.slots.acquire()
+        self._track("send", sender.connections.submit(send))
+
+    def _track(self, stage: str, future: "Future[Piece] | Future[None]") -> None:
+        def done(_: object) -> None:
+            with self._lock:
+                self.error = self.error or future.exception()
+                self._running[stage] -= 1
+                self._lock.notify_all()
+
+        with self._lock:
+            self._running[stage] += 1
+        future.add_done_callback(done)
+
+    def _wait_for(self, stage: str) -> None:
+        with self._lock:
+            self._lock.wait_for(lambda: self.error or not self._running[stage])
+        self._raise_error()
+
+    def _raise_error(self) -> None:
+        if self.error:
+            raise self.error
