@@ -15,7 +15,7 @@ from ckptfs.adapters.layout import MAX_NESTING
 from ckptfs.store.entries import Directory, Entry, File, Path, Symlink
 from ckptfs.tree import steps
 from ckptfs.tree.escapes import free_name
-from ckptfs.tree.groups import LAYER_SUFFIXES, LAYERS
+from ckptfs.tree.groups import INDEX, LAYER_SUFFIXES, LAYERS, SOURCE
 
 LATEST = "latest"
 TOP_MODEL = "_"  # holds the checkpoints that lie directly in runs/
@@ -43,7 +43,7 @@ class Listing:
     by_trainer: bool  # it is named as a Trainer's steps are, and a step of its model shows a Trainer
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False)
 class Scan:
     """One directory of runs/, taken as a model."""
 
@@ -90,7 +90,8 @@ def _scan(directory: Directory, path: Path, previous: Scan | None) -> Scan:
         return Scan(directory, below or _NOTHING)
     layers = len(path) > 1 and _are_layers(path[-1], files)
     # The files of layers are not steps themselves, unless other checkpoints keep their directory from being one.
-    if layers and not any(each.holds_checkpoint for each in below.values()):
+    copied_step = len(path) > 1 and INDEX in entries and SOURCE in below
+    if copied_step or (layers and not any(each.holds_checkpoint for each in below.values())):
         return Scan(directory, below or _NOTHING, holds_checkpoint=True, is_checkpoint=True)
 
     by_trainer = any(

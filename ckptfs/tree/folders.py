@@ -15,15 +15,14 @@ from ckptfs.adapters.arrays import widen
 from ckptfs.adapters.dtypes import is_native
 from ckptfs.adapters.layout import MAX_NESTING, MODEL, Array, Source, Tensor
 from ckptfs.adapters.sources import BytesSource
-from ckptfs.errors import Damaged, FormatError
+from ckptfs.errors import FormatError
 from ckptfs.store.entries import Directory
 from ckptfs.tree.catalog import LATEST, Scan
 from ckptfs.tree.derived import Blob, Folder, Link, Node
 from ckptfs.tree.escapes import SHORTENED, escape, free_name, unescape
-from ckptfs.tree.groups import INDEX, LAYER_SUFFIXES, LAYERS, Group
+from ckptfs.tree.groups import INDEX, LAYER_SUFFIXES, LAYERS, SOURCE, Group
 from ckptfs.tree.latest import latest_step
 from ckptfs.tree.step import Reader, Step
-from ckptfs.tree.step_files import SOURCE
 
 T = TypeVar("T")
 
@@ -44,10 +43,7 @@ def _model(reader: Reader, runs: Directory, model: str, scan: Scan) -> Folder:
     mtime_ns = scan.directory.mtime_ns
 
     def names() -> list[str]:
-        try:
-            has_latest = latest_step(reader, runs, model, scan) is not None
-        except Damaged:
-            has_latest = False
+        has_latest = latest_step(reader, runs, model, scan) is not None
         return [*scan.steps, *scan.models, *scan.aliases, *([LATEST] if has_latest else [])]
 
     def child(name: str) -> Node | None:
@@ -136,7 +132,8 @@ def _find_tensor(step: Step, group: Group, stem: str) -> Tensor | None:
 
 
 def _layer_name(tensor: Tensor) -> str:
-    return escape(tensor.name) + _listed_suffix(tensor.dtype)
+    reserved = tensor.name == "__metadata__"  # in safetensors
+    return escape(tensor.name) + (".npy" if reserved else _listed_suffix(tensor.dtype))
 
 
 @functools.lru_cache(256)

@@ -4,7 +4,7 @@ import json
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,13 +18,14 @@ from ckptfs.tree.escapes import SHORTENED, escape, free_name, unescape
 
 LAYERS = "layers"
 INDEX = "index.json"
+SOURCE = "source"
 LAYER_SUFFIXES = (".npy", ".safetensors", ".h5")
 _SMALLEST_CHECKPOINT = 16  # bytes
 
 _MODEL_NAME = re.compile(r"((diffusion_)?pytorch_|adapter_|tf_)?model|(model_)?(weights|state_dict)|variables")
 _OPTIMIZER_NAME = re.compile(r"opt(im(i[sz]er)?)?(_state(_dict)?)?")
 _TRAINING_STATE = re.compile(
-    r"(?i)(?<![a-z])(opt(im(i[sz]ers?)?)?|sched(uler)?|rng|random_states?|scaler|sampler|dataloader|training_args"
+    r"(?i)(?<![a-z])(optim(i[sz]ers?)?|opt_state|^opt$|sched(uler)?|rng|random_states?|scaler|sampler|dataloader|training_args"
     r"|custom_checkpoint)(?![a-z])"
 )
 _AVERAGE = re.compile(r"(?i)(?<![a-z])(ema|swa)(?![a-z])")
@@ -61,7 +62,7 @@ def group_tensors(members: Mapping[str, Member]) -> Grouping:
     found = sorted(_checkpoints(dict(sorted(members.items()))), key=lambda checkpoint: checkpoint.path)
     sets: dict[tuple[int, str], dict[str, Tensor]] = defaultdict(dict)
     for index, checkpoint in enumerate(found):
-        for tensor in checkpoint.tensors:
+        for tensor in _flattened(checkpoint):
             tensors = sets[index, tensor.group]
             if tensor.name in tensors:
                 tensor = structs.replace(tensor, name=free_name(tensor.name, tensors))
@@ -84,7 +85,7 @@ def group_tensors(members: Mapping[str, Member]) -> Grouping:
 
 def is_training_state(name: str) -> bool:
     """Whether a name is that of an optimizer, a scheduler or the like, and not of weights."""
-    return bool(_TRAINING_STATE.search(name)) and "model" not in name and not name.startswith("opt-")
+    return bool(_TRAINING_STATE.search(name)) and "model" not in name
 
 
 def read_json(member: Member) -> Any:
@@ -173,12 +174,32 @@ def _long_names(directory: str, members: Mapping[str, Member]) -> dict[str, str]
     return {}
 
 
+def _flattened(checkpoint: Checkpoint) -> Iterable[Tensor]:
+    """A checkpoint's tensors. Those of a file such as rng_state.pth are one group, whatever keys it has."""
+    keys = {tensor.group for tensor in checkpoint.tensors}
+    if len(keys) < 2 or not keys.isdisjoint({MODEL, OPTIMIZER}) or not is_training_state(_label(checkpoint)):
+        return checkpoint.tensors
+    return (
+        structs.replace(
+            each, group="", name=each.name if each.group in ("", each.name) else f"{each.group}.{each.name}"
+        )
+        for each in checkpoint.tensors
+    )
+
+
+def _full_name(checkpoint: Checkpoint) -> tuple[str, bool]:
+    """A checkpoint's path, and whether it is a file's. Shards load by their directory, but have a name of their own."""
+    directory, first = posixpath.split(checkpoint.files[0])
+    if checkpoint.path == directory and (steps.is_shard_index(first) or "-of-" in first):
+        return posixpath.join(directory, steps.save_name(first)), True
+    prefix = checkpoint.path + ".index"  # TensorFlow's
+    return (prefix, True) if prefix in checkpoint.files else (checkpoint.path, checkpoint.path in checkpoint.files)
+
+
 def _label(checkpoint: Checkpoint) -> str:
     """What a checkpoint's path says besides its step and format: `unet`, `optimizer`, `model`, or nothing."""
-    words = checkpoint.path.split("/")
-    is_file = checkpoint.path in checkpoint.files
-    if is_file:
-        words[-1] = steps.save_name(words[-1])
+    path, is_file = _full_name(checkpoint)
+    words = path.split("/")
     for index, word in enumerate(words):
         directory = not is_file or index < len(words) - 1
         number = steps.numbered(word, directory=directory)
@@ -187,8 +208,6 @@ def _label(checkpoint: Checkpoint) -> str:
     if len(words) > 1 and _MODEL_NAME.fullmatch(words[-1]):
         words.pop()
     label = ".".join(words)
-    if not checkpoint.path and any(_MODEL_NAME.match(name) for name in checkpoint.files):
-        return MODEL if checkpoint.format != LAYERS else ""  # shards, which load by their directory
     return OPTIMIZER if _OPTIMIZER_NAME.fullmatch(label) else label
 
 
@@ -196,7 +215,7 @@ def _parts(found: Sequence[Checkpoint]) -> set[int]:
     """The checkpoints that hold only one rank's share."""
     parts = {index for index, checkpoint in enumerate(found) if _PART.search(checkpoint.path)}
     weights = [found[index] for index in parts if not is_training_state(posixpath.basename(found[index].path))]
-    if len(weights) == 1 and _FIRST_PART.search(weights[0].path) and weights[0].metadata.get("mp_world_size", 1) == 1:
+    if len(weights) == 1 and _FIRST_PART.search(weights[0].path):
         return {index for index in parts if found[index] is not weights[0]}
     return parts
 
@@ -209,12 +228,11 @@ def _choose_model(found: Sequence[Checkpoint], keys: Sequence[tuple[int, str]]) 
     parts, labels = _parts(found), [_label(checkpoint) for checkpoint in found]
     rivals = []
     for index, checkpoint in enumerate(found):
-        flat = held[index] - {OPTIMIZER} == {""}
         # A file that cannot be read yet may be the model, so no other takes its place.
         unread = not held[index] and bool(checkpoint.incomplete)
         if is_training_state(labels[index]) and not (MODEL in held[index] and OPTIMIZER in held[index]):
             continue
-        if MODEL in held[index] or flat or unread:
+        if held[index] - {OPTIMIZER} or unread:
             rivals.append(index)
     for preferred in (
         lambda index: found[index].format == LAYERS and labels[index] == LAYERS,
@@ -223,9 +241,9 @@ def _choose_model(found: Sequence[Checkpoint], keys: Sequence[tuple[int, str]]) 
         lambda index: not _AVERAGE.search(labels[index]),
     ):
         rivals = list(filter(preferred, rivals)) or rivals
-    if len(rivals) != 1 or rivals[0] in parts or not held[rivals[0]]:
+    if len(rivals) != 1 or (index := rivals[0]) in parts:
         return None
-    return rivals[0], MODEL if MODEL in held[rivals[0]] else ""
+    return (index, MODEL) if MODEL in held[index] else (index, "") if held[index] - {OPTIMIZER} == {""} else None
 
 
 def _name_groups(
@@ -237,12 +255,12 @@ def _name_groups(
     main = model[0] if model else keys[0][0] if len(sizes) == 1 and keys[0][0] not in parts else None
     short, full = {}, {}
     for index, key in keys:
-        label, path = labels[index], found[index].path.replace("/", ".")
+        label, path = labels[index], _full_name(found[index])[0].replace("/", ".")
         own = key in ("", MODEL, label) or (sizes[index] == 1 and is_training_state(label))
         full[index, key] = path or "tensors" if own else f"{path}.{key}".lstrip(".")
         if index == main and key not in ("", MODEL):
             short[index, key] = key
-        elif index == main and not is_training_state(label):
+        elif index == main and sizes[index] > 1 and not is_training_state(label):
             short[index, key] = "other"
         elif label:
             short[index, key] = label if own else f"{label}.{key}"

@@ -1,27 +1,36 @@
 """Chooses a model's latest step."""
 
 from ckptfs.store.entries import Directory
-from ckptfs.tree.catalog import Scan
+from ckptfs.tree.catalog import Listing, Scan
 from ckptfs.tree.groups import is_training_state
 from ckptfs.tree.step import Reader, Step
 
 
 def latest_step(reader: Reader, runs: Directory, model: str, scan: Scan) -> Step | None:
-    """The highest complete step. Numbered steps are read from the top down, and only until one is complete."""
-    best, named = None, []
-    for listing in reversed(list(scan.steps.values())):
-        if listing.number is None:
-            named.append(listing)
-        elif (step := Step(reader, runs, model, listing)).complete:
-            best = step
-            break
-    # An optimizer.pt beside model.pt is saved later, and is not what a job resumes from.
-    weights = [listing for listing in named if not is_training_state(listing.name)]
-    for listing in weights if weights or best else named:
+    """The highest complete step."""
+    if scan in reader.latest:
+        listing = reader.latest[scan]
+        return listing and Step(reader, runs, model, listing)
+    best, lasting = None, True
+    for listing in _candidates(scan):
+        if best and listing.number is not None:
+            continue
         step = Step(reader, runs, model, listing)
         if step.complete and (best is None or _is_later(step, best)):
             best = step
+        lasting = lasting and not (step.damaged or step.collected.links or (best and best.damaged))
+    if lasting:
+        reader.latest[scan] = best.listing if best else None
     return best
+
+
+def _candidates(scan: Scan) -> list[Listing]:
+    """The numbered steps from the top down, then those that may record a number."""
+    numbered = [listing for listing in scan.steps.values() if listing.number is not None]
+    named = [listing for listing in scan.steps.values() if listing.number is None]
+    # An optimizer.pt beside model.pt is saved later, and is not what a job resumes from.
+    weights = [listing for listing in named if not is_training_state(listing.name)]
+    return numbered[::-1] + weights or named
 
 
 def _is_later(named: Step, other: Step) -> bool:
@@ -41,5 +50,5 @@ def _rank(step: Step) -> tuple[float, float, int, str]:
 
 
 def _progress(step: Step) -> dict[str, float]:
-    metadata = step.metadata
+    metadata = {} if all(name.endswith(".npy") for name in step.files) else step.metadata
     return {unit: metadata[unit] for unit in ("step", "epoch") if type(metadata.get(unit)) in (int, float)}

@@ -5,17 +5,18 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ckptfs.adapters.arrays import bind
 from ckptfs.adapters.layout import MODEL, Array, Layout, Member, Tensor
-from ckptfs.errors import Damaged, NotFound
-from ckptfs.store.entries import Content, Directory, File, Path, find
+from ckptfs.errors import Damaged, FormatError, NotFound
+from ckptfs.store.entries import Content, Directory, File, Path, find, version_of
 from ckptfs.tree import markers, steps
-from ckptfs.tree.catalog import DIRECTORY_MARKERS, LATEST, POINTERS, TRAINER_STATE, Listing
+from ckptfs.tree.catalog import DIRECTORY_MARKERS, LATEST, POINTERS, TRAINER_STATE, Listing, Scan
 from ckptfs.tree.derived import Contents
 from ckptfs.tree.groups import Grouping, group_tensors
 from ckptfs.tree.memo import Memo
-from ckptfs.tree.step_files import StepFiles, collect
+from ckptfs.tree.step_files import StepFiles, collect, follow
 
 # Beside one of these, the loader takes the directory and not the file of weights.
 _LOADED_BY_DIRECTORY = {"config.json", "adapter_config.json", TRAINER_STATE, *DIRECTORY_MARKERS}
@@ -28,9 +29,10 @@ class Reader:
 
     contents: Contents
     listings: Memo = field(default_factory=lambda: Memo(8 << 20))
-    facts: Memo = field(default_factory=lambda: Memo(8 << 20))
+    facts: Memo = field(default_factory=lambda: Memo(16 << 20))
     groupings: Memo = field(default_factory=lambda: Memo(48 << 20))
     texts: Memo = field(default_factory=lambda: Memo(8 << 20))
+    latest: WeakKeyDictionary[Scan, Listing | None] = field(default_factory=WeakKeyDictionary)
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,9 @@ class Step:
         if self._collected is None:
             gather = functools.partial(collect, self.runs, self.listing)
             found = self.reader.listings.get(self.listing, gather, _files_size)
-            if found.has_links:
-                found = self.reader.listings.get((self.listing, self.runs), gather, _files_size)
+            if found.links:
+                targets = tuple(version_of(follow(self.runs, link)) for link in found.links)
+                found = self.reader.listings.get((self.listing, targets), gather, _files_size)
             self._collected = found
         return self._collected
 
@@ -102,11 +105,11 @@ class Step:
         reasons = [f"{name} is a link to no file in runs/" for name in self.collected.broken]
         if not self._is_one_whole_file():
             reasons += self._facts().incomplete
-        return reasons + self._behind_pointer()
+        return (reasons or self._cut_short()) + self._behind_pointer()
 
     @property
     def complete(self) -> bool:
-        return not any(file.content.truncated for file in self.files.values()) and not self.incomplete
+        return not self._cut_short() and not self.incomplete
 
     @property
     def loader_path(self) -> Path:
@@ -131,6 +134,9 @@ class Step:
         contents, files = self.reader.contents, self.files
         held = {part.file: files[part.file].content for part in tensor.parts}
         return bind(tensor, lambda name: contents.open(held[name]))
+
+    def _cut_short(self) -> list[str]:
+        return [f"{name} is cut short" for name, file in self.files.items() if file.content.truncated]
 
     def _is_directory(self) -> bool:
         return self.collected.base != self.listing.directory
@@ -166,9 +172,9 @@ class Step:
         damage: list[str] = []
         try:
             grouping = group_tensors(self._members(damage))
-        except Damaged as error:
+        except (Damaged, FormatError) as error:
             grouping = Grouping({}, (), {}, {".": str(error)}, ())
-            damage.append("a file is damaged in the store")
+            damage.append("its files cannot be read")
         if damage:
             raise _PartlyDamaged(replace(grouping, incomplete=(*dict.fromkeys(damage), *grouping.incomplete)))
         return grouping
@@ -178,6 +184,7 @@ class Step:
         try:
             return self.reader.facts.get(key, self._find_facts, lambda facts: 600 + 4 * len(repr(facts)))
         except _PartlyDamaged as partly:
+            self.damaged = True
             facts: _Facts = partly.result
             return facts
 
@@ -211,9 +218,13 @@ class Step:
         if not isinstance(file, File):
             return markers.behind_pointer(self.number, pointer, None) if deepspeed else []
         content, contents = file.content, self.reader.contents
-        text = self.reader.facts.get(
-            content.id, lambda: bytes(contents.open(content).read(0, markers.POINTER_BYTES)), lambda _: 600
-        )
+        try:
+            text = self.reader.facts.get(
+                content.id, lambda: bytes(contents.open(content).read(0, markers.POINTER_BYTES)), lambda _: 600
+            )
+        except Damaged:
+            self.damaged = True
+            return [f"the file {pointer} is damaged in the store"]
         return markers.behind_pointer(self.number, pointer, text)
 
 

@@ -11,8 +11,8 @@ from ckptfs.adapters.layout import MAX_NESTING
 from ckptfs.store.entries import Directory, Entry, File, Path, Symlink, find
 from ckptfs.tree import steps
 from ckptfs.tree.catalog import Listing
+from ckptfs.tree.groups import SOURCE
 
-SOURCE = "source"
 _MAX_LINKS = 40
 
 
@@ -24,7 +24,7 @@ class StepFiles:
     broken: tuple[str, ...]  # links that are named as checkpoints and lead to no file in runs/
     digest: bytes  # equal for equal names and bytes
     mtime_ns: int
-    has_links: bool  # then it depends on the rest of the tree
+    links: tuple[Path, ...]  # its symbolic links, which make it depend on the rest of the tree
 
 
 def collect(runs: Directory, listing: Listing) -> StepFiles:
@@ -32,10 +32,12 @@ def collect(runs: Directory, listing: Listing) -> StepFiles:
     mtime_ns = max(entry.mtime_ns for _, entry in listing.entries)
     if len(entries) == 1 and isinstance(only := listing.entries[0][1], Directory):
         base, entries = (*base, listing.entries[0][0]), _lasting(only)
-    files, broken, has_links = {}, [], False
+    files, broken, links = {}, [], []
     for name, entry in sorted(_leaves("", entries), key=lambda leaf: leaf[0]):
-        has_links = has_links or isinstance(entry, Symlink)
-        target = follow(runs, (*base, *name.split("/"))) if isinstance(entry, Symlink) else entry
+        target: Entry | None = entry
+        if isinstance(entry, Symlink):
+            links.append((*base, *name.split("/")))
+            target = follow(runs, links[-1])
         if isinstance(target, File):
             files[name] = target
         # A copy of a step of models/ has the links of source/, which need not work where it is now.
@@ -48,7 +50,7 @@ def collect(runs: Directory, listing: Listing) -> StepFiles:
         digest.update(os.fsencode(name) + b"\0" + file.content.id)
     shared = dict(listing.shared)
     mtime_ns = max((file.mtime_ns for name, file in files.items() if name not in shared), default=mtime_ns)
-    return StepFiles(base, tuple(sorted(entries)), files, tuple(broken), digest.digest(), mtime_ns, has_links)
+    return StepFiles(base, tuple(sorted(entries)), files, tuple(broken), digest.digest(), mtime_ns, tuple(links))
 
 
 def follow(runs: Directory, path: Path) -> File | Directory | None:

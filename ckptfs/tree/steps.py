@@ -26,10 +26,10 @@ _SUFFIXES = (*STRICT_SUFFIXES, ".ckpt", ".params", ".distcp", ".msgpack", ".pdpa
 
 _SUFFIX = re.compile(r"(?<=.)(\.weights(?=\.h5$))?(\.(ckpt|pth?|safetensors))?\.(?=\d*[A-Za-z])[0-9A-Za-z]{1,11}$")
 _STEP_SUFFIX = re.compile(r"\.(step|ckpt|cp|iter|epoch|rank)\d+$")
-_SHARD_INDEX = re.compile(r"(.+\.(?:safetensors|bin|pt|h5|msgpack))\.index\.json")
+_SHARD_INDEX = re.compile(r"(.+)(\.(?:safetensors|bin|pt|h5|msgpack))\.index(\.\w+|)\.json")
 _PIECES = [  # the names of files that are saved together, and the name that they share
-    (_SHARD_INDEX, r"\1"),
-    (re.compile(r"(.+?)(?:\.safetensors)?[-_.]\d+-of-\d+(\.\w+)"), r"\1\2"),
+    (_SHARD_INDEX, r"\1\3\2"),
+    (re.compile(r"(.+?)(?:\.safetensors)?[-_.]\d+-of-\d+((?:\.\w+){1,2})"), r"\1\2"),
     (re.compile(r"(.+)\.(?:index|data-\d+-of-\d+)"), r"\1.index"),
     (re.compile(r"(.+)(?:_\d{5}\.weights\.h5|\.weights\.json)"), r"\1.weights.h5"),
     (re.compile(r"(consolidated)\.\d\d(\.\w+)"), r"\1\2"),
@@ -47,7 +47,7 @@ _WORDED = re.compile(
     re.VERBOSE,
 )
 _WRITERS = [  # each is matched against the whole name
-    (re.compile(r"(?P<rest>checkpoint)_[0-9]+_(?P<n>[0-9]+)\.pt"), "step"),  # fairseq
+    (re.compile(r"(?P<rest>checkpoint)_[0-9]{1,4}_(?P<n>[0-9]+)\.pt"), "step"),  # fairseq
     (re.compile(r"ep[0-9]+-ba(?P<n>[0-9]+)(?P<rest>-rank[0-9]+|)(\.pt)?"), "step"),  # Composer
 ]
 _FALLBACKS = [
@@ -86,7 +86,7 @@ def names_a_checkpoint(name: str) -> bool:
     """Whether a file is meant as a checkpoint or a piece of one, whatever its bytes are."""
     if name.endswith(_SUFFIXES) or name == "pytorch_model.bin":
         return not name.startswith("._")  # macOS keeps attributes under such names
-    return ("-of-" in name and ".data-" in name) or (name.endswith(".index.json") and is_shard_index(name))
+    return ("-of-" in name and ".data-" in name) or (".index." in name and is_shard_index(name))
 
 
 def save_name(name: str) -> str:
