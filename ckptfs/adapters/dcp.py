@@ -59,7 +59,7 @@ def inspect(source: Source) -> Layout:
 def join(members: Mapping[str, Member]) -> Iterator[Checkpoint]:
     directories = defaultdict(list)
     for name, member in sorted(members.items()):
-        if name.endswith(".distcp") or member.format in (FORMAT, torch.CONCATENATED):
+        if name.endswith(".distcp") or member.format == FORMAT:
             directories[posixpath.dirname(name)].append(name)
     for directory, files in directories.items():
         index = posixpath.join(directory, ".metadata")

@@ -48,7 +48,7 @@ _DTYPES = {
 _LONGEST_INLINE = 4096
 
 
-class Storage(Struct, frozen=True):
+class Storage(Struct, frozen=True, gc=False):
     key: str
     dtype: str
     length: int
@@ -56,7 +56,7 @@ class Storage(Struct, frozen=True):
     skip: int = 0  # early versions saved views of storages, which start this many bytes in
 
 
-class View(Struct, frozen=True):
+class View(Struct, frozen=True, gc=False):
     """A tensor in a storage."""
 
     storage: Storage
@@ -105,17 +105,17 @@ def storage(record: Any) -> Storage | None:
     identity = record.args[0] if type(record) is Record and record.maker is PERSISTENT else None
     if type(identity) is not tuple or identity[:1] != ("storage",):
         return None
-    match identity:
-        case (_, Global(name), str(key), _, int(count), *rest) if 0 <= count < 1 << 56:
-            kind = name.rpartition(".")[2]
-            if kind not in _STORAGE_DTYPES:
-                raise FormatError(f"has the unknown storage type {name!r}")
-            dtype, skip = _STORAGE_DTYPES[kind], 0
-            match rest:
-                case [(_, int(start), _)] if start > 0:
-                    skip = start * itemsize(dtype)
-            return Storage(key, dtype, count * itemsize(dtype), kind in _PACKED_STORAGES, skip)
-    raise FormatError("has a damaged storage in its pickle")
+    _, cls, key, _, count, view = (*identity, *(None,) * 5)[:6]
+    if type(cls) is not Global or type(key) is not str or type(count) is not int or not 0 <= count < 1 << 56:
+        raise FormatError("has a damaged storage in its pickle")
+    kind = cls.name.rpartition(".")[2]
+    if kind not in _STORAGE_DTYPES:
+        raise FormatError(f"has the unknown storage type {cls.name!r}")
+    start = view[1] if type(view) is tuple and len(view) == 3 else 0
+    if type(start) is not int or not 0 <= start <= count:
+        raise FormatError("has a damaged storage in its pickle")
+    dtype = _STORAGE_DTYPES[kind]
+    return Storage(key, dtype, count * itemsize(dtype), kind in _PACKED_STORAGES, start * itemsize(dtype))
 
 
 def sizes(value: Any) -> tuple[int, ...]:
@@ -140,7 +140,7 @@ def _storage_of(record: Any) -> Storage:
 
 def _whole_storage(record: Record) -> View | None:
     found = storage(record)
-    if found is None or found.skip > found.length:
+    if found is None:
         return None
     length = found.length - found.skip
     return View(found, found.dtype, (length // itemsize(found.dtype),), found.skip, length)

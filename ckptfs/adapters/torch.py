@@ -24,7 +24,7 @@ FORMAT = "torch"
 CONCATENATED = "distcp"
 
 # torch's zip writer, unlike others, asks for version 0 of the format.
-ZIP_MAGIC = zips.LOCAL_MAGIC + b"\0\0\x08\x08"
+_ZIP_MAGIC = zips.LOCAL_MAGIC + b"\0\0\x08\x08"
 _MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
 _PICKLED_NUMBER = b"\x8a\x0a" + _MAGIC_NUMBER.to_bytes(10, "little") + b"."
 _LEGACY_MAGICS = (
@@ -52,9 +52,10 @@ class _Saved:
 
 def claims(source: Source) -> bool:
     head = source.read(0, 32)
-    if len(head) >= 4 and any(magic.startswith(head[: len(magic)]) for magic in (ZIP_MAGIC, *_LEGACY_MAGICS)):
-        return True
-    return bool(_PICKLE_NAME.fullmatch(zips.first_name(source) or ""))
+    name = zips.first_name(source)
+    if len(head) >= 4 and any(magic.startswith(head[: len(magic)]) for magic in (_ZIP_MAGIC, *_LEGACY_MAGICS)):
+        return not name or "/" in name
+    return bool(_PICKLE_NAME.fullmatch(name or ""))
 
 
 def inspect(source: Source) -> Layout:

@@ -250,6 +250,14 @@ def test_rendering_opens_no_array_and_refuses_a_repeated_name(suffix):
         registry.renderers()[suffix]([huge, huge])
 
 
+def test_two_saves_into_one_file_are_two_groups():
+    import torch
+
+    first = saved({"w": torch.ones(1)})
+    values = values_of(first + saved({"w": torch.zeros(1)}))
+    assert {key: array.item() for key, array in values.items()} == {("0", "w"): 1, (str(len(first)), "w"): 0}
+
+
 def test_strings_cannot_be_rendered():
     with pytest.raises(FormatError, match="torch has no dtype S1"):
         rendered(".pt", [from_numpy("keys", np.array([b"a"]))])
