@@ -1,0 +1,1 @@
+"""Moves weights between torch, Keras and MXNet. `translate.translate` is the way in."""

@@ -1,0 +1,221 @@
+"""Fills a template from another framework's weights, or says what the two files leave open."""
+
+import difflib
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ckptfs.adapters.layout import Array
+from ckptfs.adapters.translation import flattening
+from ckptfs.adapters.translation.keras_model import is_keras, keras_classes, keras_layers
+from ckptfs.adapters.translation.layers import PROJECTIONS, Layer, Reading, dotted, loose, projections
+from ckptfs.adapters.translation.mapping import Rule, quoted, table
+from ckptfs.adapters.translation.matching import match
+from ckptfs.adapters.translation.named import named_layers
+from ckptfs.adapters.translation.readings import agree
+from ckptfs.adapters.translation.transfer import Transfer, filled
+from ckptfs.errors import FormatError, UsageError
+
+_HEADING = "# SOURCE -> TEMPLATE. Check the lines that ask something, replace each ?, and pass this file with --map.\n"
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A model's tensors in the order of their file, with that file's `Layout.detail` if it is one of Keras."""
+
+    arrays: Sequence[Array]
+    detail: Any = None
+
+
+@dataclass(frozen=True)
+class Translation:
+    arrays: list[Array]  # the template's names, shapes and dtypes; each is computed when it is opened
+    mapping: str
+
+
+class Unsettled(UsageError):
+    """The files leave a match or a layout open. `proposal` is a mapping file to start from."""
+
+    def __init__(self, message: str, proposal: str) -> None:
+        super().__init__(message)
+        self.proposal = proposal
+
+
+@dataclass(frozen=True)
+class _Row:
+    """One line of the mapping."""
+
+    rule: Rule
+    source: Layer | None
+    target: Layer | None
+    transfer: Transfer | None = None
+    notes: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()
+
+
+def translate(source: Weights, template: Weights, rules: Sequence[Rule] = ()) -> Translation:
+    """Raises Unsettled where `rules` must say more, and UsageError where they are wrong."""
+    sources = _layers(source, "source", {rule.source for rule in rules})
+    targets = _layers(template, "template", {rule.target for rule in rules})
+    crossing = is_keras(source.detail) != is_keras(template.detail)
+    rows = [_read(row, crossing) for row in _pair(sources, targets, rules)]
+    if crossing:
+        to_keras = is_keras(template.detail)
+        rows = _flatten(rows, keras_classes((template if to_keras else source).detail), to_keras)
+    elif wrong := next((rule for rule in rules if rule.options.keys() - {"as"}), None):
+        raise wrong.error("flatten= and unflatten= apply only between Keras and another framework")
+    if doubtful := [row for row in rows if row.doubts]:
+        names = [quoted(row.rule.source or row.rule.target or "") for row in doubtful]
+        listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+        raise Unsettled(f"the files do not settle how to translate {listed}", _HEADING + table(map(_line, rows)))
+    transfers = [row.transfer for row in rows if row.transfer]
+    return Translation(filled(template.arrays, transfers), table(map(_line, rows)))
+
+
+def _layers(weights: Weights, side: str, mentioned: set[str | None]) -> dict[str, Layer]:
+    """The layers by name, taken apart where a rule names a part of one."""
+    if is_keras(weights.detail):
+        whole = keras_layers(weights.arrays, weights.detail)
+    elif any(array.name.endswith((".kernel", "/kernel", "/kernel:0")) for array in weights.arrays):
+        raise FormatError(f"the {side} has Keras or TensorFlow weights; translation needs a file that Keras saved")
+    else:
+        whole = named_layers(weights.arrays)
+    mentioned = mentioned - {layer.name for layer in whole}
+    broken = {each.name for layer in whole if any(a.name in mentioned for a in layer.arrays) for each in layer.arrays}
+    layers: dict[str, Layer] = {}
+    for layer in whole:
+        parts, first = [layer], layer.readings[0]
+        if any(array.name in broken for array in layer.arrays):
+            parts = [loose(array) for array in layer.arrays if array.name not in layers]
+        elif any(dotted(layer.name, part) in mentioned for part in PROJECTIONS) and first.kind in ("dense", "matrix"):
+            stacked = all(slot.pieces == 1 and slot.shape[0] % 3 == 0 for slot in first.slots.values())
+            parts = projections(layer.name, first.slots) if stacked else parts
+        for part in parts:
+            name = part.name
+            while name in layers:
+                name += "+"
+            layers[name] = replace(part, name=name)
+    return layers
+
+
+def _pair(sources: dict[str, Layer], targets: dict[str, Layer], rules: Sequence[Rule]) -> list[_Row]:
+    """A row for each of the template's layers in their order, then one for each source layer that goes nowhere."""
+    rows: dict[Layer, _Row] = {}
+    used = set()
+    for rule in rules:
+        source, target = _find(rule, rule.source, sources, "source"), _find(rule, rule.target, targets, "template")
+        subject = target or source
+        assert subject
+        if subject in rows:
+            raise rule.error(f"{quoted(subject.name)} is already on line {rows[subject].rule.line}")
+        rows[subject] = _Row(rule, source, target, notes=("as the mapping says",))
+        used.add(source)
+    left = [layer for layer in sources.values() if layer not in used]
+    for found in match(left, [layer for layer in targets.values() if layer not in rows]):
+        row = _Row(Rule(found.source.name, found.target.name), found.source, found.target)
+        doubt = "other layers have this shape too: is this the right one?"
+        rows[found.target] = (
+            replace(row, notes=(f"by {found.basis}",)) if found.basis else replace(row, doubts=(doubt,))
+        )
+        used.add(found.source)
+    for layer in targets.values():
+        doubt = "nothing in the source fits: name what does, or keep the template's values?"
+        rows.setdefault(layer, _Row(Rule(None, layer.name), None, layer, doubts=(doubt,)))
+    for layer in sources.values():
+        if layer not in used:
+            doubt = "nothing in the template fits: name what does, or leave it out?"
+            rows[layer] = _Row(Rule(layer.name, None), layer, None, doubts=(doubt,))
+    return [rows[layer] for layer in (*targets.values(), *sources.values()) if layer in rows]
+
+
+def _find(rule: Rule, name: str | None, layers: dict[str, Layer], side: str) -> Layer | None:
+    if name is not None and name not in layers:
+        close = "".join(f"; is it {quoted(each)}?" for each in difflib.get_close_matches(name, layers, 1))
+        raise rule.error(f"the {side} has no layer {quoted(name)}{close}")
+    return None if name is None else layers[name]
+
+
+def _read(row: _Row, crossing: bool) -> _Row:
+    """Decides what kind of layer a pair is."""
+    if not (row.source and row.target):
+        return row
+    ways = agree(row.source, row.target, row.rule, crossing)
+    obstacle = crossing and (row.source.obstacle or row.target.obstacle)
+    if len(ways) > 1:
+        doubt = " or ".join(f"as={kind}" for kind in ways) + "?"
+        row = replace(row, rule=_with(row.rule, "as", "?"), doubts=(*row.doubts, doubt))
+    transfer = next(iter(ways.values()))
+    casts = transfer.casts()
+    problem = obstacle or (not row.doubts and transfer.loss())
+    if any(("float" in ours) != ("float" in theirs) for ours, theirs in casts):
+        problem = "is quantized on one side only"
+    if problem:
+        raise FormatError(f"cannot translate {row.rule}: the layer {problem}")
+    return replace(row, transfer=transfer, notes=(*row.notes, *(f"{ours} to {theirs}" for ours, theirs in casts)))
+
+
+def _flatten(rows: list[_Row], classes: list[str], to_keras: bool) -> list[_Row]:
+    """Reorders the features of the layers that meet a flattened feature map, or asks whether they do."""
+    readings: dict[Layer, Reading] = {}
+    for row in rows:
+        if layer := row.target if to_keras else row.source:
+            chosen = row.transfer and (row.transfer.target if to_keras else row.transfer.source)
+            readings[layer] = chosen if chosen and chosen in layer.readings else layer.readings[0]
+    findings: dict[tuple[Layer | None, str], flattening.Finding]
+    findings = {(found.layer, found.option): found for found in flattening.find(readings, classes)}
+    # With no convolution, nothing tells an image from a sequence, so the user's word is all that there can be.
+    hint = "flatten" in classes and not any(reading.kind in flattening.CONVOLUTIONS for reading in readings.values())
+    done = []
+    for row in rows:
+        for option in ("flatten", "unflatten") if row.transfer else ():
+            found = findings.get((row.target if to_keras else row.source, option))
+            if found and option not in row.rule.options:
+                if not found.certain:
+                    row = _ask(row, found)
+                    continue
+                row = replace(row, rule=_with(row.rule, option, str(found.channels[0])))
+            if row.rule.options.get(option, "none") != "none":
+                row = _reorder(row, option, to_keras)
+        if hint and row.transfer and row.transfer.target.kind == "dense":
+            hint = False
+            if "flatten" not in row.rule.options:
+                row = replace(row, notes=(*row.notes, "if it takes a flattened colour image, give it flatten=3"))
+        done.append(row)
+    return done
+
+
+def _ask(row: _Row, found: flattening.Finding) -> _Row:
+    question = "takes a flattened feature map" if found.option == "flatten" else "is reshaped into a feature map"
+    channels = " or ".join(map(str, found.channels)) or "CHANNELS"
+    doubt = f"{found.option}={channels} if it {question} of so many channels, or else {found.option}=none?"
+    return replace(row, rule=_with(row.rule, found.option, "?"), doubts=(*row.doubts, doubt))
+
+
+def _reorder(row: _Row, option: str, to_keras: bool) -> _Row:
+    assert row.transfer
+    channels, reading = int(row.rule.options[option]), row.transfer.target if to_keras else row.transfer.source
+    axes = flattening.axes(reading, option)
+    if not axes:
+        raise row.rule.error(f"{option}= does not apply to this kind of layer ({reading.kind})")
+    reorders = dict(row.transfer.reorders)
+    for role, axis in axes.items():
+        if (width := reading.slots[role].shape[axis]) % channels:
+            raise row.rule.error(f"the layer's {width} features do not divide into {channels} channels")
+        reorder = functools.partial(flattening.reorder, axis=axis, channels=channels, to_last=to_keras)
+        reorders[role] = (*reorders.get(role, ()), reorder)
+    return replace(row, transfer=replace(row.transfer, reorders=reorders))
+
+
+def _with(rule: Rule, option: str, value: str) -> Rule:
+    return replace(rule, options={**rule.options, option: value})
+
+
+def _line(row: _Row) -> tuple[str, str]:
+    layer = row.source or row.target
+    assert layer
+    # Losing a layer takes an edit, so that passing the proposal back unread cannot do it.
+    text = f"# {row.rule}" if row.doubts and not row.transfer else str(row.rule)
+    # Keras names a layer by its class and a count, which says less than the attribute that holds it.
+    paths = [each.path for each in (row.source, row.target) if each and each.label and row.doubts]
+    return text, ", ".join((layer.describe(), *(f"Keras' {quoted(path)}" for path in paths), *row.notes, *row.doubts))

@@ -1,0 +1,115 @@
+"""Opens a checkpoint by an ordinary path: a file, the prefix of several, a directory, or a step of a mount."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ckptfs.adapters import registry
+from ckptfs.adapters.arrays import bind
+from ckptfs.adapters.layout import MODEL, Array, Member
+from ckptfs.adapters.sources import FileSource
+from ckptfs.errors import CkptfsError, FormatError, NotFound, UsageError
+from ckptfs.tree import steps
+from ckptfs.tree.groups import INDEX, LAYERS, Group, Grouping, group_tensors
+from ckptfs.tree.step_files import SOURCE
+
+
+@dataclass(frozen=True)
+class LocalGroup:
+    """One group of a checkpoint's tensors, and the files that it was read from."""
+
+    name: str
+    group: Group
+    others: tuple[str, ...]  # the names of the checkpoint's other groups
+    members: Mapping[str, Member]
+    paths: Mapping[Path, tuple[int, int]]  # with each one's size and time when it was opened
+
+    @property
+    def arrays(self) -> list[Array]:
+        return [bind(tensor, lambda name: self.members[name].open()) for tensor in self.group.tensors.values()]
+
+    def require_unchanged(self) -> None:
+        for path, version in self.paths.items():
+            if _version(path) != version:
+                raise CkptfsError(f"{path} changed while it was being read; try again")
+
+
+def open_group(path: Path, name: str | None = None) -> LocalGroup:
+    """The group called `name`, by default the model. Reads no tensor data."""
+    files = _files(path)
+    versions = {file: _version(file) for file in files.values()}
+    members = {member: _member(file) for member, file in files.items()}
+    grouping = group_tensors(members)
+    name = _choose(path, grouping, name)
+    group = grouping.groups[name]
+    if group.checkpoint.incomplete:
+        raise FormatError(f"{path} is incomplete: {group.checkpoint.incomplete}")
+    used = {files[member]: versions[files[member]] for member in group.checkpoint.files if member in files}
+    return LocalGroup(name, group, tuple(other for other in grouping.groups if other != name), members, used)
+
+
+def _choose(path: Path, grouping: Grouping, name: str | None) -> str:
+    groups = list(grouping.groups)
+    if not groups:
+        reasons = [f"{file} {problem}" for file, problem in grouping.problems.items()]
+        raise FormatError(f"{path} holds no tensors that ckptfs reads" + "".join(f": {it}" for it in reasons[:1]))
+    listed = ", ".join(map(repr, groups[:12])) + ", ..." * (len(groups) > 12)
+    if name is not None:
+        name = MODEL if name == LAYERS and name not in groups else name
+        if name not in groups:
+            raise NotFound(f"{path} has no group {name!r}; it has {listed}")
+        return name
+    if MODEL in groups:
+        return MODEL
+    if grouping.incomplete:
+        raise FormatError(f"{path} is incomplete: {grouping.incomplete[0]}")
+    if len(groups) == 1 and not path.is_dir():
+        return groups[0]
+    raise UsageError(f"no group of {path} is clearly the model; it has {listed}")
+
+
+def _files(path: Path) -> dict[str, Path]:
+    if path.is_dir():
+        files = dict(_walk(path / SOURCE, "", frozenset())) if _is_mounted_step(path) else None
+        return files or dict(_walk(path, "", frozenset()))
+    save = steps.save_name(path.name)
+    if path.is_file() and save == path.name and not save.endswith(".index"):
+        return {path.name: path}
+    saves = {save} if path.exists() else {save, f"{save}.index"}
+    siblings = sorted(path.parent.iterdir()) if path.parent.is_dir() else []
+    files = {file.name: file for file in siblings if steps.save_name(file.name) in saves and file.is_file()}
+    if not files:
+        raise NotFound(f"{path} is not a file, a directory or the prefix of a checkpoint")
+    if path.name in files and save in files and save != path.name and not save.endswith(".index"):
+        del files[save]  # an earlier save in one piece
+    return files
+
+
+def _is_mounted_step(path: Path) -> bool:
+    """All else in such a step is derived from source/. That is not so in a copy, whose layers can be edited."""
+    in_models = any(each.name == "models" and each.with_name("runs").is_dir() for each in path.resolve().parents)
+    return in_models and (path / INDEX).is_file() and (path / SOURCE).is_dir()
+
+
+def _walk(directory: Path, prefix: str, above: frozenset[Path]) -> Iterator[tuple[str, Path]]:
+    """Follows links, but not in a circle."""
+    if (real := directory.resolve()) not in above:
+        for child in sorted(directory.iterdir()):
+            if steps.is_temporary(child.name) or child.name == ".git":
+                continue
+            if child.is_dir():
+                yield from _walk(child, f"{prefix}{child.name}/", above | {real})
+            elif child.is_file():
+                yield prefix + child.name, child
+
+
+def _member(path: Path) -> Member:
+    source = FileSource(path)
+    layout = registry.inspect(source)
+    return Member(layout.format, source.size, lambda: layout, functools.partial(FileSource, path))
+
+
+def _version(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
