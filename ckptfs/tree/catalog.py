@@ -49,12 +49,21 @@ class Scan:
 
     directory: Directory
     below: Mapping[str, "Scan"] = _NOTHING  # every subdirectory, kept for the next scan
+    temporary: tuple[str, ...] = ()  # the names that were left out, likewise
     steps: Mapping[str, Listing] = _NOTHING  # the numbered in order, then the others by name
     models: Mapping[str, "Scan"] = _NOTHING  # by their names in models/
     aliases: Mapping[str, str] = _NOTHING  # symbolic links to steps: `last` -> `1200`
     holds_checkpoint: bool = False
     holds_worded_step: bool = False
     is_checkpoint: bool = False  # its files are one save, whatever it is called
+
+
+@dataclass(slots=True)
+class _Save:
+    stem: str
+    name: str  # with its suffix
+    number: steps.Numbered | None
+    names: list[str]  # its entries
 
 
 def scan(runs: Directory, previous: Scan | None = None) -> Scan:
@@ -78,22 +87,41 @@ def _scan(directory: Directory, path: Path, previous: Scan | None) -> Scan:
     if previous and previous.directory is directory:
         return previous
     known = previous.below if previous else {}
-    entries = {name: entry for name, entry in directory.children.items() if not _is_temporary(name)}
-    below = {
+    entries = dict(directory.children.items())
+    temporary = [name for name in previous.temporary if name in entries] if previous else []
+    temporary += filter(steps.is_temporary, entries.keys() - set(previous.directory.children if previous else ()))
+    for name in temporary:
+        del entries[name]
+    below: Mapping[str, Scan] = {
         name: _scan(entry, (*path, name), known.get(name))
         for name, entry in entries.items()
         if isinstance(entry, Directory) and len(path) < MAX_NESTING
     }
+    plain = Scan(directory, below or _NOTHING, tuple(temporary))
     files = sorted(name for name, entry in entries.items() if _is_checkpoint_file(name, entry))
     marked = not DIRECTORY_MARKERS.isdisjoint(entries)
     if not (files or marked or any(each.holds_checkpoint for each in below.values())):
-        return Scan(directory, below or _NOTHING)
+        return plain
     layers = len(path) > 1 and _are_layers(path[-1], files)
     # The files of layers are not steps themselves, unless other checkpoints keep their directory from being one.
     copied_step = len(path) > 1 and INDEX in entries and SOURCE in below
     if copied_step or (layers and not any(each.holds_checkpoint for each in below.values())):
-        return Scan(directory, below or _NOTHING, holds_checkpoint=True, is_checkpoint=True)
+        return replace(plain, holds_checkpoint=True, is_checkpoint=True)
+    model = _as_model(plain, path, entries, files, previous)
+    is_checkpoint = (
+        marked
+        or layers
+        or any(map(_is_piece_of_directory, files))
+        or (len(path) > 1 and LAYERS in below and below[LAYERS].is_checkpoint)
+        or (LATEST in entries and bool(path) and path[-1].endswith(".ckpt"))  # Lightning with DeepSpeed
+    )
+    has_numbers = model.holds_worded_step or any(each.number is not None for each in model.steps.values())
+    return replace(model, is_checkpoint=True) if is_checkpoint and not has_numbers else model
 
+
+def _as_model(plain: Scan, path: Path, entries: Mapping[str, Entry], files: list[str], previous: Scan | None) -> Scan:
+    """Sorts what a directory holds into steps and further models."""
+    below = plain.below
     by_trainer = any(
         _TRAINER_STEP.fullmatch(name) and (TRAINER_STATE in children or TRAINER_ARGUMENTS in children)
         for name, children in ((name, each.directory.children) for name, each in below.items())
@@ -103,26 +131,16 @@ def _scan(directory: Directory, path: Path, previous: Scan | None) -> Scan:
         number = _numbered(name, True, path[-1]) if path else None
         if number and not number.unit and each.holds_worded_step:
             number = None
-        if (each.holds_checkpoint and number) or each.is_checkpoint or (by_trainer and _TRAINER_STEP.fullmatch(name)):
+        # A Trainer's step that was cut off before its first weights is still one, and incomplete.
+        begun = by_trainer and _TRAINER_STEP.fullmatch(name)
+        if each.is_checkpoint or (number and (each.holds_checkpoint or begun)):
             saves.append(_Save(name, name, number, [name]))
         elif each.steps or each.models:
             inner.append(name)
     saves, links = _set_links_apart(saves, entries)
-    names = _name_steps(saves, inner)
-
-    listings = {}
-    for name, save in names.items():
-        listing = Listing(
-            name,
-            save.number.number if save.number else None,
-            save.number.unit if save.number else "",
-            path,
-            tuple((each, entries[each]) for each in sorted(save.names)),
-            tuple((each, entries[each]) for each in _symbol_files(save.names) if each in entries),
-            by_trainer and any(map(_TRAINER_STEP.fullmatch, save.names)),
-        )
-        before = previous.steps.get(name) if previous else None
-        listings[name] = before if before and _fields(before) == _fields(listing) else listing
+    named = _name_steps(saves, inner)
+    known = previous.steps if previous else _NOTHING
+    listings = {name: _listing(name, save, path, entries, by_trainer, known.get(name)) for name, save in named.items()}
 
     reserved = set() if not listings else {LATEST, *listings} if path else {TOP_MODEL}
     taken, models = {*reserved, *inner}, {}
@@ -130,34 +148,42 @@ def _scan(directory: Directory, path: Path, previous: Scan | None) -> Scan:
         shown = free_name(name, taken) if name in reserved else name
         taken.add(shown)
         models[shown] = below[name]
-    owners = {each: name for name, save in names.items() for each in save.names} if links else {}
-    aliases = {name: owners[target] for name, target in links.items() if name not in {LATEST, *listings, *taken}}
+    owners = {each: name for name, save in named.items() for each in save.names} if links else {}
+    aliases = {
+        name: owners[target]
+        for name, target in links.items()
+        if target in owners and name != LATEST and name not in listings and name not in models
+    }
     worded = any(each.unit for each in listings.values()) or any(each.holds_worded_step for each in below.values())
-    is_checkpoint = (
-        marked
-        or any(_is_piece_of_directory(name) for name in files)
-        or (len(path) > 1 and (layers or (LAYERS in below and below[LAYERS].is_checkpoint)))
-    ) and not (worded or any(each.number is not None for each in listings.values()))
-    if path and path[-1].endswith(".ckpt") and not path[-1].startswith("."):  # Lightning's sharded `last.ckpt`
-        is_checkpoint = is_checkpoint or LATEST in entries
     return Scan(
-        directory, below or _NOTHING, listings, models or _NOTHING, aliases or _NOTHING, True, worded, is_checkpoint
+        plain.directory, below, plain.temporary, listings, models or _NOTHING, aliases or _NOTHING, True, worded
     )
 
 
-@dataclass
-class _Save:
-    stem: str
-    name: str  # with its suffix
-    number: steps.Numbered | None
-    names: list[str]  # its entries
+def _listing(
+    name: str, save: _Save, path: Path, entries: Mapping[str, Entry], by_trainer: bool, before: Listing | None
+) -> Listing:
+    number, unit, _ = save.number or (None, "", "")
+    own = tuple([(each, entries[each]) for each in sorted(save.names)])
+    symbols = {each.rpartition("-")[0] + "-symbol.json" for each in save.names if each.endswith(".params")}
+    shared = tuple((each, entries[each]) for each in sorted(symbols) if each in entries) if symbols else ()
+    by_trainer = by_trainer and any(map(_TRAINER_STEP.fullmatch, save.names))
+    if before and (before.entries, before.shared, before.by_trainer, before.number) == (
+        own,
+        shared,
+        by_trainer,
+        number,
+    ):
+        return before
+    return Listing(name, number, unit, path, own, shared, by_trainer)
 
 
 def _saves(entries: Mapping[str, Entry], files: list[str], path: Path) -> list[_Save]:
     """The checkpoint files of a directory by the save that wrote them, each with the files that share its stem."""
     saves: dict[str, _Save] = {}
     for name in files:
-        shared = _save_name(name)
+        index = steps.keras_index(name)
+        shared = _save_name(index if index and index in entries else name)
         if shared not in saves:
             saves[shared] = _Save(_stem(shared), shared, _numbered(shared, False, path[-1] if path else ""), [])
         saves[shared].names.append(name)
@@ -234,21 +260,12 @@ def _are_layers(directory: str, files: list[str]) -> bool:
     return directory == LAYERS or (len(files) > 1 and 2 * layers > len(files))
 
 
-def _symbol_files(names: list[str]) -> list[str]:
-    return sorted({name.rpartition("-")[0] + "-symbol.json" for name in names if name.endswith(".params")})
-
-
 def _target(link: Symlink) -> str:
     return posixpath.normpath(os.fsdecode(link.target))
 
 
-def _fields(listing: Listing) -> tuple[object, ...]:
-    return listing.number, listing.unit, listing.entries, listing.shared, listing.by_trainer
-
-
 # Each save rescans its directory, and most names there are the same as the last time.
 _remember = functools.lru_cache(1 << 14)
-_is_temporary = _remember(steps.is_temporary)
 _save_name = _remember(steps.save_name)
 _stem = _remember(steps.stem)
 

@@ -108,20 +108,22 @@ def _layers(step: Step, group: Group) -> Folder:
         suffix, tensor = dot + extension, _find_tensor(step, group, stem)
         if tensor is None or suffix not in LAYER_SUFFIXES:
             return None
-        array = step.array(tensor)
+        # The mount may keep the blob for long, so it must not hold on to the step's other tensors.
+        render = functools.partial(_render_layer, step.array(tensor), suffix)
         try:
-            size = _npy_size(tensor.dtype, tensor.shape) if suffix == ".npy" else _render_layer(array, suffix).size
+            size = _npy_size(tensor.dtype, tensor.shape) if suffix == ".npy" else render().size
         except FormatError:
             return None
-        return Blob(step.mtime_ns, size, (suffix, _digest(step, tensor)), lambda: _render_layer(array, suffix))
+        return Blob(mtime_ns, size, (suffix, _digest(step, tensor)), render)
 
-    return Folder(step.mtime_ns, lambda: [_layer_name(tensor) for tensor in group.tensors.values()], child)
+    mtime_ns = step.mtime_ns
+    return Folder(mtime_ns, lambda: [_layer_name(tensor) for tensor in group.tensors.values()], child)
 
 
 def _find_tensor(step: Step, group: Group, stem: str) -> Tensor | None:
     if SHORTENED not in stem:
         name = unescape(stem)
-        return group.tensors.get(name) if name in group.tensors and escape(name) == stem else None
+        return group.tensors.get(name) if escape(name) == stem else None
 
     def shortened() -> dict[str, str]:
         names = (name for each in step.grouping.groups.values() for name in each.tensors)

@@ -1,5 +1,6 @@
 """Sorts the tensors of one step's files into named groups, and decides which group is the model."""
 
+import functools
 import json
 import posixpath
 import re
@@ -30,7 +31,7 @@ _TRAINING_STATE = re.compile(
 )
 _AVERAGE = re.compile(r"(?i)(?<![a-z])(ema|swa)(?![a-z])")
 _PART = re.compile(
-    r"(?i)(?<![a-z])(?<!lora.)(rank|shard|[tp]p)[-_=]?\d|\d-of-\d|consolidated\.\d\d|layer_\d+[-_].*model_states"
+    r"(?i)(?<![a-z])(?<!lora.)(rank|shard|[tp]p)[-_=]?\d|(?<!fold.)\d-of-\d|consolidated\.\d\d|layer_\d+[-_].*model_states"
 )
 # The first model-parallel rank is the whole model when there is no other.
 _FIRST_PART = re.compile(r"(^|/)(mp_rank_00(/|_model_states)|consolidated\.00\.)")
@@ -59,7 +60,7 @@ class Grouping:
 
 def group_tensors(members: Mapping[str, Member]) -> Grouping:
     """The groups in the files of one step, which are named by relative POSIX paths. Reads no tensor data."""
-    found = sorted(_checkpoints(dict(sorted(members.items()))), key=lambda checkpoint: checkpoint.path)
+    found = sorted(_checkpoints(members), key=lambda checkpoint: checkpoint.path)
     sets: dict[tuple[int, str], dict[str, Tensor]] = defaultdict(dict)
     for index, checkpoint in enumerate(found):
         for tensor in _flattened(checkpoint):
@@ -98,7 +99,9 @@ def read_json(member: Member) -> Any:
         raise FormatError(f"is not JSON: {error}") from None
 
 
-def _checkpoints(members: Mapping[str, Member]) -> Iterator[Checkpoint]:
+def _checkpoints(given: Mapping[str, Member]) -> Iterator[Checkpoint]:
+    layout = functools.lru_cache(4)(lambda name: given[name].layout())  # several rules ask for the same one
+    members = {name: replace(given[name], layout=functools.partial(layout, name)) for name in sorted(given)}
     found = list(_layer_directories(members))
     layers = {name for checkpoint in found for name in checkpoint.files}
     found += registry.gather({name: member for name, member in members.items() if name not in layers})

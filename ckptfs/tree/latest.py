@@ -10,7 +10,7 @@ def latest_step(reader: Reader, runs: Directory, model: str, scan: Scan) -> Step
     """The highest complete step."""
     if scan in reader.latest:
         listing = reader.latest[scan]
-        return listing and Step(reader, runs, model, listing)
+        return Step(reader, runs, model, listing) if listing else None
     best, lasting = None, True
     for listing in _candidates(scan):
         if best and listing.number is not None:

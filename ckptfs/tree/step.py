@@ -145,7 +145,7 @@ class Step:
         if len(self.files) != 1 or self.listing.by_trainer:
             return False
         ((name, file),) = self.files.items()
-        alone = name.endswith(_SELF_CONTAINED) and steps.save_name(name) == name
+        alone = name.endswith(_SELF_CONTAINED) and steps.save_name(name) == name and not steps.keras_index(name)
         return alone and bool(file.content.format) and not file.content.truncated
 
     def _members(self, damage: list[str]) -> dict[str, Member]:

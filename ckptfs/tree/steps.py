@@ -8,13 +8,13 @@ _TEMPORARY = re.compile(
       \.tmp[0-9A-Za-z]{6}                                         # safetensors
     | tmp-checkpoint-\d+                                          # Trainer
     | .*\.orbax-checkpoint-tmp(-\d+)? | checkpoint_tmp            # Orbax, Flax
-    | .*(\d|variables|ckpt)_temp | .*_temp_[0-9a-f]{32} | .*\.tempstate\d+   # TensorFlow
+    | (.*-\d+|.*ckpt|variables)_temp | .*_temp_[0-9a-f]{32} | .*\.tempstate\d+   # TensorFlow
     | (.*\.)?part-\d{5}-of-\d{5}\.(index|data-\d{5}-of-\d{5})
     | tmp\.(pth\.tar|pth|pt)                                      # timm
-    | tmp(?!_[a-z]{7})[0-9a-z_]{8}(\.\w+)?                        # tempfile, but not Trainer's tmp_trainer
+    | tmp[0-9a-z][0-9a-z_]{7}(\.\w+)?                             # tempfile, but not Trainer's tmp_trainer
     | \..+\.\w+\.[0-9A-Za-z]{6} | \.~tmp~                         # rsync
     | \.nfs[0-9a-f]{8,} | \.fuse_hidden[0-9a-f]+
-    | .*\.tmp([-._]?[-._0-9a-f]+|\.[a-z.]+)? | .*\d[-_]tmp
+    | .*\.tmp([-._]?[-._0-9a-f]+|\.[a-z.]+)? | (step|checkpoint)[-_]?\d+[-_]tmp
     | .+\.(temp|part|partial|incomplete|crdownload)
     """,
     re.VERBOSE | re.DOTALL,
@@ -27,13 +27,15 @@ _SUFFIXES = (*STRICT_SUFFIXES, ".ckpt", ".params", ".distcp", ".msgpack", ".pdpa
 _SUFFIX = re.compile(r"(?<=.)(\.weights(?=\.h5$))?(\.(ckpt|pth?|safetensors))?\.(?=\d*[A-Za-z])[0-9A-Za-z]{1,11}$")
 _STEP_SUFFIX = re.compile(r"\.(step|ckpt|cp|iter|epoch|rank)\d+$")
 _SHARD_INDEX = re.compile(r"(.+)(\.(?:safetensors|bin|pt|h5|msgpack))\.index(\.\w+|)\.json")
-_PIECES = [  # the names of files that are saved together, and the name that they share
-    (_SHARD_INDEX, r"\1\3\2"),
-    (re.compile(r"(.+?)(?:\.safetensors)?[-_.]\d+-of-\d+((?:\.\w+){1,2})"), r"\1\2"),
-    (re.compile(r"(.+)\.(?:index|data-\d+-of-\d+)"), r"\1.index"),
-    (re.compile(r"(.+)(?:_\d{5}\.weights\.h5|\.weights\.json)"), r"\1.weights.h5"),
-    (re.compile(r"(consolidated)\.\d\d(\.\w+)"), r"\1\2"),
-    (re.compile(r"\.metadata|__\d+_\d+\.distcp"), "distributed.distcp"),
+_KERAS_SHARD = re.compile(r"(.+)_\d{5}\.weights\.h5")
+_PIECES = [  # files that are saved together: text that rules most names out quickly, their names, the name they share
+    (".json", _SHARD_INDEX, r"\1\3\2"),
+    ("-of-", re.compile(r"(.+?)(?:\.safetensors)?[-_.]\d{3,}-of-\d+((?:\.\w+){1,2})"), r"\1\2"),
+    (".data-", re.compile(r"(.+)\.data-\d+-of-\d+"), r"\1.index"),
+    (".json", re.compile(r"(.+)\.weights\.json"), r"\1.weights.h5"),
+    ("consolidated", re.compile(r"(consolidated)\.\d\d(\.\w+)"), r"\1\2"),
+    (".distcp", re.compile(r"__\d+_\d+\.distcp"), "distributed.distcp"),
+    (".metadata", re.compile(r"\.metadata"), "distributed.distcp"),
 ]
 
 _WORDS = ("global_step", "globalstep", "step", "iteration", "iter", "checkpoint", "ckpt", "cp", "epoch")  # best first
@@ -91,10 +93,16 @@ def names_a_checkpoint(name: str) -> bool:
 
 def save_name(name: str) -> str:
     """The one name for all the files of a save: `model.safetensors` for its shards and their index."""
-    for pattern, shared in _PIECES:
-        if match := pattern.fullmatch(name):
+    for sign, pattern, shared in _PIECES:
+        if sign in name and (match := pattern.fullmatch(name)):
             return match.expand(shared)
     return name
+
+
+def keras_index(name: str) -> str | None:
+    """The index that this file would have as a shard. Without one it may be whole, and numbered by a callback."""
+    match = _KERAS_SHARD.fullmatch(name) if name.endswith(".h5") else None
+    return f"{match[1]}.weights.json" if match else None
 
 
 def stem(name: str) -> str:

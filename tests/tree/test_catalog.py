@@ -42,6 +42,9 @@ TABLE = [
     ("m/7/step1.weight.npy m/7/step2.weight.npy", "m/7"),
     ("hub/model.fp16-00001-of-00002.safetensors hub/model.safetensors.index.fp16.json", "hub/model.fp16"),
     ("hub/layers-0.safetensors hub/layers-1.safetensors hub/model.safetensors.index.json", "hub/model"),
+    ("k/epoch_00001.weights.h5 k/epoch_00002.weights.h5", "k/1 k/2"),
+    ("k/net_00000.weights.h5 k/net_00001.weights.h5 k/net.weights.json", "k/net"),
+    ("cv/fold-1-of-5.pt cv/fold-2-of-5.pt", "cv/fold-1-of-5 cv/fold-2-of-5"),
     ("m/best.pt m/best.safetensors", "m/best.pt m/best.safetensors"),
     ("m/best.pt m/best/model.pt m/step-1.pt", "m/1 m/best.pt m/best/model"),
     ("m/latest/model.pt m/step-1.pt", "m/1 m/latest_/model"),
@@ -115,6 +118,13 @@ def test_a_save_rescans_only_the_directories_above_it():
     assert after.models["b"].models["sub"] is before.models["b"].models["sub"]
     assert after.models["b"].steps["1"] is before.models["b"].steps["1"]
     assert catalog.scan(runs.tree, after) is after
+
+
+def test_a_temporary_file_stays_hidden_from_one_scan_to_the_next():
+    runs = Runs({"m/step-1.pt": PT, "m/.tmpAb3xYz": PT})
+    assert runs.steps() == ["m/1"]
+    runs.put("m/step-2.pt", PT)
+    assert runs.steps() == ["m/1", "m/2"]
 
 
 def test_very_deep_directories_do_not_break_the_rest():

@@ -51,6 +51,7 @@ TEMPORARY = [
     *("last.pt.tmp", "last.pt.tmp.4711", "last.tmp.pt", "tmpk3_x9a0b.pt", ".last.pt.Gx81Qa", "last.pt.partial"),
 ]
 LASTING = ["tmp", "tmp_trainer", "high_temp", "template.pt", "temp0.7.pt", ".metadata", "a.tmpl", "part1.pt"]
+LASTING += ["gpt2_temp", "gpt2_tmp", "tmp_run_001"]
 
 
 def test_temporary_names_are_told_from_users_names():
