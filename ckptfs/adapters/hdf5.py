@@ -1,0 +1,35 @@
+"""HDF5 files: Keras' `.weights.h5` and `.h5`, and any other file of arrays."""
+
+from msgspec.structs import replace
+
+from ckptfs.adapters import hdf5_writer, keras_legacy, keras_weights
+from ckptfs.adapters.hdf5_contents import read_contents, spans
+from ckptfs.adapters.hdf5_file import SIGNATURE, find_superblock
+from ckptfs.adapters.hdf5_filters import DECODERS
+from ckptfs.adapters.keras_layers import Spec
+from ckptfs.adapters.layout import Adapter, Layout, Source
+from ckptfs.errors import FormatError
+
+FORMAT = "hdf5"
+
+
+def claims(source: Source) -> bool:
+    try:
+        return find_superblock(source) is not None
+    except FormatError:
+        return source.read(0, len(SIGNATURE)) == SIGNATURE
+
+
+def inspect(source: Source, model: Spec | None = None) -> Layout:
+    """`model` is the configuration that came with a Keras weights file."""
+    contents = read_contents(source)
+    if names := keras_weights.object_names(contents):
+        layout = keras_weights.describe(contents.tensors, names, model or Spec())
+    else:
+        layout = keras_legacy.describe(contents) or Layout(FORMAT, tuple(contents.tensors))
+    version = contents.groups.get("", {}).get("keras_version")
+    metadata = {"keras_version": version[0]} if version else {}
+    return replace(layout, spans=spans(contents.tensors), metadata=metadata, problem=contents.problem)
+
+
+ADAPTER = Adapter(FORMAT, claims, inspect, decoders=DECODERS, renderers={".h5": hdf5_writer.render})

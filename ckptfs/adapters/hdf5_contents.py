@@ -1,0 +1,79 @@
+"""All the arrays of an HDF5 file, and the text attributes that name them."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from ckptfs.adapters.dtypes import number_width
+from ckptfs.adapters.hdf5_datasets import read_dataset
+from ckptfs.adapters.hdf5_file import File, Unsupported
+from ckptfs.adapters.hdf5_filters import FILTERED
+from ckptfs.adapters.hdf5_objects import Attributes, Message, attribute_reader, walk
+from ckptfs.adapters.hdf5_types import OPAQUE16
+from ckptfs.adapters.layout import MAX_TENSORS, Source, Span, Tensor
+from ckptfs.errors import FormatError
+
+_ATTRIBUTES = re.compile(r"name|dtype|keras_version|model_config|(layer|weight)_names[0-9]*")
+_NAMED_PROBLEMS = 3
+_SMALLEST_CHUNK_SPAN = 64 << 10  # smaller chunks cost more to list than they could save
+
+
+@dataclass(frozen=True)
+class Contents:
+    tensors: Sequence[Tensor]  # named by path
+    groups: Mapping[str, Attributes]  # by path; the root's is empty
+    problem: str = ""
+
+
+def read_contents(source: Source) -> Contents:
+    file = File(source)
+    attributes = attribute_reader(file, _ATTRIBUTES.fullmatch)
+    tensors: list[Tensor] = []
+    groups: dict[str, Attributes] = {}
+    left_out: list[str] = []
+    for path, header in walk(file):
+        if len(tensors) + len(left_out) > MAX_TENSORS:
+            raise FormatError(f"has more than {MAX_TENSORS:,} tensors")
+        try:
+            if header is None:
+                raise Unsupported("is an external link, which is not followed")
+            if Message.LAYOUT not in header.messages:
+                groups[path] = attributes(header)
+                continue
+            tensor = read_dataset(path, header)
+            if tensor.dtype == OPAQUE16:
+                # Keras marks its bfloat16 arrays, except in the legacy format, where nothing else is opaque.
+                if attributes(header).get("dtype") != ["bfloat16"] and "keras_version" not in groups.get("", ()):
+                    raise Unsupported("does not hold plain numbers")
+                tensor = replace(tensor, dtype="bfloat16")
+            tensors.append(tensor)
+        except Unsupported as reason:
+            left_out.append(f"{path[:200]!r} {reason}")
+    if len(left_out) > _NAMED_PROBLEMS:
+        left_out[_NAMED_PROBLEMS:] = [f"and {len(left_out) - _NAMED_PROBLEMS:,} more"]
+    return Contents(tensors, groups, f"left out: {'; '.join(left_out)}" if left_out else "")
+
+
+def spans(tensors: Iterable[Tensor]) -> tuple[Span, ...]:
+    """The runs of array data, keyed by path: the names that Keras makes up differ from one process to the next."""
+    kept: list[Span] = []
+    for span in sorted((span for tensor in tensors for span in _runs(tensor)), key=lambda span: span.offset):
+        if not kept or span.offset >= kept[-1].offset + kept[-1].length:  # linked datasets share their bytes
+            kept.append(span)
+    return tuple(kept)
+
+
+def _runs(tensor: Tensor) -> Iterator[Span]:
+    """One span for each stretch of a tensor's parts that lie end to end."""
+    runs: list[Span] = []
+    for part in tensor.parts:
+        if part.encoding not in ("", FILTERED):
+            continue
+        if runs and runs[-1].offset + runs[-1].length == part.offset:
+            runs[-1] = replace(runs[-1], length=runs[-1].length + part.length)
+        else:
+            key = f"{tensor.name}@{part.start}" if runs else tensor.name
+            runs.append(Span(part.offset, part.length, 1 if part.encoding else number_width(tensor.dtype), key))
+    return (run for run in runs if len(runs) == 1 or run.length >= _SMALLEST_CHUNK_SPAN)

@@ -1,0 +1,100 @@
+"""Decodes the parts of an HDF5 dataset that are not plain elements: filtered chunks and fill values."""
+
+import bz2
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ckptfs.adapters.layout import Decoder, Part, Source, Tensor
+from ckptfs.adapters.sources import BytesSource, Computed, read_exactly
+from ckptfs.errors import FormatError
+
+FILTERED = "hdf5-chunk"  # detail: the chunk's size, its element size, and the filters that were applied, in order
+FILLED = "hdf5-fill"  # detail: the size, and one element in hexadecimal
+MAX_CHUNK_BYTES = 128 << 20  # a filtered chunk is decoded whole
+
+SHUFFLE = 2
+
+
+def _bad_chunk() -> FormatError:
+    return FormatError("an HDF5 chunk is damaged")
+
+
+def _decompress(stream: Any, data: bytes, limit: int) -> bytes:
+    try:
+        plain: bytes = stream.decompress(data, limit)
+    except (zlib.error, OSError):
+        raise _bad_chunk() from None
+    if not stream.eof:
+        raise _bad_chunk()
+    return plain
+
+
+def _unshuffle(data: bytes, width: int) -> bytes:
+    whole = len(data) - len(data) % width
+    return np.frombuffer(data, np.uint8, whole).reshape(width, whole // width).T.tobytes() + data[whole:]
+
+
+def _check_fletcher32(data: bytes) -> bytes:
+    body, stated = data[:-4], int.from_bytes(data[-4:], "little")
+    low = high = 0
+    for start in range(0, len(body), 1 << 20):
+        block = body[start : start + (1 << 20)]
+        sums = np.frombuffer(block + bytes(len(block) % 2), ">u2").cumsum(dtype=np.uint64)
+        low, high = low + int(sums[-1]), high + low * len(sums) + int(sums.sum())
+    if (low - (stated & 0xFFFF)) % 0xFFFF or (high - (stated >> 16)) % 0xFFFF:
+        raise FormatError("an HDF5 chunk does not match its checksum")
+    return body
+
+
+def _expand_lzf(data: bytes, limit: int) -> bytes:
+    plain, at = bytearray(), 0
+    while at < len(data) and len(plain) <= limit:
+        control = data[at]
+        if control < 32:
+            plain += data[at + 1 : at + control + 2]
+            at += control + 2
+            continue
+        long = control >> 5 == 7
+        at += 2 + long
+        if at > len(data) or (back := ((control & 31) << 8) + data[at - 1] + 1) > len(plain):
+            raise _bad_chunk()
+        length, start = (control >> 5) + 2 + (data[at - 2] if long else 0), len(plain) - back
+        plain += plain[start : start + length] if length <= back else (plain[start:] * (length // back + 1))[:length]
+    return bytes(plain)
+
+
+# By filter number. Each takes the data, the most that it may grow to, and the element size.
+FILTERS: dict[int, Callable[[bytes, int, int], bytes]] = {
+    1: lambda data, limit, _: _decompress(zlib.decompressobj(), data, limit),
+    SHUFFLE: lambda data, _, width: _unshuffle(data, width),
+    3: lambda data, *_: _check_fletcher32(data),
+    307: lambda data, limit, _: _decompress(bz2.BZ2Decompressor(), data, limit),
+    32000: lambda data, limit, _: _expand_lzf(data, limit),
+}
+
+
+def encoded_limit(size: int) -> int:
+    """The most that any filter makes of `size` bytes."""
+    return size + size // 16 + 1024
+
+
+def _unfilter(file: Source, tensor: Tensor, part: Part) -> Source:
+    size, width, filters = part.detail
+    data = read_exactly(file, part.offset, part.length)
+    for number in reversed(filters):
+        data = FILTERS[number](data, encoded_limit(size), width)
+    if len(data) != size:
+        raise _bad_chunk()
+    return BytesSource(data)
+
+
+def _fill(file: Source, tensor: Tensor, part: Part) -> Source:
+    size, element = part.detail[0], bytes.fromhex(part.detail[1])
+    block = len(element) * max(1, (1 << 20) // len(element))
+    return Computed(size, block, lambda _, length: element * (length // len(element)))
+
+
+DECODERS: dict[str, Decoder] = {FILTERED: _unfilter, FILLED: _fill}

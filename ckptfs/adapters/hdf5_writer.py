@@ -1,0 +1,115 @@
+"""Writes arrays as an HDF5 file: a superblock, the arrays end to end, and then the metadata.
+
+It uses the oldest form of each structure. Every HDF5 library reads those, and they hold no checksum and no time.
+"""
+
+import struct
+from collections.abc import Sequence
+
+from ckptfs.adapters import hdf5_types
+from ckptfs.adapters.arrays import nbytes
+from ckptfs.adapters.hdf5_file import SIGNATURE
+from ckptfs.adapters.hdf5_objects import Message
+from ckptfs.adapters.layout import MAX_NESTING, Array, Source
+from ckptfs.adapters.sources import Concat
+from ckptfs.errors import FormatError
+
+_UNDEFINED = (1 << 64) - 1
+_FANOUT = 8  # nodes have a fixed size, so a small one keeps a file of many small groups small
+_MAX_RANK = 32
+_SUPERBLOCK = struct.Struct("<8s5x2Bx2H4x4Q")
+_SYMBOL = struct.Struct("<2Q24x")
+_NODE = struct.Struct("<4sxBH2Q")
+_NODE_BYTES = _NODE.size + 8 * (2 * _FANOUT + 1)
+_NO_FREE_SPACE = 1
+
+_Group = dict[bytes, "_Group | int"]  # members by name; a dataset is its header's address
+
+
+class _Metadata:
+    def __init__(self, start: int) -> None:
+        self.start, self.data = start, bytearray()
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.data)
+
+    def add(self, block: bytes) -> int:
+        address = self.end
+        self.data += block
+        return address
+
+
+def render(arrays: Sequence[Array]) -> Source:
+    """A slash in a name makes a group, so `file[name]` in h5py is the array."""
+    sizes = [nbytes(array) for array in arrays]
+    offset = _SUPERBLOCK.size + _SYMBOL.size
+    metadata = _Metadata(offset + sum(sizes))
+    root: _Group = {}
+    for array, size in zip(arrays, sizes, strict=True):
+        _insert(root, array.name, metadata.add(_dataset(array, offset if size else _UNDEFINED, size)))
+        offset += size
+    root_entry = _SYMBOL.pack(0, _add_group(metadata, root))
+    head = _SUPERBLOCK.pack(SIGNATURE, 8, 8, _FANOUT // 2, _FANOUT // 2, 0, _UNDEFINED, metadata.end, _UNDEFINED)
+    data = ((size, array.open) for array, size in zip(arrays, sizes, strict=True))
+    return Concat([head + root_entry, *data, bytes(metadata.data)])
+
+
+def _insert(group: _Group, name: str, address: int) -> None:
+    encoded = name.encode(errors="replace")
+    *parents, leaf = steps = encoded.split(b"/")
+    if b"" in steps or b"." in steps or "\0" in name or len(steps) > MAX_NESTING or encoded.decode() != name:
+        raise FormatError(f"HDF5 cannot hold the name {name[:80]!r}")
+    member: _Group | int = group
+    for parent in parents:
+        member = member if isinstance(member, int) else member.setdefault(parent, {})
+    if isinstance(member, int) or leaf in member:
+        raise FormatError(f"HDF5 cannot hold the name {name[:80]!r} beside another that has the same path")
+    member[leaf] = address
+
+
+def _object(*messages: tuple[Message, bytes]) -> bytes:
+    padded = [(kind, body + bytes(-len(body) % 8)) for kind, body in messages]
+    body = b"".join(struct.pack("<2H4x", kind, len(body)) + body for kind, body in padded)
+    return struct.pack("<BxH2I4x", 1, len(messages), 1, len(body)) + body
+
+
+def _dataset(array: Array, address: int, size: int) -> bytes:
+    rank = len(array.shape)
+    if rank > _MAX_RANK:
+        raise FormatError(f"HDF5 cannot hold {array.name[:80]!r}: it has more than {_MAX_RANK} axes")
+    return _object(
+        (Message.DATASPACE, struct.pack(f"<2B6x{rank}Q", 1, rank, *array.shape)),
+        (Message.DATATYPE, hdf5_types.encode(array.dtype)),
+        (Message.LAYOUT, struct.pack("<2B2Q", 3, 1, address, size)),
+    )
+
+
+def _add_group(metadata: _Metadata, group: _Group) -> int:
+    names, symbols = bytearray(8), {}
+    for name, member in group.items():
+        symbols[name] = len(names), member if isinstance(member, int) else _add_group(metadata, member)
+        names += name + bytes(8 - len(name) % 8)
+    heap = metadata.add(struct.pack("<4s4x3Q", b"HEAP", len(names), _NO_FREE_SPACE, metadata.end + 32) + names)
+    ordered = [symbols[name] for name in sorted(symbols)]
+    leaves = []
+    for first in range(0, len(ordered), _FANOUT):
+        some = ordered[first : first + _FANOUT]
+        entries = b"".join(_SYMBOL.pack(*symbol) for symbol in some).ljust(_FANOUT * _SYMBOL.size, b"\0")
+        leaves.append((metadata.add(struct.pack("<4sBxH", b"SNOD", 1, len(some)) + entries), some[-1][0]))
+    tree = _add_tree(metadata, leaves, 0)
+    return metadata.add(_object((Message.SYMBOL_TABLE, struct.pack("<2Q", tree, heap))))
+
+
+def _add_tree(metadata: _Metadata, children: list[tuple[int, int]], level: int) -> int:
+    """Adds B-tree levels until one node is left. A child is its address and the heap offset of its last name."""
+    nodes, key = [], 0
+    for first in range(0, len(children) or 1, _FANOUT):
+        some = children[first : first + _FANOUT]
+        left = metadata.end - _NODE_BYTES if first else _UNDEFINED
+        right = metadata.end + _NODE_BYTES if first + _FANOUT < len(children) else _UNDEFINED
+        node = _NODE.pack(b"TREE", level, len(some), left, right) + struct.pack("<Q", key)
+        node += b"".join(struct.pack("<2Q", *child) for child in some)
+        key = some[-1][1] if some else 0
+        nodes.append((metadata.add(node.ljust(_NODE_BYTES, b"\0")), key))
+    return nodes[0][0] if len(nodes) == 1 else _add_tree(metadata, nodes, level + 1)

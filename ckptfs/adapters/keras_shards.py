@@ -1,0 +1,89 @@
+"""Joins `NAME_00000.weights.h5`, `NAME_00001.weights.h5` and so on by their index, `NAME.weights.json`."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from ckptfs.adapters import keras_weights
+from ckptfs.adapters.keras_layers import FORMAT, Spec
+from ckptfs.adapters.layout import MAX_HEADER_BYTES, Checkpoint, Layout, Member, Tensor
+from ckptfs.adapters.sources import read_exactly
+
+_INDEX_SUFFIX = ".weights.json"
+_SHARD = re.compile(r"(.*)_([0-9]{5})\.weights\.h5", re.DOTALL)
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str | list[str]]
+
+
+def join(members: Mapping[str, Member]) -> Iterator[Checkpoint]:
+    numbered: dict[str, list[str]] = defaultdict(list)
+    for name in sorted(members):
+        if match := _SHARD.fullmatch(name):
+            numbered[match[1]].append(name)
+    for index in sorted(name for name in members if name.endswith("weights.json")):
+        if listed := _shards_named(index, members[index]):
+            match = _SHARD.fullmatch(listed[0])
+            yield _indexed(index, listed, numbered.pop(match[1], []) if match else [], members)
+    for stem, names in numbered.items():
+        # Without a later shard among them, these are whole files that a callback numbered by epoch.
+        if any(_is_later_shard(members[name].layout()) for name in names):
+            index = stem + _INDEX_SUFFIX
+            files = (*names, index) if index in members else tuple(names)
+            yield Checkpoint(
+                index, FORMAT, files, incomplete=f"{index} is {'damaged' if index in members else 'missing'}"
+            )
+
+
+def describe(shards: Mapping[str, Layout]) -> Layout:
+    """The layout of a whole model, from those of all its shards in order. Each part names its shard."""
+    names: dict[str, str] = {}
+    tensors: dict[str, Tensor] = {}
+    for file, layout in shards.items():
+        names |= {path: names.get(path) or name for path, name in layout.detail["names"].items()}
+        for path, tensor in zip(layout.detail["paths"], layout.tensors, strict=True):
+            tensors[path] = replace(tensor, name=path, parts=tuple(replace(part, file=file) for part in tensor.parts))
+    return keras_weights.describe(list(tensors.values()), names, Spec())
+
+
+def _shards_named(index: str, member: Member) -> list[str]:
+    if member.size > MAX_HEADER_BYTES:
+        return []
+    try:
+        weight_map = msgspec.json.decode(read_exactly(member.open(), 0, member.size), type=_Index).weight_map
+    except (ValueError, RecursionError):
+        return []
+    names = {name for entry in weight_map.values() for name in ([entry] if isinstance(entry, str) else entry)}
+    return sorted(posixpath.join(posixpath.dirname(index), name) for name in names if name.endswith(".weights.h5"))
+
+
+def _is_weights(layout: Layout) -> bool:
+    return layout.format == FORMAT and "names" in (layout.detail or ())
+
+
+def _is_later_shard(layout: Layout) -> bool:
+    return _is_weights(layout) and "vars" not in layout.detail["names"]
+
+
+def _indexed(index: str, listed: Sequence[str], beside: Sequence[str], members: Mapping[str, Member]) -> Checkpoint:
+    layouts = {name: members[name].layout() for name in sorted({*listed, *beside}) if name in members}
+    # Keras rewrites the index after each shard, so one that it does not name yet may be on its way.
+    lacking = [f"{name} is missing" for name in listed if name not in layouts]
+    lacking += [
+        f"{name} is cut short" for name, layout in layouts.items() if layout.truncated or not members[name].size
+    ]
+    files = (index, *layouts)
+    if lacking:
+        return Checkpoint(index, FORMAT, files, incomplete=lacking[0])
+    shards = {name: layouts[name] for name in listed}
+    for name, layout in shards.items():
+        if not _is_weights(layout):
+            reason = f"{name}: {layout.problem or 'is not a Keras weights file'}"
+            return Checkpoint(index, FORMAT, files, problem=reason, incomplete=reason)
+    problem = next((f"{name}: {layout.problem}" for name, layout in shards.items() if layout.problem), "")
+    return Checkpoint(index, FORMAT, files, describe(shards).tensors, problem=problem)
