@@ -11,8 +11,7 @@ from ckptfs.adapters.layout import MODEL, Array, Member
 from ckptfs.adapters.sources import FileSource
 from ckptfs.errors import CkptfsError, FormatError, NotFound, UsageError
 from ckptfs.tree import steps
-from ckptfs.tree.groups import INDEX, LAYERS, Group, Grouping, group_tensors
-from ckptfs.tree.step_files import SOURCE
+from ckptfs.tree.groups import INDEX, LAYERS, SOURCE, Group, Grouping, group_tensors
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,11 @@ def open_group(path: Path, name: str | None = None) -> LocalGroup:
     versions = {file: _version(file) for file in files.values()}
     members = {member: _member(file) for member, file in files.items()}
     grouping = group_tensors(members)
+    if path.is_file() and len(grouping.checkpoints) > 1:  # its namesakes are other ranks, or left from an earlier save
+        own = {
+            file for checkpoint in grouping.checkpoints if path.name in checkpoint.files for file in checkpoint.files
+        }
+        grouping = group_tensors({file: members[file] for file in own})
     name = _choose(path, grouping, name)
     group = grouping.groups[name]
     if group.checkpoint.incomplete:
@@ -73,17 +77,20 @@ def _files(path: Path) -> dict[str, Path]:
     if path.is_dir():
         files = dict(_walk(path / SOURCE, "", frozenset())) if _is_mounted_step(path) else None
         return files or dict(_walk(path, "", frozenset()))
-    save = steps.save_name(path.name)
+    save = _save_name(path)
     if path.is_file() and save == path.name and not save.endswith(".index"):
         return {path.name: path}
     saves = {save} if path.exists() else {save, f"{save}.index"}
     siblings = sorted(path.parent.iterdir()) if path.parent.is_dir() else []
-    files = {file.name: file for file in siblings if steps.save_name(file.name) in saves and file.is_file()}
+    files = {file.name: file for file in siblings if _save_name(file) in saves and file.is_file()}
     if not files:
         raise NotFound(f"{path} is not a file, a directory or the prefix of a checkpoint")
-    if path.name in files and save in files and save != path.name and not save.endswith(".index"):
-        del files[save]  # an earlier save in one piece
     return files
+
+
+def _save_name(path: Path) -> str:
+    index = steps.keras_index(path.name)
+    return steps.save_name(index if index and path.with_name(index).exists() else path.name)
 
 
 def _is_mounted_step(path: Path) -> bool:

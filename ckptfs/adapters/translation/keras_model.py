@@ -81,10 +81,13 @@ def keras_layers(arrays: Sequence[Array], detail: Any) -> list[Layer]:
         if not found and (readings := _readings(owner)):
             found = [owner.layer(readings)]
         layers += found or map(loose, owner.arrays)
-    if detail["ordered"]:
-        return layers
-    # A subclassed model lists some of its attributes as "layers", in an order that need not be that of their use.
-    return [replace(layer, branch="".join(re.findall(r"^layers/[^/]*", layer.path))) for layer in layers]
+    if not detail["ordered"]:
+        # A subclassed model lists some of its attributes as "layers", in an order that need not be that of their use.
+        return [replace(layer, branch="".join(re.findall(r"^layers/[^/]*", layer.path))) for layer in layers]
+    if any(entry["class"] == "InputLayer" for entry in detail["layers"]):
+        # A functional model interleaves parallel branches, so its order counts only where the labels can confirm it.
+        return [replace(layer, branch=re.sub(r"[\d_]", "", layer.label)) for layer in layers]
+    return layers
 
 
 def _word(text: str) -> str:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ckptfs.adapters.arrays import to_numpy
+from ckptfs.adapters.arrays import nbytes, to_numpy
 from ckptfs.adapters.dtypes import numpy_dtype
 from ckptfs.adapters.layout import Array, Source
-from ckptfs.adapters.sources import BytesSource
-from ckptfs.adapters.translation.layers import Reading, Slot
+from ckptfs.adapters.sources import Computed
+from ckptfs.adapters.translation.layers import Reading
 from ckptfs.errors import FormatError
 
 Values = NDArray[Any]
@@ -65,30 +65,35 @@ def filled(template: Sequence[Array], transfers: Sequence[Transfer]) -> list[Arr
     for transfer in transfers:
         for role, slot in transfer.target.slots.items():
             writers.setdefault(slot.array.name, []).append((transfer, role))
+    # Writers keep a few arrays open, so the arrays share one buffer.
+    computed = functools.lru_cache(1)(lambda array: _compute(array, writers[array.name]))
+
+    def open_array(array: Array) -> Source:
+        if unchanged := _unchanged(*writers[array.name][0]):
+            return unchanged.open()
+        return Computed(nbytes(array), 1 << 20, lambda offset, length: computed(array)[offset : offset + length])
+
     return [
-        replace(array, open=functools.partial(_open, array, writers[array.name])) if array.name in writers else array
+        replace(array, open=functools.partial(open_array, array)) if array.name in writers else array
         for array in template
     ]
 
 
-def _open(array: Array, writers: Sequence[tuple[Transfer, str]]) -> Source:
+def _compute(array: Array, writers: Sequence[tuple[Transfer, str]]) -> bytes:
     transfer, role = writers[0]
-    first = transfer.target.slots[role]
-    if first.pieces == 1 and (unchanged := _unchanged(transfer, role, first)):
-        return unchanged.open()
-    if first.pieces == 1:
-        return BytesSource(_cast(first.pack(transfer.common(role)), array).tobytes())
+    if (slot := transfer.target.slots[role]).pieces == 1:
+        return _cast(slot.pack(transfer.common(role)), array).tobytes()
     values = to_numpy(array)
     for transfer, role in writers:
         slot = transfer.target.slots[role]
         np.split(values, slot.pieces, slot.cut)[slot.piece][...] = _cast(slot.pack(transfer.common(role)), array)
-    return BytesSource(values.tobytes())
+    return values.tobytes()
 
 
-def _unchanged(transfer: Transfer, role: str, slot: Slot) -> Array | None:
+def _unchanged(transfer: Transfer, role: str) -> Array | None:
     """The source's array, if its bytes will do as they are: an embedding table need not fit in memory."""
-    origin = transfer.source.slots.get(role)
-    if origin is None or role in transfer.reorders or role.startswith("bias_ih"):
+    origin, slot = transfer.source.slots.get(role), transfer.target.slots[role]
+    if origin is None or slot.pieces > 1 or role in transfer.reorders or role.startswith("bias_ih"):
         return None
     return (
         origin.array if replace(origin, array=slot.array) == slot and origin.array.dtype == slot.array.dtype else None

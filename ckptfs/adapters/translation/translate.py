@@ -148,8 +148,9 @@ def _read(row: _Row, crossing: bool) -> _Row:
     transfer = next(iter(ways.values()))
     casts = transfer.casts()
     problem = obstacle or (not row.doubts and transfer.loss())
-    if any(("float" in ours) != ("float" in theirs) for ours, theirs in casts):
-        problem = "is quantized on one side only"
+    for ours, theirs in casts:
+        if "float" not in ours or "float" not in theirs:
+            problem = f"is {ours} in the source and {theirs} in the template; only floats are converted"
     if problem:
         raise FormatError(f"cannot translate {row.rule}: the layer {problem}")
     return replace(row, transfer=transfer, notes=(*row.notes, *(f"{ours} to {theirs}" for ours, theirs in casts)))
