@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from ckptfs.adapters.hdf5_contents import Contents
 from ckptfs.adapters.hdf5_objects import Attributes
 from ckptfs.adapters.keras_layers import Layer, Spec, Variable, assemble, load_spec
-from ckptfs.adapters.keras_variables import COMPOSITES, class_called, unnumbered
+from ckptfs.adapters.keras_variables import COMPOSITES, class_called, unnumbered, variable_names
 from ckptfs.adapters.layout import MAX_NESTING, MODEL, OPTIMIZER, Layout, Tensor
 
 _OPTIMIZER_GROUP = "optimizer_weights"
@@ -68,7 +68,7 @@ def _layers(label: str, spec: Spec | None, weights: list[_Weight]) -> Iterator[L
     if spec and spec.kind == "TimeDistributed":
         spec = spec.inner("layer")
     inner = {layer.name: layer for layer in spec.layers()} if spec else {}
-    spec = spec or Spec(class_called(label.rpartition(".")[2]))
+    spec = spec or _by_default_name(label.rpartition(".")[2], weights)
     scopes: dict[str, list[_Weight]] = {name: [] for name in inner}
     for steps, tensor in weights:
         scope = steps[0] if len(steps) > 1 else ""
@@ -81,6 +81,14 @@ def _layers(label: str, spec: Spec | None, weights: list[_Weight]) -> Iterator[L
             yield from _layers(f"{label}.{scope}", inner.get(scope) or (spec if spec.name == scope else None), within)
         else:
             yield Layer(label, spec, _variables(MODEL, (label,), within))
+
+
+def _by_default_name(name: str, weights: list[_Weight]) -> Spec:
+    """The class that a name such as `dense_2` stands for, unless the weights show that a user chose the name."""
+    spec = Spec(class_called(name))
+    expected = variable_names(spec, [tensor for _, tensor in weights])
+    fits = all(steps[-1].endswith(own) for (steps, _), own in zip(weights, expected, strict=True))
+    return spec if fits and (spec.kind != "Embedding" or any(expected)) else Spec()
 
 
 def _is_composite(scopes: Iterable[str]) -> bool:

@@ -55,14 +55,9 @@ def describe(tensors: Sequence[Tensor], names: Mapping[str, str], model: Spec) -
     layers = list(_layers(root, model, (), (), MODEL))
     others = [variable for group, layer in layers if group != MODEL for variable in layer.variables]
     # A subclassed model is saved in the order of its attributes' names, which says nothing of the order of use.
-    listed = {tensor.name.partition("/")[0] for _, layer in layers for tensor in _model_tensors(layer)}
-    ordered = listed <= {*_LAYER_LISTS, "vars"} and next(iter(root.children), "layers") in _LAYER_LISTS
+    ordered = all(steps[0] in _LAYER_LISTS or _group(node, steps, MODEL) != MODEL for steps, node in _objects(root, ()))
     layout = assemble((layer for group, layer in layers if group == MODEL), others, ordered)
     return replace(layout, detail=layout.detail | {"names": dict(names)})  # to name the tensors of other shards
-
-
-def _model_tensors(layer: Layer) -> Iterator[Tensor]:
-    return (variable.tensor for variable in layer.variables if variable.group == MODEL)
 
 
 def _last(path: str) -> str:
