@@ -39,7 +39,7 @@ def inspect(source: Source) -> Layout:
         layout = adapter.inspect(source)
     except FormatError as error:
         return Layout(adapter.format, problem=str(error), truncated=isinstance(error, Truncated))
-    except (StoreError, Damaged):
+    except (StoreError, Damaged, OSError):
         raise
     except Exception as error:  # a parser's mistake must not stop the file from being stored
         return Layout(adapter.format, problem=f"cannot be parsed: {error!r}")

@@ -47,7 +47,7 @@ def apply(root: Directory, edit: Edit, time: float = 0.0, displaced: Displaced |
     entry: Entry | None = None
     match edit:
         case SetAttributes():
-            return _place(root, path, _with_attributes(old, edit), edit.at_ns) if old else root
+            return _place(root, path, with_attributes(old, edit), edit.at_ns) if old else root
         case MakeDirectory():
             return root if old else _place(root, path, Directory(edit.mode, edit.at_ns), edit.at_ns)
         case Put():
@@ -73,7 +73,7 @@ def _succeeding(entry: Entry | None, old: Entry | None) -> Entry | None:
     return entry
 
 
-def _with_attributes(entry: Entry, edit: SetAttributes) -> Entry:
+def with_attributes(entry: Entry, edit: SetAttributes) -> Entry:
     mtime_ns = entry.mtime_ns if edit.mtime_ns is None else edit.mtime_ns
     if isinstance(entry, Symlink):
         return replace(entry, mtime_ns=mtime_ns)

@@ -22,7 +22,7 @@ class _Marker(msgspec.Struct):
 
 def read_id(backend: Backend, deadline: float | None = None) -> str:
     """The store's identity, or "" if nothing was ever written to it."""
-    seen = set()
+    seen: set[bytes] = set()
     # It has no hash of its own, so it counts when it has come twice.
     while (data := backend.get(MARKER, deadline=deadline)) and data not in seen and len(seen) <= READ_ATTEMPTS:
         seen.add(data)

@@ -6,7 +6,7 @@ import msgspec
 import zstandard
 from blake3 import blake3
 
-from ckptfs.errors import Damaged
+from ckptfs.errors import Damaged, Refused
 from ckptfs.store.backend import Backend, Bytes
 
 T = TypeVar("T")
@@ -32,18 +32,26 @@ def seal(value: object) -> bytes:
     return digest_of(body) + body
 
 
-def unseal(data: Bytes, kind: type[T]) -> T | None:
-    """None if the bytes are damaged."""
-    body = memoryview(data)[DIGEST_SIZE:]
-    return load(body, kind) if digest_of(body) == data[:DIGEST_SIZE] else None
+def is_intact(sealed: Bytes) -> bool:
+    return digest_of(memoryview(sealed)[DIGEST_SIZE:]) == sealed[:DIGEST_SIZE]
+
+
+def unseal(sealed: Bytes, kind: type[T]) -> T:
+    return load(memoryview(sealed)[DIGEST_SIZE:], kind)
+
+
+def fetch_sealed(backend: Backend, key: str, deadline: float | None = None) -> bytes | None:
+    """The intact object at `key`, or None if there is none."""
+    for _ in range(READ_ATTEMPTS):
+        data = backend.get(key, deadline=deadline)
+        if data is None or is_intact(data):
+            return data
+    raise Damaged(f"{backend.url}/{key} is damaged: restore it from a backup or an earlier version of the object")
 
 
 def fetch(backend: Backend, key: str, kind: type[T], deadline: float | None = None) -> T | None:
-    """The sealed object at `key`, or None if there is none."""
-    for _ in range(READ_ATTEMPTS):
-        data = backend.get(key, deadline=deadline)
-        if data is None:
-            return None
-        if (value := unseal(data, kind)) is not None:
-            return value
-    raise Damaged(f"{backend.url}/{key} is damaged: restore it from a backup or an earlier version of the object")
+    sealed = fetch_sealed(backend, key, deadline)
+    try:
+        return None if sealed is None else unseal(sealed, kind)
+    except msgspec.ValidationError as error:
+        raise Refused(f"{backend.url}/{key} was written by a newer ckptfs ({error}): upgrade ckptfs") from error

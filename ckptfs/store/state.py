@@ -1,6 +1,5 @@
 """A commit, and the state that the commits up to it add up to."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from msgspec import Struct
@@ -50,11 +49,6 @@ class State:
     def sequence_of(self, writer: bytes) -> int:
         return self.writers.get(writer, (0, 0))[1]
 
-    def files(self, retired_after: float = float("-inf")) -> Iterator[tuple[bytes, File]]:
-        """Every file in the tree and in the history, with its path."""
-        yield from ((pack_path(path), entry) for path, entry in walk(self.root) if isinstance(entry, File))
-        yield from ((retired.path, retired.file) for retired in self.history if retired.until > retired_after)
-
 
 def contents_of(file: File) -> list[Content]:
     return [file.content, file.last_whole] if file.last_whole else [file.content]
@@ -63,7 +57,7 @@ def contents_of(file: File) -> list[Content]:
 def advance(state: State, commit: Commit) -> State:
     root, history, collected = state.root, state.history, state.collected
     if commit.forget_before is not None:
-        history = List([retired for retired in history if retired.until > commit.forget_before])
+        history = List([retired for retired in history if retired.until >= commit.forget_before])
         collected = commit.time
 
     def retire(path: Path, entry: Entry) -> None:

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 
 import cachetools
-import platformdirs
 
 from ckptfs.errors import Refused, UsageError
 from ckptfs.store import marker
@@ -17,16 +16,13 @@ from ckptfs.store.chunks import Chunks
 from ckptfs.store.commit_log import CommitLog
 from ckptfs.store.edits import Edit
 from ckptfs.store.entries import Content
+from ckptfs.store.places import default_cache_dir, refuse_inside
 from ckptfs.store.reader import PieceList, Reader, read_pieces
 from ckptfs.store.state import Commit, State
 from ckptfs.store.upload import Sender, Upload
 
 _FIRST_CONTACT = 4.0  # a mistyped endpoint should not take the whole deadline to show
 _CACHED_PIECES = 250_000
-
-
-def default_cache_dir() -> str:
-    return os.environ.get("CKPTFS_CACHE_DIR") or platformdirs.user_cache_dir("ckptfs")
 
 
 def open_store(
@@ -46,11 +42,6 @@ def open_store(
     except OSError as error:
         raise UsageError(f"cannot use the cache {cache_dir}: {error.strerror}; choose another --cache-dir") from error
     return Store(backend, cache, cache_dir)
-
-
-def refuse_inside(store: str, path: str, what: str) -> None:
-    if os.path.isabs(store) and (os.path.realpath(path) + "/").startswith(os.path.realpath(store).rstrip("/") + "/"):
-        raise UsageError(f"the store {store} may not contain {what}, {path}: move one of them")
 
 
 class Store:
@@ -107,7 +98,7 @@ class Store:
             edits = plan(state)
             return self.checked_commit(state, edits, uploads, 1) if edits else None
 
-        self.log.refresh()
+        self.log.refresh()  # or `plan` could find nothing to do in a state that is out of date
         return self.append(planned)
 
     def append(self, plan: Callable[[State], Commit | None], writer: bytes | None = None) -> State:

@@ -1,0 +1,31 @@
+"""`ckptfs latest`."""
+
+import os
+import sys
+
+import click
+
+from ckptfs.cli import text
+from ckptfs.cli.options import Access, store_options
+from ckptfs.mount import control
+
+
+@click.command()
+@click.argument("store")
+@click.argument("model")
+@store_options
+def latest(access: Access, store: str, model: str) -> None:
+    """Print the path of the latest complete step.
+
+    It is the path that the framework's own loader takes: below STORE if that is a mountpoint, else from runs/ on.
+    Exits with 3 if the model has no complete step.
+    """
+    if control.is_mountpoint(store):
+        path = os.path.join(store, "runs", *control.ask(store, "latest", *model.split("/")))
+    else:
+        from ckptfs.tree.contents import StoredContents
+        from ckptfs.tree.models import Models
+
+        with access.reading(store) as opened:
+            path = os.path.join("runs", *Models(StoredContents(opened)).latest(opened.log.state.root, model))
+    click.echo(text.printable(path) if sys.stdout.isatty() else os.fsencode(path))

@@ -1,0 +1,28 @@
+"""Names and numbers as a terminal shows them."""
+
+import logging
+
+
+def printable(text: str) -> str:
+    """Users' names may hold control characters, and a terminal would obey those."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
+
+
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record))
+
+
+def start_logging() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.getLogger("ckptfs").addHandler(handler)
+    logging.getLogger("ckptfs").setLevel(logging.INFO)

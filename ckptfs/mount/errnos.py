@@ -1,0 +1,14 @@
+"""The one table from exceptions to the errno that a program sees."""
+
+import errno
+
+from ckptfs.errors import CkptfsError, NotFound
+
+_TABLE: tuple[tuple[type[Exception], int], ...] = ((NotFound, errno.ENOENT), (CkptfsError, errno.EIO))
+
+
+def errno_of(error: Exception) -> int | None:
+    """None for an exception that only a fault in ckptfs raises."""
+    if isinstance(error, OSError):
+        return error.errno
+    return next((code for kind, code in _TABLE if isinstance(error, kind)), None)

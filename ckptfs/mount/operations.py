@@ -1,0 +1,212 @@
+"""Each FUSE request as a call to the tree."""
+
+import errno
+import itertools
+import logging
+import os
+import stat
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import cachetools
+import pyfuse3
+import trio
+from pyfuse3 import EntryAttributes, FileHandleT, FileInfo, FUSEError, InodeT, ModeT, RequestContext
+
+from ckptfs.errors import CkptfsError
+from ckptfs.mount.control import CONTROL
+from ckptfs.mount.errnos import errno_of
+from ckptfs.tree.conflicts import NAME_MAX
+from ckptfs.tree.filesystem import Filesystem
+from ckptfs.tree.handles import Handle
+from ckptfs.tree.inodes import Attributes
+from ckptfs.tree.namespace import Listing
+from ckptfs.tree.waiting import WouldWait
+
+log = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+MAX_REQUESTS = 512
+_REMEMBERED_SECONDS = 0.5  # with the poll of the log, a stat lags by under a second
+_BLOCK = 1 << 20
+_ENTRIES_PER_CALL = 200
+
+
+class Operations(pyfuse3.Operations):
+    supports_dot_lookup = False
+
+    def __init__(self, filesystem: Filesystem) -> None:
+        super().__init__()
+        self._fs = filesystem
+        self._numbers = itertools.count(1)
+        self._files: dict[int, Handle] = {}
+        self._listings: dict[int, Listing] = {}
+        # The threads that were just answered ESTALE.
+        self._retrying: MutableMapping[int, int] = cachetools.TTLCache(MAX_REQUESTS, 5)
+        self._threads = trio.CapacityLimiter(MAX_REQUESTS)
+        self._owner = os.getuid(), os.getgid()
+
+    async def _call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            try:
+                return function(*args, **kwargs)
+            except WouldWait:
+                pass
+            return await trio.to_thread.run_sync(lambda: function(*args, **kwargs), limiter=self._threads)
+        except Exception as error:
+            code = errno_of(error)
+            if code is None:
+                log.exception("%s failed", function.__name__)
+            elif isinstance(error, CkptfsError) and error is not self._fs.publisher.failure:
+                log.error("%s", error)
+            raise FUSEError(code or errno.EIO) from None
+
+    def _entry(self, attributes: Attributes) -> EntryAttributes:
+        entry = EntryAttributes()
+        entry.st_ino, entry.st_mode = InodeT(attributes.number), ModeT(attributes.mode)
+        entry.st_size, entry.st_blocks, entry.st_blksize = attributes.size, -(-attributes.size // 512), _BLOCK
+        entry.st_atime_ns = entry.st_mtime_ns = entry.st_ctime_ns = attributes.mtime_ns
+        entry.st_uid, entry.st_gid = self._owner
+        entry.entry_timeout = entry.attr_timeout = _REMEMBERED_SECONDS if attributes.current else 0
+        return entry
+
+    def _opened(self, handle: Handle, flags: int) -> FileInfo:
+        number = next(self._numbers)
+        self._files[number] = handle
+        # Writing past the page cache saves a copy, but such a handle cannot be mapped. A write-only one never can.
+        uncached = handle.fresh and flags & os.O_ACCMODE == os.O_WRONLY
+        uncached |= handle.inode.derived and handle.inode.path[0] == CONTROL
+        return FileInfo(FileHandleT(number), direct_io=uncached, keep_cache=True)
+
+    async def lookup(self, parent_inode: int, name: bytes, ctx: RequestContext) -> EntryAttributes:
+        try:
+            return self._entry(await self._call(self._fs.names.lookup, parent_inode, os.fsdecode(name)))
+        except FUSEError:
+            self._retrying.pop(ctx.pid, None)  # no second open will follow
+            raise
+
+    async def forget(self, inode_list: Sequence[tuple[int, int]]) -> None:
+        for number, holds in inode_list:
+            self._fs.names.forget(number, holds)
+
+    async def getattr(self, inode: int, ctx: RequestContext) -> EntryAttributes:
+        return self._entry(await self._call(self._fs.names.getattr, inode))
+
+    async def setattr(
+        self, inode: int, attr: EntryAttributes, fields: pyfuse3.SetattrFields, fh: int | None, ctx: RequestContext
+    ) -> EntryAttributes:
+        mode = attr.st_mode if fields.update_mode else None
+        mtime_ns = attr.st_mtime_ns if fields.update_mtime else None
+        if fields.update_size:
+            await self._call(self._fs.handles.truncate, inode, attr.st_size, by_handle=fh is not None)
+        if not fields.update_size or mode is not None:
+            await self._call(self._fs.runs.set_attributes, inode, mode, mtime_ns)
+        return await self.getattr(inode, ctx)
+
+    async def readlink(self, inode: int, ctx: RequestContext) -> Any:
+        return await self._call(self._fs.names.readlink, inode)
+
+    async def mknod(self, parent_inode: int, name: bytes, mode: int, rdev: int, ctx: RequestContext) -> EntryAttributes:
+        if not stat.S_ISREG(mode):
+            raise FUSEError(errno.EPERM)
+        info, entry = await self.create(parent_inode, name, mode, os.O_WRONLY, ctx)
+        await self.release(info.fh)
+        return entry
+
+    async def mkdir(self, parent_inode: int, name: bytes, mode: int, ctx: RequestContext) -> EntryAttributes:
+        return self._entry(await self._call(self._fs.runs.mkdir, parent_inode, os.fsdecode(name), mode))
+
+    async def unlink(self, parent_inode: int, name: bytes, ctx: RequestContext) -> None:
+        await self._call(self._fs.runs.remove, parent_inode, os.fsdecode(name))
+
+    rmdir = unlink
+
+    async def symlink(self, parent_inode: int, name: bytes, target: bytes, ctx: RequestContext) -> EntryAttributes:
+        return self._entry(await self._call(self._fs.runs.symlink, parent_inode, os.fsdecode(name), target))
+
+    async def rename(
+        self,
+        parent_inode_old: int,
+        name_old: bytes,
+        parent_inode_new: int,
+        name_new: bytes,
+        flags: int,
+        ctx: RequestContext,
+    ) -> None:
+        if flags & ~pyfuse3.RENAME_NOREPLACE:
+            raise FUSEError(errno.EINVAL)
+        old, new = os.fsdecode(name_old), os.fsdecode(name_new)
+        await self._call(self._fs.runs.rename, parent_inode_old, old, parent_inode_new, new, replacing=not flags)
+
+    async def link(self, inode: int, new_parent_inode: int, new_name: bytes, ctx: RequestContext) -> EntryAttributes:
+        return self._entry(await self._call(self._fs.runs.link, inode, new_parent_inode, os.fsdecode(new_name)))
+
+    async def create(
+        self, parent_inode: int, name: bytes, mode: int, flags: int, ctx: RequestContext
+    ) -> tuple[FileInfo, EntryAttributes]:
+        try:
+            handle = await self._call(self._fs.handles.create, parent_inode, os.fsdecode(name), mode, flags)
+        except FUSEError as error:
+            # Another machine made it since the lookup. ESTALE has the kernel look again, and open that file.
+            raise FUSEError(errno.ESTALE) if error.errno == errno.EEXIST and not flags & os.O_EXCL else error from None
+        return self._opened(handle, flags), await self.getattr(handle.inode.number, ctx)
+
+    async def open(self, inode: int, flags: int, ctx: RequestContext) -> FileInfo:
+        # After ESTALE the kernel looks the name up and tries again, but only once: the second answer has to be yes.
+        insist = self._retrying.pop(ctx.pid, None) is not None
+        try:
+            return self._opened(await self._call(self._fs.handles.open, inode, flags, insist), flags)
+        except FUSEError as error:
+            if error.errno == errno.ESTALE:
+                self._retrying[ctx.pid] = inode
+            raise
+
+    async def read(self, fh: int, off: int, size: int) -> Any:
+        return await self._call(self._fs.handles.read, self._files[fh], off, size)
+
+    async def write(self, fh: int, off: int, buf: bytes) -> int:
+        await self._call(self._fs.handles.write, self._files[fh], off, buf)
+        return len(buf)
+
+    async def flush(self, fh: int) -> None:
+        await self._call(self._fs.handles.flush, self._files[fh])
+
+    async def fsync(self, fh: int, datasync: bool) -> None:
+        await self._call(self._fs.handles.fsync, self._files[fh])
+
+    async def release(self, fh: int) -> None:
+        await self._call(self._fs.handles.release, self._files.pop(fh))
+
+    async def opendir(self, inode: int, ctx: RequestContext) -> FileHandleT:
+        number = next(self._numbers)
+        self._listings[number] = await self._call(self._fs.names.listing, inode)
+        return FileHandleT(number)
+
+    async def readdir(self, fh: int, start_id: int, token: pyfuse3.ReaddirToken) -> None:
+        listing = self._listings[fh]
+        if start_id == 0:  # the kernel takes no hold on these two, and reads only their numbers
+            for name in (b".", b".."):
+                inode = listing.inode if name == b"." else listing.inode.parent or listing.inode
+                pyfuse3.readdir_reply(token, pyfuse3.FileNameT(name), self._entry(inode.attributes()), len(name))
+        full = False
+        entries = await self._call(self._fs.names.entries, listing, max(start_id - 2, 0), _ENTRIES_PER_CALL)
+        for position, text, attributes in entries:
+            name = pyfuse3.FileNameT(os.fsencode(text))
+            full = full or not pyfuse3.readdir_reply(token, name, self._entry(attributes), position + 2)
+            if full:
+                self._fs.names.forget(attributes.number, 1)
+
+    async def fsyncdir(self, fh: int, datasync: bool) -> None:
+        await self._call(self._fs.publisher.drain)
+
+    async def releasedir(self, fh: int) -> None:
+        del self._listings[fh]
+
+    async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
+        disk, data = await self._call(self._fs.statfs), pyfuse3.StatvfsData()
+        for name in ("f_bsize", "f_frsize", "f_blocks", "f_bfree", "f_bavail", "f_files", "f_ffree", "f_favail"):
+            setattr(data, name, getattr(disk, name))
+        data.f_namemax = NAME_MAX
+        return data

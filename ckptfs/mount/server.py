@@ -1,0 +1,103 @@
+"""The mount daemon, from mounting to its last commit."""
+
+import ctypes
+import logging
+import os
+import resource
+import signal
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+
+import pyfuse3
+import trio
+
+from ckptfs.errors import MountError
+from ckptfs.mount import control
+from ckptfs.mount.answers import control_folder
+from ckptfs.mount.operations import MAX_REQUESTS, Operations
+from ckptfs.tree.filesystem import Filesystem
+from ckptfs.tree.waiting import no_waiting
+
+log = logging.getLogger(__name__)
+
+_READ_AHEAD_KB = 2048
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+def tune_process() -> None:
+    """Call before any thread starts."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with open("/proc/self/comm", "w") as name:
+        name.write("ckptfs")
+    # Chunks come and go by the thousand. Left alone, glibc hands each back to the kernel and faults it in again, and
+    # keeps a heap for each thread.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+        mallopt(_M_ARENA_MAX, 1)
+
+
+def serve(filesystem: Filesystem, mountpoint: str, allow_other: bool, ready: Callable[[], None]) -> None:
+    """Serve until unmounted or signalled, then store what is pending. Raises if that fails."""
+    filesystem.unlisted = {control.CONTROL: control_folder(filesystem)}
+    try:
+        _mount(filesystem, mountpoint, allow_other)
+        try:
+            filesystem.start()
+            trio.run(_run, filesystem, mountpoint, ready)
+        finally:
+            pyfuse3.close()
+        filesystem.flush()
+    finally:
+        filesystem.close()
+
+
+def _mount(filesystem: Filesystem, mountpoint: str, allow_other: bool) -> None:
+    name = filesystem.store.backend.url.replace("\\", "\\\\").replace(",", "\\,")
+    options = {f"fsname={name}", "subtype=ckptfs", "allow_other" if allow_other else "default_permissions"}
+    if filesystem.options.read_only:
+        options.add("ro")
+    # libfuse and fusermount3 give their reasons only on the standard error.
+    with tempfile.TemporaryFile("w+", errors="replace") as said:
+        stderr = os.dup(2)
+        os.dup2(said.fileno(), 2)
+        try:
+            pyfuse3.init(Operations(filesystem), mountpoint, options)
+        except RuntimeError as error:
+            said.seek(0)
+            reason = " ".join(said.read().split())
+            cure = "; in a container, add --cap-add SYS_ADMIN" if "not permitted" in reason else ""
+            raise MountError(f"cannot mount on {mountpoint}: {reason}{cure}") from error
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+
+
+async def _run(filesystem: Filesystem, mountpoint: str, ready: Callable[[], None]) -> None:
+    async def announce() -> None:
+        await trio.to_thread.run_sync(_widen_read_ahead, mountpoint)
+        log.info("mounted %s on %s", filesystem.store.backend.url, mountpoint)
+        ready()
+
+    async def stop_on_signal() -> None:
+        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
+            await anext(signals)
+            pyfuse3.terminate()
+            await trio.sleep_forever()
+
+    with no_waiting():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(stop_on_signal)
+            nursery.start_soon(announce)
+            await pyfuse3.main(max_tasks=MAX_REQUESTS)
+            nursery.cancel_scope.cancel()
+
+
+def _widen_read_ahead(mountpoint: str) -> None:
+    """The kernel asks for 128 KiB at a time unless told otherwise, and only root can tell it."""
+    with suppress(OSError):
+        device = os.stat(mountpoint).st_dev  # returns after the kernel's own setting is made
+        with open(f"/sys/class/bdi/{os.major(device)}:{os.minor(device)}/read_ahead_kb", "w") as setting:
+            setting.write(str(_READ_AHEAD_KB))

@@ -1,0 +1,86 @@
+"""The bytes and the tensor index of any version of a file, stored or still on its way."""
+
+import bisect
+import functools
+import threading
+import time
+from collections.abc import Sequence
+
+import cachetools
+
+from ckptfs.adapters.layout import Layout, Source, Span
+from ckptfs.store import records
+from ckptfs.store.entries import Content
+from ckptfs.store.reader import Reader, read_blob
+from ckptfs.store.store import Store
+
+_CACHED_TENSORS = 120_000
+_SWEEP = 3  # this many tensors in quick succession mean that more will follow
+_PAUSE = 1.0
+
+
+class StoredContents:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.unpublished: dict[bytes, tuple[Source, Layout]] = {}  # by Content.id
+        self._lock = threading.Lock()
+        self._layouts = cachetools.LRUCache[bytes, Layout](_CACHED_TENSORS, _weight)
+        self._readers = cachetools.LRUCache[bytes, _TensorReader](16)
+
+    def open_whole(self, content: Content) -> Source:
+        """For a user who reads the file as it was saved."""
+        local = self.unpublished.get(content.id)
+        return local[0] if local else self.store.open(content)
+
+    def open(self, content: Content) -> Source:
+        """For a user who reads tensors out of the file."""
+        if content.id in self.unpublished:
+            return self.open_whole(content)
+        with self._lock:
+            reader = self._readers.get(content.id)
+        if reader is None:
+            reader = _TensorReader(self.store, content, self.layout(content).spans)
+            with self._lock:
+                self._readers[content.id] = reader
+        return reader
+
+    def layout(self, content: Content) -> Layout:
+        if local := self.unpublished.get(content.id):
+            return local[1]
+        if not content.layout:
+            return Layout()
+        with self._lock:
+            layout = self._layouts.get(content.id)
+        if layout is None:
+            layout = records.load(read_blob(self.store.chunks, content.layout), Layout)
+            with self._lock:
+                self._layouts[content.id] = layout
+        return layout
+
+
+def _weight(layout: Layout) -> int:
+    return min(len(layout.tensors) + 10, _CACHED_TENSORS)
+
+
+class _TensorReader:
+    """Reads ahead to the end of the tensor and no further, until it sees tensor after tensor being read."""
+
+    def __init__(self, store: Store, content: Content, spans: Sequence[Span]) -> None:
+        self.size = content.size
+        self._open = functools.partial(store.open, content)
+        self._ends = [span.offset + span.length for span in spans]
+        self._pass: tuple[Reader, set[int]] = (self._open(), set())
+        self._last_read = time.monotonic()
+
+    def read(self, offset: int, length: int) -> bytes:
+        if time.monotonic() - self._last_read > _PAUSE:
+            self._pass = (self._open(), set())
+        reader, touched = self._pass
+        span = bisect.bisect_right(self._ends, offset)
+        if len(touched) < _SWEEP:
+            touched.add(span)
+        reader.limit = self._ends[span] if span < len(self._ends) and len(touched) < _SWEEP else None
+        try:
+            return reader.read(offset, length)
+        finally:
+            self._last_read = time.monotonic()

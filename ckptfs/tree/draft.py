@@ -1,0 +1,149 @@
+"""A file that is being written: new bytes in the spool, laid over the version that it started from."""
+
+import errno
+import threading
+from dataclasses import dataclass, field
+
+from ckptfs.adapters.layout import Source
+from ckptfs.errors import Damaged
+from ckptfs.store.entries import Content
+from ckptfs.tree.ranges import RangeMap
+from ckptfs.tree.spool import Spool, SpoolFile
+from ckptfs.tree.waiting import about_to_wait
+
+MAX_FILE_SIZE = 4 << 40
+
+
+@dataclass(eq=False)
+class Origin:
+    """A stored version, as a layer under a draft."""
+
+    content: Content
+    source: Source
+
+    def read(self, offset: int, length: int) -> bytes:
+        about_to_wait()
+        return self.source.read(offset, length)
+
+
+Layer = SpoolFile | Origin
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """A draft's bytes at one moment. Later writes leave them alone. What no layer covers is zeros."""
+
+    size: int = 0
+    layers: RangeMap[Layer] = field(default_factory=RangeMap)
+
+    def read(self, offset: int, length: int) -> bytes:
+        end = min(offset + length, self.size)
+        parts = []
+        for start, stop, layer in self.layers.within(offset, end):
+            if start > offset:
+                parts.append(bytes(start - offset))
+            parts.append(layer.read(start, stop - start))
+            if len(parts[-1]) != stop - start:
+                raise Damaged("a file in the spool is shorter than what was written to it")
+            offset = stop
+        if end > offset:
+            parts.append(bytes(end - offset))
+        return b"".join(parts)
+
+    def spool_files(self) -> set[SpoolFile]:
+        return {layer for _, _, layer in self.layers if isinstance(layer, SpoolFile)}
+
+
+@dataclass(frozen=True)
+class Revision:
+    """Frozen bytes, and how they came about."""
+
+    data: Frozen
+    previous: Content | None = None
+    changed: RangeMap[bool] = field(default_factory=RangeMap)  # since `previous`
+    appended: bool = False  # all that changed was appended through O_APPEND
+    unfilled: RangeMap[bool] = field(default_factory=RangeMap)  # reserved by truncate, and not written yet
+    count: int = 0  # of the draft's changes
+
+
+class Draft:
+    def __init__(self, spool: Spool, start: Frozen, previous: Content | None) -> None:
+        self.changed = threading.Condition()  # guards all that follows
+        self.size = start.size
+        self.count = 0
+        self.layers = RangeMap(start.layers)
+        self.rewritten = RangeMap[bool]()  # bytes that have had more than one value
+        self._spool = spool
+        self._file: SpoolFile | None = None
+        self._frozen = RangeMap[bool]()  # the bytes of `_file` that a Frozen holds
+        self._unfilled = RangeMap[bool]()
+        self._previous = previous
+        self._freezes = 0
+        self._stamps = RangeMap[int]()  # what changed since `_previous`, by the number of freezes before the change
+        self._last_rewrite = -1  # the stamp of the last change that was no append
+
+    def read(self, offset: int, length: int) -> bytes:
+        with self.changed:
+            now = Frozen(self.size, RangeMap(self.layers.within(offset, offset + length)))
+        return now.read(offset, length)
+
+    def write(self, offset: int, data: bytes, append: bool = False) -> None:
+        end = _checked_size(offset + len(data))
+        with self.changed:
+            if self._file is None or self._frozen.within(offset, end):
+                self._file, self._frozen = self._spool.new_file(), RangeMap()
+            try:
+                self._file.write(offset, data)
+            except OSError:
+                # Some of it may have replaced earlier bytes all the same.
+                self._note(offset, min(end, self.size), append)
+                raise
+            self._note(offset, end, append and offset == self.size)
+            self._unfilled.assign(offset, end, None)
+            self.layers.assign(offset, end, self._file)
+            self.size = max(self.size, end)
+            self.changed.notify_all()
+
+    def truncate(self, size: int) -> None:
+        _checked_size(size)
+        with self.changed:
+            if self.size == 0:
+                self._unfilled.assign(0, size, True)
+            self._note(min(size, self.size), max(size, self.size), append=False)
+            self.layers.assign(size, self.size, None)
+            self._unfilled.assign(size, self.size, None)
+            self.size = size
+            if size == 0:
+                self._file, self.rewritten = None, RangeMap()
+
+    def freeze(self) -> Revision:
+        with self.changed:
+            for start, end, layer in self.layers:
+                if layer is self._file:
+                    self._frozen.assign(start, end, True)
+            self._freezes += 1
+            changed = RangeMap((start, end, True) for start, end, _ in self._stamps)
+            data = Frozen(self.size, RangeMap(self.layers))
+            return Revision(data, self._previous, changed, self._last_rewrite < 0, RangeMap(self._unfilled), self.count)
+
+    def became(self, content: Content) -> None:
+        """The last `freeze` is now the version `content`, and later changes count from it."""
+        with self.changed:
+            self._previous = content
+            self._stamps = RangeMap(stamp for stamp in self._stamps if stamp[2] == self._freezes)
+            if self._last_rewrite < self._freezes:
+                self._last_rewrite = -1
+
+    def _note(self, start: int, end: int, append: bool) -> None:
+        for left, right, _ in self.layers.within(start, end):
+            self.rewritten.assign(left, right, True)
+        self._stamps.assign(start, end, self._freezes)
+        self.count += 1
+        if not append:
+            self._last_rewrite = self._freezes
+
+
+def _checked_size(size: int) -> int:
+    if size > MAX_FILE_SIZE:
+        raise OSError(errno.EFBIG, "a file may have at most 4 TiB")
+    return size

@@ -1,0 +1,143 @@
+"""The whole filesystem: its parts put together, and the work that goes on between calls."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from ckptfs.errors import CkptfsError, Damaged, Refused
+from ckptfs.store.collector import DEFAULT_GRACE, UnattendedCollector
+from ckptfs.store.store import Store
+from ckptfs.tree.contents import StoredContents
+from ckptfs.tree.derived import Folder, Node
+from ckptfs.tree.edited import EditedFiles
+from ckptfs.tree.freshness import Freshness
+from ckptfs.tree.handles import Handles
+from ckptfs.tree.inodes import InodeTable
+from ckptfs.tree.lineage import Lineage
+from ckptfs.tree.models import Models
+from ckptfs.tree.namespace import Namespace
+from ckptfs.tree.publisher import Publisher
+from ckptfs.tree.runs import Runs
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.4
+DEFAULT_SPOOL_SIZE = 20 << 30
+
+
+@dataclass(frozen=True)
+class Options:
+    read_only: bool = False
+    write_back: bool = False
+    spool_size: int = DEFAULT_SPOOL_SIZE
+    grace: float = DEFAULT_GRACE
+
+
+@dataclass(frozen=True)
+class Status:
+    store: str
+    endpoint: str
+    commit: int
+    pending_changes: int
+    pending_bytes: int
+    being_written: list[str]
+    cache_bytes: int
+    cache_limit: int
+    fetched_bytes: int
+    sent_bytes: int
+    errors: list[str] = field(default_factory=list)
+
+
+class Filesystem:
+    """Its parts are safe to call from any thread. They raise OSError for what a disk would refuse, and CkptfsError."""
+
+    def __init__(self, store: Store, options: Options) -> None:
+        self.store = store
+        self.options = options
+        self.unlisted: Mapping[str, Node] = {}  # more names for the root
+        contents = StoredContents(store)
+        lock, lineage = threading.RLock(), Lineage(contents)
+        inodes = InodeTable(Folder(time.time_ns(), lambda: ["models"], self._top_child))
+        self.models = Models(contents)
+        self.freshness = Freshness(store)
+        self.publisher = publisher = Publisher(contents, lineage, lock, options.spool_size)
+        edited = EditedFiles(lock, inodes, contents, lineage, publisher, options.write_back)
+        self.names = names = Namespace(lock, inodes, publisher, edited, self.freshness)
+        self.runs = Runs(lock, inodes, names, store, publisher, edited, self.freshness, options.read_only)
+        self.handles = Handles(lock, inodes, names, self.runs, contents, lineage, publisher, edited, self.freshness)
+        self._closed = threading.Event()
+
+    def start(self) -> None:
+        """Take up what an earlier daemon left, and begin the background work."""
+        if not self.options.read_only:
+            self.publisher.recover()
+            collector = UnattendedCollector(self.store, self.options.grace)
+            self.every(collector.interval / 6, collector)
+        self.every(POLL_SECONDS, self.freshness.poll)
+        self.every(1, self.handles.save_lazy)
+        self.every(1, self.handles.hold_deleted)
+        self.every(1, lambda: self.publisher.sync_journal(self.publisher.pending()))
+        self.every(10, self._check_identity)
+
+    def every(self, seconds: float, job: Callable[[], object]) -> None:
+        """Each job has a thread, because any of them may wait out an outage."""
+
+        def repeat() -> None:
+            last_problem = ""
+            while not self._closed.wait(seconds):
+                try:
+                    job()
+                    last_problem = ""
+                except Exception as error:
+                    if str(error) != last_problem and not self._closed.is_set():
+                        log.warning("%s", error, exc_info=not isinstance(error, CkptfsError | OSError))
+                    last_problem = str(error)
+
+        threading.Thread(target=repeat, name="upkeep", daemon=True).start()
+
+    def flush(self) -> None:
+        """Return when all that has been closed is in the store."""
+        self.handles.save_lazy(now=True)
+        self.publisher.drain()
+        if self.publisher.lost:
+            raise Damaged(self.publisher.lost[0])
+
+    def status(self) -> Status:
+        store, publisher = self.store, self.publisher
+        problems = dict.fromkeys(str(error) for error in (publisher.failure, self.freshness.problem) if error)
+        return Status(
+            store=store.backend.url,
+            endpoint=store.backend.endpoint,
+            commit=store.log.state.number,
+            pending_changes=len(publisher.pending()),
+            pending_bytes=publisher.pending_bytes,
+            being_written=self.handles.being_written(),
+            cache_bytes=store.cache.size,
+            cache_limit=store.cache.limit,
+            fetched_bytes=store.chunks.fetched_bytes,
+            sent_bytes=store.sender.sent_bytes,
+            errors=[*problems, *publisher.lost],
+        )
+
+    def statfs(self) -> os.statvfs_result:
+        """A store has no size, but a file has to fit into the spool."""
+        return os.statvfs(self.publisher.spool.path)
+
+    def close(self) -> None:
+        """Stop at once. What `flush` has not stored stays in the spool."""
+        self._closed.set()
+        self.publisher.close()
+        self.store.close()
+
+    def _check_identity(self) -> None:
+        if not self.freshness.problem:
+            try:
+                self.store.check_identity()
+            except Refused as error:
+                self.publisher.fail(error)
+
+    def _top_child(self, name: str) -> Node | None:
+        return self.models.root(self.publisher.view) if name == "models" else self.unlisted.get(name)

@@ -1,0 +1,329 @@
+"""The queue of local changes: committed in order by one thread, and shown here before they are."""
+
+import errno
+import itertools
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from ckptfs.errors import CkptfsError, Damaged, StoreError
+from ckptfs.store.edits import Edit, Move, Put, Remove, apply
+from ckptfs.store.entries import Content, Directory, File, Path, find, unpack_path, version_of
+from ckptfs.store.state import Commit, State
+from ckptfs.store.upload import Stale, Upload
+from ckptfs.tree.conflicts import Change, resolve
+from ckptfs.tree.contents import StoredContents
+from ckptfs.tree.journal import Journal, Ticket
+from ckptfs.tree.lineage import Lineage
+from ckptfs.tree.save import Save
+from ckptfs.tree.spool import Spool
+from ckptfs.tree.waiting import about_to_wait
+
+log = logging.getLogger(__name__)
+
+_GATHER = 0.2  # seconds that background changes wait for company
+_RETRY = 1.0
+_BATCH_TICKETS = 2000
+_BATCH_BYTES = 64 << 20
+_MAX_PENDING_SAVES = 2000  # each holds a file descriptor
+
+
+class _Unsendable(Exception):
+    """A save needs bytes that are gone for good."""
+
+    def __init__(self, ticket: Ticket, cause: Exception) -> None:
+        self.ticket, self.cause = ticket, cause
+
+
+class Publisher:
+    def __init__(self, contents: StoredContents, lineage: Lineage, lock: threading.RLock, spool_size: int) -> None:
+        self._store = contents.store
+        self._contents = contents
+        self._lineage = lineage
+        self._spool_size = spool_size
+        self._changed = threading.Condition(lock)
+        self._pending: list[Ticket] = []
+        self._pending_saves = 0
+        self._hurry = self._closing = False
+        self._failures = 0
+        self._view: tuple[State | None, Directory] = (None, Directory())
+        self.pending_bytes = 0
+        self.failure: CkptfsError | None = None  # of the last attempt
+        self.lost: list[str] = []  # what could not be published at all
+        self.spool = Spool.create(self._store.cache_dir)
+        self._journal = Journal(self.spool, self._store)
+        self._thread = threading.Thread(target=self._run, name="publish", daemon=True)
+        self._thread.start()
+
+    @property
+    def view(self) -> Directory:
+        """The store's tree as it will be when the queue is empty."""
+        with self._changed:
+            state = self._store.log.state
+            if self._view[0] is not state:
+                root = state.root
+                for ticket in self._uncommitted(self._pending, state):
+                    root = _preview(root, ticket)
+                self._view = (state, root)
+            return self._view[1]
+
+    def pending(self) -> list[Ticket]:
+        with self._changed:
+            return list(self._pending)
+
+    def pending_save(self, content: Content) -> Save | None:
+        if content.id not in self._contents.unpublished:
+            return None
+        return next((save for ticket in self.pending() for save in ticket.saves if save.content is content), None)
+
+    def submit(self, changes: list[Change], delayed: bool) -> Ticket:
+        with self._changed:
+            ticket = self._journal.accept(changes, delayed)
+            self._enqueue(ticket)
+            return ticket
+
+    def recover(self) -> None:
+        """Take up what dead daemons left for this store."""
+        for spool in self.spool.abandoned():
+            journal = Journal(spool, self._store)
+            tickets = journal.recover()
+            if not tickets:
+                journal.close(keep=tickets is None)
+                continue
+            log.info("publishing %d changes that an earlier run left in the spool", len(tickets))
+            with self._changed:
+                for ticket in tickets:
+                    self._enqueue(ticket)
+
+    def wait(self, ticket: Ticket) -> None:
+        """Return when `ticket` is committed. If the store fails first, raise; the ticket stays in the queue."""
+        self._wait_until(lambda: ticket.done)
+        if ticket.error:
+            raise ticket.error
+
+    def drain(self) -> None:
+        if tickets := self.pending():
+            about_to_wait()
+            self._wait_until(lambda: tickets[-1].done)
+
+    def fail(self, error: CkptfsError) -> None:
+        """The store let somebody down: release all who wait, and go on trying in the background."""
+        with self._changed:
+            if self.failure is None:
+                log.error("%s; unpublished changes are kept in %s", error, self.spool.path)
+            self.failure = error
+            self._failures += 1
+            for ticket in self._pending:
+                ticket.delayed = True
+            self._view = (None, self._view[1])
+            self._changed.notify_all()
+
+    def check_directory(self, path: Path) -> None:
+        """Some writers ignore errors from `close`. So a failed save also fails the next create or rename beside it."""
+        with self._changed:
+            if self.failure:
+                for change in (change for ticket in self._pending for change in ticket.changes):
+                    if change.save and not change.save.revision.appended and _parent(change.edit) == path:
+                        raise self.failure
+
+    def make_room(self) -> None:
+        """Hold a writer back while the spool is full."""
+
+        def has_room() -> bool:
+            return self.pending_bytes <= self._spool_size and self._pending_saves < _MAX_PENDING_SAVES
+
+        if not has_room():
+            about_to_wait()
+            with suppress(CkptfsError):
+                if not self.failure:
+                    self._wait_until(has_room)
+            if not has_room():
+                raise OSError(errno.ENOSPC, "the spool is full, and the store takes nothing")
+
+    def sync_journal(self, tickets: list[Ticket]) -> None:
+        for journal, own in itertools.groupby(tickets, lambda ticket: ticket.journal):
+            with suppress(OSError):  # a recovered journal closes when it is done
+                journal.sync([ticket for ticket in own if not ticket.done])
+
+    def close(self) -> None:
+        """Stop. What is still pending stays in the spool for the next daemon."""
+        with self._changed:
+            self._closing = True
+            self._changed.notify_all()
+            tickets = list(self._pending)
+        self.sync_journal(tickets)
+        for journal in {self._journal, *(ticket.journal for ticket in tickets)}:
+            journal.close(keep=any(ticket.journal is journal for ticket in tickets))
+
+    def _enqueue(self, ticket: Ticket) -> None:
+        view = _preview(self.view, ticket)
+        self._view = (self._view[0], view)
+        self._pending.append(ticket)
+        for save in ticket.saves:
+            self._contents.unpublished[save.content.id] = (save.revision.data, save.layout)
+            self.pending_bytes += save.spooled
+            self._pending_saves += 1
+        self._changed.notify_all()
+
+    def _wait_until(self, reached: Callable[[], bool]) -> None:
+        with self._changed:
+            failures = self._failures
+            while not reached():
+                if self.failure and self._failures > failures:
+                    raise self.failure
+                if not self._hurry:
+                    self._hurry = True
+                    self._changed.notify_all()
+                self._changed.wait()
+
+    @staticmethod
+    def _uncommitted(tickets: list[Ticket], state: State) -> list[Ticket]:
+        return [ticket for ticket in tickets if ticket.sequence > state.sequence_of(ticket.journal.writer)]
+
+    def _run(self) -> None:
+        while batch := self._next_batch():
+            try:
+                self._publish(batch)
+            except Stale:
+                _unstage(batch)
+            except _Unsendable as problem:
+                _unstage(batch)
+                self._abandon(problem.ticket, problem.cause)
+            except Exception as error:
+                if not isinstance(error, CkptfsError) and not self._closing:
+                    log.exception("publishing failed")
+                self.fail(error if isinstance(error, CkptfsError) else StoreError(f"publishing failed: {error!r}"))
+                time.sleep(_RETRY)
+            del batch  # its spool files go with it
+
+    def _next_batch(self) -> list[Ticket]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._pending or self._closing)
+            self._changed.wait_for(lambda: self._hurry or self._closing or self.pending_bytes > _BATCH_BYTES, _GATHER)
+            self._hurry = False
+            batch: list[Ticket] = []
+            size = 0
+            for ticket in [] if self._closing else self._pending[:_BATCH_TICKETS]:
+                size += sum(save.spooled for save in ticket.saves if save.upload is None)
+                if batch and (ticket.journal is not batch[0].journal or size > _BATCH_BYTES):
+                    break
+                batch.append(ticket)
+            return batch
+
+    def _publish(self, batch: list[Ticket]) -> None:
+        def plan(state: State) -> Commit | None:
+            tickets = self._uncommitted(batch, state)
+            if not tickets:
+                return None
+            root, edits = state.root, list[Edit]()
+            shared = self._store.upload()
+            uploads = {shared}
+            for ticket in tickets:
+                ticket.error = None
+                for change in ticket.changes:
+                    try:
+                        edit = resolve(root, change, ticket.delayed)
+                    except OSError as error:
+                        ticket.error, edit = error, None
+                    if edit:
+                        edits.append(self._stage(ticket, change, edit, root, shared, uploads))
+                        root = apply(root, edits[-1])
+            for upload in uploads:
+                upload.finish()
+            return self._store.checked_commit(state, edits, list(uploads), tickets[-1].sequence)
+
+        if self.failure:
+            self._store.check_identity()
+        self._store.append(plan, batch[0].journal.writer)
+        for ticket in batch:
+            for change in ticket.changes:
+                if change.save:
+                    change.save.finish(self._store.cache)
+                    self._lineage.note(unpack_path(change.edit.path), change.save.content)
+        with self._changed:
+            if self.failure:
+                log.info("the store takes changes again")
+            self.failure = None
+            self._retire(batch)
+
+    def _stage(
+        self, ticket: Ticket, change: Change, edit: Edit, root: Directory, shared: Upload, uploads: set[Upload]
+    ) -> Edit:
+        """Add the chunks that `edit` needs to `uploads`. An append that was overtaken becomes another edit."""
+        if not (isinstance(edit, Put) and isinstance(edit.entry, File)):
+            return edit
+        path, save = unpack_path(edit.path), change.save
+        current = find(root, path)
+        if edit.path != change.edit.path:
+            log.warning("%r changed elsewhere first, so this save is kept as %r", change.edit.path, edit.path)
+        try:
+            if save is None:
+                if not all(map(shared.reuse, self._store.digests(edit.entry.content))):
+                    raise Damaged("the file that it copies was deleted and collected")
+            elif edit.appended and isinstance(current, File) and version_of(current) != change.seen:
+                content, upload = save.stage_after(self._store, current.content, shared)
+                uploads.add(upload)
+                return replace(edit, entry=replace(edit.entry, content=content))
+            else:
+                uploads.add(save.stage(self._store, self._lineage, path, shared))
+        except (Damaged, OSError) as error:
+            raise _Unsendable(ticket, error) from error
+        return edit
+
+    def _abandon(self, ticket: Ticket, cause: Exception) -> None:
+        """Keep the new bytes, and publish none of the deletes that counted on this save."""
+        rescued = os.path.join(self._store.cache_dir, "rescued")
+        os.makedirs(rescued, mode=0o700, exist_ok=True)
+        for file in {file for save in ticket.saves for file in save.revision.data.spool_files()}:
+            with suppress(OSError):
+                os.link(file.path, os.path.join(rescued, file.name))
+        path = os.fsdecode(ticket.changes[-1].edit.path)
+        self.lost.append(f"runs/{path!r} could not be stored ({cause}); what was written to it is in {rescued}")
+        log.error("%s", self.lost[-1])
+        with self._changed:
+            ticket.error = Damaged(self.lost[-1])
+            for later in self._pending:
+                later.changes = [change for change in later.changes if not isinstance(change.edit, Remove)]
+            self._view = (None, self._view[1])
+            self._retire([ticket])
+
+    def _retire(self, tickets: list[Ticket]) -> None:
+        if self._closing:
+            return
+        journal = tickets[0].journal
+        saves = [save for ticket in tickets for save in ticket.saves]
+        for ticket in tickets:
+            ticket.done, ticket.changes = True, []
+        self._pending = [ticket for ticket in self._pending if not ticket.done]
+        wanted = {save.content.id for ticket in self._pending for save in ticket.saves}
+        for save in saves:
+            self.pending_bytes -= save.spooled
+            self._pending_saves -= 1
+            if save.content.id not in wanted:
+                self._contents.unpublished.pop(save.content.id, None)
+        if not any(ticket.journal is journal for ticket in self._pending):
+            journal.clear() if journal is self._journal else journal.close(keep=False)
+        self._changed.notify_all()
+
+
+def _preview(root: Directory, ticket: Ticket) -> Directory:
+    for change in ticket.changes:
+        with suppress(OSError):
+            if edit := resolve(root, change, ticket.delayed):
+                root = apply(root, edit)
+    return root
+
+
+def _parent(edit: Edit) -> Path:
+    return unpack_path(edit.target if isinstance(edit, Move) else edit.path)[:-1]
+
+
+def _unstage(tickets: list[Ticket]) -> None:
+    for ticket in tickets:
+        for save in ticket.saves:
+            save.unstage()

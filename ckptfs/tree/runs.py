@@ -1,0 +1,214 @@
+"""Changing the names in runs/."""
+
+import errno
+import stat
+import threading
+import time
+
+from msgspec.structs import replace
+
+from ckptfs.store.edits import Edit, MakeDirectory, Move, Put, Remove, SetAttributes, with_attributes
+from ckptfs.store.entries import Content, Directory, Entry, File, Symlink, find, pack_path, version_of
+from ckptfs.store.store import Store
+from ckptfs.tree.conflicts import Change, is_pinned, move_problem
+from ckptfs.tree.edited import EditedFiles
+from ckptfs.tree.freshness import Freshness
+from ckptfs.tree.inodes import Attributes, Inode, InodeTable
+from ckptfs.tree.namespace import Namespace, failure
+from ckptfs.tree.publisher import Publisher
+from ckptfs.tree.waiting import about_to_wait
+
+
+class Runs:
+    def __init__(
+        self,
+        lock: threading.RLock,
+        inodes: InodeTable,
+        names: Namespace,
+        store: Store,
+        publisher: Publisher,
+        edited: EditedFiles,
+        freshness: Freshness,
+        read_only: bool,
+    ) -> None:
+        self._lock = lock
+        self._inodes = inodes
+        self._names = names
+        self._store = store
+        self._publisher = publisher
+        self._edited = edited
+        self._freshness = freshness
+        self._read_only = read_only
+
+    def check_writable(self, inode: Inode, may_wait: bool = True) -> None:
+        """Refuse now what could only fail later."""
+        if inode.derived or self._read_only:
+            raise failure(errno.EROFS)
+        if may_wait and not self._store.prepared and not self._freshness.problem:
+            about_to_wait()
+            self._store.prepare_to_write()
+
+    def create(self, parent: int, name: str, mode: int, append: bool) -> Inode:
+        """A new file, held once. Other machines see it when it is saved."""
+        self.check_writable(self._inodes[parent], may_wait=not append)
+        with self._lock:
+            directory = self._vacant(parent, name)
+            if not append:
+                self._publisher.check_directory(directory.path)
+            directory.touched_ns = now = time.time_ns()
+            inode = self._inodes.add(directory, name, File(Content(b"", 0), stat.S_IMODE(mode), now))
+            self._edited.start(inode, new=True)
+            inode.holds += 1
+            return inode
+
+    def mkdir(self, parent: int, name: str, mode: int) -> Attributes:
+        self.check_writable(self._inodes[parent])
+        with self._lock:
+            directory = self._vacant(parent, name)
+            self._submit(MakeDirectory(_path(directory, name), time.time_ns(), stat.S_IMODE(mode)))
+            return self._made(directory, name)
+
+    def symlink(self, parent: int, name: str, target: bytes) -> Attributes:
+        return self._put(parent, name, Symlink(target, time.time_ns()))
+
+    def link(self, number: int, parent: int, name: str) -> Attributes:
+        """An independent copy that shares the stored bytes."""
+        inode = self._inodes[number]
+        self.check_writable(self._inodes[parent])
+        if inode.derived:
+            raise failure(errno.EXDEV)
+        if edited := self._edited.get(inode):
+            self._edited.save(edited, unfinished_too=True, wait=not self._edited.write_back)
+        assert isinstance(inode.entry, File | Symlink)
+        return self._put(parent, name, inode.entry)
+
+    def remove(self, parent: int, name: str) -> None:
+        """Both unlink and rmdir: the kernel has checked which of them fits."""
+        directory = self._inodes[parent]
+        self.check_writable(directory)
+        with self._lock:
+            inode = self._existing(directory, name)
+            entry = self._names.entry(inode)
+            if isinstance(inode.entry, Directory) and self._has_children(inode, entry):
+                raise failure(errno.ENOTEMPTY)
+            if is_pinned(entry):
+                raise failure(errno.EPERM)
+            if entry is not None:
+                self._submit(Remove(pack_path(inode.path), time.time_ns()), inode.seen)
+            directory.touched_ns = time.time_ns()
+            self._inodes.unname(directory, name, unlinked=True)
+            self._inodes.release(inode, 0)
+
+    def rename(self, parent: int, name: str, new_parent: int, new_name: str, replacing: bool = True) -> None:
+        source, target = self._inodes[parent], self._inodes[new_parent]
+        self.check_writable(source)
+        self.check_writable(target)
+        about_to_wait()
+        wait = not self._edited.write_back
+        with self._lock:
+            inode = self._existing(source, name)
+            inode.holds += 1
+        try:
+            for log in self._edited.unsaved_below(inode):
+                if log.lazy:
+                    self._edited.save(log, unfinished_too=False, wait=False)
+
+            def move() -> list[Change]:
+                return self._move(inode, target, new_name, replacing)
+
+            self._check_move(inode, target, new_name, replacing)
+            self._edited.save_with(self._edited.get(inode), move, unfinished_too=False, wait=wait)
+        finally:
+            self._names.forget(inode.number, 1)
+
+    def set_attributes(self, number: int, mode: int | None, mtime_ns: int | None) -> None:
+        inode = self._inodes[number]
+        self.check_writable(inode)
+        with self._lock:
+            edit = SetAttributes(pack_path(inode.path), time.time_ns(), mode and stat.S_IMODE(mode), mtime_ns)
+            if self._names.is_current(inode) and not self._edited.unsaved(inode):
+                self._submit(edit, version_of(self._names.entry(inode)))
+            assert isinstance(inode.entry, Entry)
+            inode.entry = with_attributes(inode.entry, edit)
+            if mtime_ns is not None:
+                inode.touched_ns = 0
+                if edited := self._edited.get(inode):
+                    edited.mtime_ns = mtime_ns
+
+    def _check_move(self, inode: Inode, target: Inode, name: str, replacing: bool) -> None:
+        with self._lock:
+            assert inode.parent and isinstance(inode.entry, Entry)
+            self._publisher.check_directory(inode.parent.path)
+            self._publisher.check_directory(target.path)
+            if not inode.named:
+                raise failure(errno.ENOENT)
+            if occupant := self._names.child(target, name):
+                assert isinstance(occupant.entry, Entry)
+                problem = move_problem(inode.entry, occupant.entry) if replacing else errno.EEXIST
+                if problem or self._edited.unsaved_below(occupant):
+                    raise failure(problem or errno.ENOTEMPTY)
+
+    def _move(self, inode: Inode, target: Inode, name: str, replacing: bool) -> list[Change]:
+        self._check_move(inode, target, name, replacing)
+        assert inode.parent
+        entry, path, now = self._names.entry(inode), pack_path(inode.path), time.time_ns()
+        occupant = version_of(find(self._publisher.view, (*target.path, name)))
+        changes = []
+        if entry is not None and version_of(entry) == inode.seen and not _is_placeholder(inode):
+            changes.append(Change(Move(path, now, _path(target, name)), inode.seen, occupant))
+        else:
+            # It was never saved. What it hid under its old name goes; what it hides now stays until it is saved.
+            if entry is not None:
+                changes.append(Change(Remove(path, now), inode.seen))
+            inode.seen = occupant if isinstance(inode.entry, File) else inode.seen
+        inode.parent.touched_ns = target.touched_ns = now
+        self._inodes.move(inode, target, name)
+        return changes
+
+    def _put(self, parent: int, name: str, entry: File | Symlink) -> Attributes:
+        self.check_writable(self._inodes[parent])
+        about_to_wait()
+        with self._lock:
+            directory = self._vacant(parent, name)
+            self._publisher.check_directory(directory.path)
+            save = None
+            if isinstance(entry, File):
+                entry = replace(entry, last_whole=None, pinned=False)
+                save = self._publisher.pending_save(entry.content)
+            change = Change(Put(_path(directory, name), time.time_ns(), entry), save=save)
+            ticket = self._publisher.submit([change], delayed=self._edited.write_back)
+        if not self._edited.write_back:
+            self._publisher.wait(ticket)
+        with self._lock:
+            return self._made(directory, name)
+
+    def _submit(self, edit: Edit, seen: bytes = b"") -> None:
+        self._publisher.submit([Change(edit, seen)], delayed=True)
+
+    def _made(self, directory: Inode, name: str) -> Attributes:
+        return self._names.hold(self._existing(directory, name))
+
+    def _vacant(self, parent: int, name: str) -> Inode:
+        directory = self._inodes[parent]
+        if directory.unlinked:
+            raise failure(errno.ENOENT)
+        if self._names.child(directory, name):
+            raise failure(errno.EEXIST)
+        return directory
+
+    def _existing(self, directory: Inode, name: str) -> Inode:
+        if inode := self._names.child(directory, name):
+            return inode
+        raise failure(errno.ENOENT)
+
+    def _has_children(self, inode: Inode, entry: Entry | None) -> bool:
+        return bool((isinstance(entry, Directory) and entry.children) or self._edited.unsaved_below(inode))
+
+
+def _path(directory: Inode, name: str) -> bytes:
+    return pack_path((*directory.path, name))
+
+
+def _is_placeholder(inode: Inode) -> bool:
+    """A file that was created here and has never been saved."""
+    return isinstance(inode.entry, File) and not inode.entry.content.id

@@ -1,0 +1,69 @@
+"""Storing whole files in one commit, for writers that need no spool because they keep their own bytes."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ckptfs.adapters import registry
+from ckptfs.adapters.layout import Layout, Source
+from ckptfs.store.edits import Edit, Put, apply
+from ckptfs.store.entries import Content, File, Path, pack_path
+from ckptfs.store.state import State
+from ckptfs.store.store import Store
+from ckptfs.store.upload import Stale
+from ckptfs.tree.conflicts import Change, resolve
+from ckptfs.tree.contents import StoredContents
+from ckptfs.tree.ingest import ingest, new_content
+from ckptfs.tree.lineage import Lineage
+
+
+@dataclass(frozen=True)
+class NewFile:
+    source: Source  # must stay the same until the commit, since a collector can make it necessary to read it again
+    mode: int = 0o644
+    mtime_ns: int = field(default_factory=time.time_ns)
+    layout: Layout | None = None  # if the caller has inspected it already
+    growing: bool = False  # a log that starts with what is at its path, which therefore need not be kept
+
+
+class Saver:
+    """Keep one for as long as the process lives: what it has saved is the base of the next step's deltas."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.contents = StoredContents(store)
+        self.lineage = Lineage(self.contents)
+
+    def save(self, files: Mapping[Path, NewFile], first: Callable[[State], Sequence[Edit]] = lambda state: ()) -> State:
+        """Commit the edits that `first` makes of the newest state, and then `files`.
+
+        `first` runs when all bytes have been read, and again after each lost race. It may raise to call the save off.
+        """
+        layouts = {path: file.layout or registry.inspect(file.source) for path, file in files.items()}
+        contents = {path: new_content(file.source.size, layouts[path]) for path, file in files.items()}
+
+        def plan(state: State) -> list[Edit]:
+            edits, root = list(first(state)), state.root
+            for edit in edits:
+                root = apply(root, edit)
+            puts = (Change(_put(path, file, contents[path])) for path, file in files.items())
+            return edits + [edit for change in puts if (edit := resolve(root, change, delayed=False))]
+
+        while True:
+            self.store.log.refresh()
+            upload = self.store.upload(keep=True)
+            for path, file in files.items():
+                bases = self.lineage.bases(path)
+                ingest(upload, file.source, layouts[path], contents[path], bases=bases, growing=file.growing)
+            upload.finish()
+            try:
+                state = self.store.commit(plan, [upload])
+            except Stale:
+                continue
+            for path, content in contents.items():
+                self.lineage.note(path, content)
+            return state
+
+
+def _put(path: Path, file: NewFile, content: Content) -> Put:
+    return Put(pack_path(path), time.time_ns(), File(content, file.mode, file.mtime_ns), file.growing)
