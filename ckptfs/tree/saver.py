@@ -47,7 +47,7 @@ class Saver:
             for edit in edits:
                 root = apply(root, edit)
             puts = (Change(_put(path, file, contents[path])) for path, file in files.items())
-            return edits + [edit for change in puts if (edit := resolve(root, change, delayed=False))]
+            return edits + [put for change in puts if (put := resolve(root, change, delayed=False))]
 
         while True:
             self.store.log.refresh()
