@@ -1,6 +1,5 @@
 """The mount daemon, from mounting to its last commit."""
 
-import ctypes
 import logging
 import os
 import resource
@@ -16,13 +15,13 @@ from ckptfs.errors import MountError
 from ckptfs.mount import control
 from ckptfs.mount.answers import control_folder
 from ckptfs.mount.operations import MAX_REQUESTS, Operations
+from ckptfs.store.allocator import tune_allocator
 from ckptfs.tree.filesystem import Filesystem
 from ckptfs.tree.waiting import no_waiting
 
 log = logging.getLogger(__name__)
 
 _READ_AHEAD_KB = 2048
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def tune_process() -> None:
@@ -31,12 +30,7 @@ def tune_process() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with open("/proc/self/comm", "w") as name:
         name.write("ckptfs")
-    # Chunks come and go by the thousand. Left alone, glibc hands each back to the kernel and faults it in again, and
-    # keeps a heap for each thread.
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
-        mallopt(_M_ARENA_MAX, 1)
+    tune_allocator()
 
 
 def serve(filesystem: Filesystem, mountpoint: str, allow_other: bool, ready: Callable[[], None]) -> None:
