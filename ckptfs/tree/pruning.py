@@ -1,0 +1,141 @@
+"""Applies a retention policy to a store: a plan first, then one commit. And the pins that hold against it."""
+
+import math
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ckptfs.store.edits import Edit, Remove, SetAttributes, apply
+from ckptfs.store.entries import Directory, Entry, File, Path, Symlink, pack_path, walk
+from ckptfs.store.state import State
+from ckptfs.store.store import Store
+from ckptfs.tree.conflicts import is_pinned
+from ckptfs.tree.models import Models
+from ckptfs.tree.retention import Candidate, Policy, kept
+from ckptfs.tree.step import Step
+from ckptfs.tree.step_files import follow
+
+
+@dataclass(frozen=True)
+class Verdict:
+    step: Step
+    name: str  # relative to the model that was named: `100`, `version_0/100`
+    reason: str  # why it is kept; empty if it goes
+
+
+def prune(store: Store, models: Models, model: str, policy: Policy, nested: bool = False) -> list[str]:
+    """Remove the steps that `policy` does not keep, and give their names."""
+    if policy.keeps_everything:
+        return []
+    return [verdict.name for verdict in carry_out(store, models, model, policy, nested) if not verdict.reason]
+
+
+def carry_out(store: Store, models: Models, model: str, policy: Policy, nested: bool = False) -> list[Verdict]:
+    """Commit the plan for the newest state, and give it."""
+    verdicts: list[Verdict] = []
+
+    def edits(state: State) -> list[Edit]:
+        verdicts[:] = plan(state.root, models, model, policy, nested)
+        return _removals(verdict.step for verdict in verdicts if not verdict.reason)
+
+    store.commit(edits)
+    return verdicts
+
+
+def plan(runs: Directory, models: Models, model: str, policy: Policy, nested: bool = False) -> list[Verdict]:
+    """A verdict on each step of `model`, and if `nested` of each model below it. None if there is no such model."""
+    model, now = "/".join(filter(None, model.split("/"))), time.time()
+    verdicts = []
+    for name in models.names(runs):
+        if name == model or (nested and name.startswith(model + "/")):
+            steps = models.steps(runs, name)
+            # Below the model that was named, bare numbers may be the jobs of a sweep.
+            judged = [step for step in steps if name == model or step.listing.unit or step.number is None]
+            reasons = dict.fromkeys({step.name for step in steps} - {step.name for step in judged}, "a bare number")
+            reasons |= kept(list(_candidates(judged, policy)), policy, now)
+            verdicts += [
+                Verdict(step, f"{name}/{step.name}"[len(model) + 1 :], reasons.get(step.name, "")) for step in steps
+            ]
+    return _spare_linked(runs, verdicts)
+
+
+def scores(step: Step) -> dict[str, float]:
+    """The numbers that a step records, by name."""
+    inner = step.metadata.get("metrics")
+    values = {**step.metadata, **(inner if isinstance(inner, Mapping) else {})}
+    return {name: value for name, value in values.items() if type(value) in (int, float) and math.isfinite(value)}
+
+
+def has_pin(step: Step) -> bool:
+    return any(is_pinned(entry) for _, entry in _own(step))
+
+
+def set_pin(store: Store, models: Models, model: str, step: str | int, pinned: bool) -> Step:
+    """Pin or unpin a step's files, with those that it shares or links to. Gives the step as it was."""
+    found: list[Step] = []
+
+    def edits(state: State) -> list[Edit]:
+        chosen = models.step(state.root, model, step)
+        found[:] = [chosen]
+        files = _needed(chosen)
+        if not pinned:
+            own = dict(_own(chosen))
+            others = (each for each in models.steps(state.root, model) if each.name != chosen.name and has_pin(each))
+            held = {path for other in others for path in _needed(other) if path not in own}
+            files = {path: file for path, file in files.items() if path not in held}
+        changed = (path for path, file in files.items() if file.pinned != pinned)
+        return [SetAttributes(pack_path(path), time.time_ns(), pinned=pinned) for path in changed]
+
+    store.commit(edits)
+    return found[0]
+
+
+def _candidates(steps: Sequence[Step], policy: Policy) -> Iterator[Candidate]:
+    before = None
+    for step in steps:
+        complete = step.number is not None and step.complete
+        partial = complete and before is not None and bool(step.lacks(before))
+        score = scores(step).get(policy.metric) if complete and policy.metric else None
+        yield Candidate(step.name, step.number, step.mtime_ns / 1e9, complete, partial, has_pin(step), score)
+        before = step if complete else before
+
+
+def _spare_linked(runs: Directory, verdicts: list[Verdict]) -> list[Verdict]:
+    """Keeps each step without which a link that stays would break, such as `best -> step-100`."""
+    while going := [verdict for verdict in verdicts if not verdict.reason]:
+        after = _without(runs, (verdict.step for verdict in going))
+        links = (path for path, entry in walk(after) if isinstance(entry, Symlink))
+        broken = [link for link in links if follow(runs, link) and not follow(after, link)]
+        spared = {
+            verdict.name: f"runs/{'/'.join(link)} links to it"
+            for link in broken
+            for verdict in going
+            if not follow(_without(runs, [verdict.step]), link)
+        }
+        if not spared:
+            break
+        verdicts = [replace(verdict, reason=spared.get(verdict.name, verdict.reason)) for verdict in verdicts]
+    return verdicts
+
+
+def _removals(steps: Iterable[Step]) -> list[Edit]:
+    return [Remove(pack_path(path), time.time_ns()) for step in steps for path in step.paths]
+
+
+def _without(runs: Directory, steps: Iterable[Step]) -> Directory:
+    for edit in _removals(steps):
+        runs = apply(runs, edit)
+    return runs
+
+
+def _own(step: Step) -> Iterator[tuple[Path, Entry]]:
+    for name, entry in step.listing.entries:
+        yield from walk(entry, (*step.listing.directory, name))
+
+
+def _needed(step: Step) -> dict[Path, File]:
+    entries = [*_own(step), *(((*step.listing.directory, name), entry) for name, entry in step.listing.shared)]
+    if step.collected.links:
+        targets = set(map(id, step.files.values()))
+        entries += [(path, entry) for path, entry in walk(step.runs) if id(entry) in targets]
+    return {path: entry for path, entry in entries if isinstance(entry, File)}
