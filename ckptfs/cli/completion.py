@@ -1,0 +1,96 @@
+"""Shell completion of stores, models, steps and paths."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+import click
+from click.shell_completion import CompletionItem
+
+from ckptfs.cli.options import Access
+from ckptfs.errors import CkptfsError
+
+if TYPE_CHECKING:
+    from ckptfs.tree.view import View
+
+_DEADLINE = 2.0  # somebody is waiting at a prompt
+
+_Completer = Callable[[click.Context, click.Parameter, str], list[str]]
+
+
+def local_paths(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    return [CompletionItem(typed, type="file")]
+
+
+store_argument = click.argument("store", shell_complete=local_paths)
+
+
+def _from_store(candidates: Callable[["View", str], Iterable[str]]) -> _Completer:
+    def complete(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+        from ckptfs.tree.view import view_of
+
+        def matching(start: str) -> set[str]:
+            return {name for name in candidates(view, start) if name.startswith(start) and name.isprintable()}
+
+        given = context.params
+        access = Access(given.get("endpoint_url"), given.get("cache_dir"), int(given["cache_size"]), _DEADLINE)
+        try:
+            with access.reading(os.path.expanduser(given["store"])) as store:
+                view = view_of(store)
+                found = matching(typed)
+                # A shell ends the word after a lone match, so a directory comes with what is in it.
+                if len(found) == 1 and (only := min(found)).endswith("/"):
+                    found |= matching(only)
+        except (CkptfsError, OSError):
+            return []
+        return sorted(found)
+
+    return complete
+
+
+@_from_store
+def models(view: "View", typed: str) -> Iterable[str]:
+    return view.models.names(view.runs)
+
+
+@_from_store
+def steps(view: "View", typed: str) -> Iterable[str]:
+    for model in view.models.names(view.runs):
+        if typed.startswith(f"{model}/"):
+            names = ["latest", *(step.name for step in view.models.steps(view.runs, model))]
+            yield from (f"{model}/{name}" for name in names)
+        else:
+            yield f"{model}/"
+
+
+@_from_store
+def mount_paths(view: "View", typed: str) -> Iterable[str]:
+    from ckptfs.store.entries import Directory
+    from ckptfs.tree.derived import Blob, Folder
+    from ckptfs.tree.selection import resolve
+    from ckptfs.tree.view import mount_path
+
+    parent, _, start = typed.rpartition("/")
+    if not parent:
+        return ["runs/", "models/"]
+    match resolve(view, mount_path(parent))[1]:
+        case Directory(children=children):
+            return [f"{parent}/{name}{'/' * isinstance(each, Directory)}" for name, each in children.items()]
+        case Folder(names=names, child=child):
+            wanted = (name for name in names() if name.startswith(start))
+            return [f"{parent}/{name}{'' if isinstance(child(name), Blob) else '/'}" for name in wanted]
+    return []
+
+
+@_from_store
+def logged_paths(view: "View", typed: str) -> Iterable[str]:
+    """Deleted files too."""
+    from ckptfs.tree.history import versions
+    from ckptfs.tree.view import mount_path, shown
+
+    parent = typed.rpartition("/")[0]
+    if not parent:
+        return ["runs/"]
+    top = mount_path(parent, ("runs",))[1:]
+    depth = len(top) + 1
+    return [shown(path[:depth]) + "/" * (len(path) > depth) for path in versions(view.store.log.state, top)]

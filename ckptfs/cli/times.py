@@ -1,0 +1,41 @@
+"""Times as the commands print and take them."""
+
+import re
+from contextlib import suppress
+from datetime import datetime, timedelta, timezone
+
+import click
+
+from ckptfs.cli.options import DURATION
+from ckptfs.errors import UsageError
+
+_EPOCH = datetime.fromtimestamp(0, timezone.utc)
+_MILLISECOND = timedelta(milliseconds=1)
+_ISO = re.compile(
+    r"(\d{4}-\d\d-\d\d)(?:[T ](\d\d:\d\d)(?:(:\d\d)(?:[.,](\d+))?)? ?(?:(Z|UTC)|([+-]\d\d):?(\d\d)?)?)?", re.I
+)
+
+
+def exact(milliseconds: int) -> str:
+    """In local time with its zone, and in one word, so that it can be pasted after --at on any machine."""
+    moment = (_EPOCH + milliseconds * _MILLISECOND).astimezone()
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def brief(milliseconds: int) -> str:
+    return exact(milliseconds)[:16].replace("T", " ")
+
+
+def parse(text: str, now: float) -> int:
+    """The milliseconds of an ISO time, which is local if it has no zone, or of an age before `now`."""
+    text = text.strip()
+    with suppress(ValueError, OverflowError, click.BadParameter):
+        if match := _ISO.fullmatch(text):
+            # Python 3.10 reads only the one form that it writes.
+            day, minute, second, fraction, utc, hours, minutes = match.groups("")
+            zone = "+00:00" if utc else hours and f"{hours}:{minutes or '00'}"
+            moment = datetime.fromisoformat(f"{day}T{minute or '00:00'}{second or ':00'}.{fraction[:3]:0<3}{zone}")
+            return (moment.astimezone() - _EPOCH) // _MILLISECOND
+        if text[-1:].isalpha():  # a bare number could as well be a step or a Unix time
+            return int((now - DURATION.convert(text, None, None)) * 1000)
+    raise UsageError(f"{text!r} is neither a time such as 2027-01-31T14:05:00 nor an age such as 10m")

@@ -1,0 +1,79 @@
+"""The versions that a store still has of each file. Times are whole milliseconds by the store's clock."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from ckptfs.errors import NotFound
+from ckptfs.store.entries import Directory, File, Path, find, pack_path, unpack_path, walk
+from ckptfs.store.state import State
+from ckptfs.tree.view import nearest, shown
+
+
+@dataclass(frozen=True)
+class Version:
+    path: Path
+    file: File
+    since: int | None  # when it came to this path; None for a last whole checkpoint that has outlived its record
+    until: int | None  # when it was replaced or deleted; None for the current one
+    deleted: bool = False
+    last_whole: bool = False  # the current version is cut short, and holds on to this one
+
+    def stood_at(self, time: int) -> bool:
+        if self.since is None:
+            return False
+        return time == self.since or (self.since < time and (self.until is None or time < self.until))
+
+
+def versions(state: State, path: Path) -> dict[Path, list[Version]]:
+    """The versions of each file at or below `path`, oldest first."""
+    packed = pack_path(path)
+    found = defaultdict[Path, list[tuple[File, int | None]]](list)
+    for retired in reversed(list(state.history)):
+        if not path or retired.path == packed or retired.path.startswith(packed + b"/"):
+            found[unpack_path(retired.path)].append((retired.file, _milliseconds(retired.until)))
+    top = find(state.root, path)
+    for below, entry in walk(top, path) if top else ():
+        if isinstance(entry, File):
+            found[below].append((entry, None))
+    if top is None and not found:
+        cure = nearest(shown(path), map(shown, _neighbours(state, path)))
+        raise NotFound(f"there is no {shown(path)!r}, now or among what is kept of deleted files{cure}")
+    return {each: _timeline(each, files, find(state.root, each) is None) for each, files in found.items()}
+
+
+def is_cut_short(file: File) -> bool:
+    """An empty file counts if it replaced a checkpoint: its writer got no further than to open it."""
+    return file.content.truncated or file.last_whole is not None
+
+
+def _timeline(path: Path, files: list[tuple[File, int | None]], gone: bool) -> list[Version]:
+    line: list[Version] = []
+    earliest = 0
+    for file, until in files:
+        whole = file.last_whole
+        # A renamed file was saved before it came here, and one commit can hold several versions. Each needs a time
+        # that names it alone.
+        since = max(_milliseconds(file.saved), earliest)
+        if whole and all(each.file.content.id != whole.id for each in line):
+            line.append(Version(path, File(whole, file.mode, file.mtime_ns), None, since))
+        if whole and until is None:
+            line = [replace(each, last_whole=each.file.content.id == whole.id) for each in line]
+        line.append(Version(path, file, since, until))
+        earliest = max(since + 1, until or 0)
+    line[-1] = replace(line[-1], deleted=gone)
+    return line
+
+
+def _neighbours(state: State, path: Path) -> set[Path]:
+    """What is or was in the deepest directory on `path` that has anything."""
+    retired = {unpack_path(each.path) for each in state.history}
+    for depth in reversed(range(len(path))):
+        parent, entry = path[:depth], find(state.root, path[:depth])
+        names = {each[depth] for each in retired if len(each) > depth and each[:depth] == parent}
+        if names := names.union(entry.children if isinstance(entry, Directory) else ()):
+            return {(*parent, name) for name in names}
+    return set()
+
+
+def _milliseconds(seconds: float) -> int:
+    return int(seconds * 1000)

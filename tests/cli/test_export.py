@@ -1,0 +1,174 @@
+import io
+import os
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from ckptfs.errors import Damaged, Refused, UsageError
+from ckptfs.store.s3_plain import PART_SIZE, PlainObjects
+from ckptfs.store.s3_requests import S3Requests
+from tests.cli.commands import User, torch_file
+
+LARGE = random.Random(0).randbytes(PART_SIZE + 12345)
+
+
+@pytest.fixture
+def user(connect, capsys):
+    return User(connect(), capsys)
+
+
+@pytest.fixture
+def plain(server):
+    return server.new_bucket()
+
+
+def objects(server, bucket):
+    keys = [each.object_name for each in server.client.list_objects(bucket, recursive=True)]
+    return {key: server.client.get_object(bucket, key).data for key in keys}
+
+
+def test_a_directory_is_copied_with_its_modes_times_and_links(user, tmp_path):
+    user.save({"m/a/large": LARGE, "m/empty": b"", "other": b"x"}, mode=0o640, mtime_ns=10**18)
+    user.link("m/last", "a/large")
+    dest = tmp_path / "new" / "copy"
+    assert user.json("export", "runs/m", dest) == {"files": 2, "size": len(LARGE), "left_out": []}
+    assert os.listdir(dest.parent) == ["copy"] and sorted(os.listdir(dest)) == ["a", "empty", "last"]
+    status = (dest / "last").stat()
+    assert (dest / "last").is_symlink() and (status.st_mode & 0o777, status.st_mtime_ns) == (0o640, 10**18)
+    assert (dest / "last").read_bytes() == LARGE
+    assert "add --force" in user.run("export", "runs/m", dest, code=2)
+    (dest / "empty").write_bytes(b"changed")
+    dest.chmod(0o700)
+    user.run("export", "runs/m", dest, "--force")
+    assert (dest / "empty").read_bytes() == b"" and dest.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_file_goes_to_a_name_or_into_a_directory(user, tmp_path, monkeypatch):
+    user.save({"m/a": b"data"})
+    monkeypatch.chdir(tmp_path)
+    for dest, written in (("b", "b"), (".", "a"), ("new/", "new/a")):
+        user.run("export", "runs/m/a", dest)
+        assert (tmp_path / written).read_bytes() == b"data"
+    assert "add --force" in user.run("export", "runs/m/a", "b", code=2)
+    assert "is no directory" in user.run("export", "runs/m", "b", "--force", code=2)
+    assert "the nearest is 'm'" in user.run("export", "runs/n/a", "c", code=3)
+    assert "DEST is a local path" in user.run("export", "runs/m", "gs://bucket", code=2)
+
+
+def test_models_are_copied_with_their_sources(user, server, plain, tmp_path):
+    import torch
+    from safetensors.torch import load_file
+
+    weight = torch.randn(20, 30)
+    user.save({"m/step-5.pt": (saved := torch_file({"fc.weight": weight}))})
+    user.run("export", "models/m/latest/model.safetensors", tmp_path)
+    assert load_file(tmp_path / "model.safetensors")["fc.weight"].equal(weight)
+    user.run("export", "models/m", tmp_path / "m")
+    assert os.readlink(tmp_path / "m" / "latest") == "5"
+    assert (tmp_path / "m/5/source/step-5.pt").read_bytes() == saved
+    assert user.json("export", "models/m", f"s3://{plain}")["left_out"] == ["models/m/latest"]
+    found = objects(server, plain)
+    assert found["5/source/step-5.pt"] == saved
+    assert np.array_equal(np.load(io.BytesIO(found["5/layers/fc.weight.npy"])), weight.numpy())
+
+
+def test_a_failed_copy_of_a_directory_leaves_nothing(connect, capsys, tmp_path):
+    user = User(connect(str(tmp_path / "store")), capsys)
+    user.save({"m/a": b"a"})
+    packs = set((tmp_path / "store/.ckptfs/packs").iterdir())
+    user.save({"m/large": LARGE})
+    for pack in set((tmp_path / "store/.ckptfs/packs").iterdir()) - packs:
+        pack.unlink()
+    user.run("export", "runs/m", tmp_path / "out" / "m", code=5)
+    assert os.listdir(tmp_path / "out") == []
+
+
+def test_a_copy_stays_in_its_destination_and_out_of_the_store(connect, capsys, tmp_path):
+    user = User(connect(str(tmp_path / "store")), capsys)
+    user.save({"odd/../../escaped": b"x", "inner/.ckptfs/format.json": b"x"})
+    assert "cannot be the path" in user.run("export", "runs/odd", tmp_path / "a" / "b", code=2)
+    assert "its own objects" in user.run("export", "runs/inner", tmp_path / "store", "--force", code=2)
+    assert not (tmp_path / "a").exists() and not (tmp_path / "escaped").exists()
+
+
+def test_plain_objects_are_what_any_client_reads(user, server, plain):
+    files = {"large": LARGE, "empty": b"", "sub dir/ü+%41?#&=.txt": b"text"}
+    user.save({f"m/{name}": data for name, data in files.items()})
+    user.link("m/sub dir/link", "ü+%41?#&=.txt")
+    user.link("m/loop", ".")
+    assert user.json("export", "runs/m", f"s3://{plain}/out/")["left_out"] == ["runs/m/loop"]
+    assert objects(server, plain) == {f"out/{key}": data for key, data in {**files, "sub dir/link": b"text"}.items()}
+    assert server.client.stat_object(plain, "out/large").etag.endswith("-2")
+    user.save({"m/large": b"new"})
+    for name in ("large", "empty"):
+        assert "add --force" in user.run("export", f"runs/m/{name}", f"s3://{plain}/out/", code=2)
+    user.run("export", "runs/m/large", f"s3://{plain}/out/large", "--force")
+    assert objects(server, plain)["out/large"] == b"new"
+
+
+def test_keys_that_cannot_or_may_not_be_are_refused_before_any_write(user, server, plain):
+    user.save({"a/fine": b"x", "a/.ckptfs/log/1": b"x", "b/fine": b"x", "b/\udcff": b"x"})
+    assert ".ckptfs/" in user.run("export", "runs/a", f"s3://{plain}", "--force", code=2)
+    assert ".ckptfs/" in user.run("export", "runs/a/fine", f"s3://{plain}/x/.ckptfs/", code=2)
+    assert "not UTF-8" in user.run("export", "runs/b", f"s3://{plain}", code=2)
+    assert "does not exist" in user.run("export", "runs/a/fine", f"s3://{plain}-not", code=4)
+    assert objects(server, plain) == {}
+
+
+def write(server, bucket, data, overwrite=False, read=None):
+    read = read or (lambda offset, length: data[offset : offset + length])
+    PlainObjects(bucket, server.endpoint, 10, overwrite).write("key", len(data), read, lambda count: None)
+
+
+def unfinished_uploads(server, bucket):
+    return S3Requests(bucket, server.endpoint).send("GET", "", 10, query={"uploads": ""}).data.count(b"<Upload>")
+
+
+@pytest.mark.parametrize("code", ["InternalError", "InvalidPart"])
+def test_an_error_inside_a_200_is_not_taken_for_success(server, plain, monkeypatch, code):
+    send, answers = S3Requests.send, [f"  <Error><Code>{code}</Code></Error>".encode()]
+
+    def failing(self, method, *arguments, **options):
+        if method == "POST" and "uploadId" in options["query"] and answers:
+            return SimpleNamespace(status=200, data=answers.pop())
+        return send(self, method, *arguments, **options)
+
+    monkeypatch.setattr(S3Requests, "send", failing)
+    if code == "InternalError":
+        write(server, plain, LARGE)
+    else:
+        with pytest.raises(Refused, match=code):
+            write(server, plain, LARGE)
+    assert objects(server, plain) == ({"key": LARGE} if code == "InternalError" else {})
+    assert not answers and unfinished_uploads(server, plain) == 0
+
+
+@pytest.mark.parametrize("data", [b"", b"small", LARGE], ids=len)
+def test_a_repeated_request_succeeds_and_another_writers_object_stays(server, plain, monkeypatch, data):
+    send = S3Requests.send
+
+    def twice(self, method, *arguments, **options):
+        if "If-None-Match" in options.get("headers", {}):
+            send(self, method, *arguments, **options)
+        return send(self, method, *arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(S3Requests, "send", twice)
+        write(server, plain, data)
+    with pytest.raises(UsageError, match="exists"):
+        write(server, plain, data + b"!")
+    assert objects(server, plain) == {"key": data}
+
+
+def test_an_upload_whose_source_fails_is_aborted(server, plain):
+    def read(offset, length):
+        if offset:
+            assert unfinished_uploads(server, plain) == 1
+            raise Damaged("gone")
+        return bytes(length)
+
+    with pytest.raises(Damaged):
+        write(server, plain, LARGE, read=read)
+    assert unfinished_uploads(server, plain) == 0 and objects(server, plain) == {}
