@@ -27,13 +27,14 @@ store_argument = click.argument("store", shell_complete=local_paths)
 
 def _from_store(candidates: Callable[["View", str], Iterable[str]]) -> _Completer:
     def complete(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+        from ckptfs.store.cache import DEFAULT_CACHE_SIZE
         from ckptfs.tree.view import view_of
 
         def matching(start: str) -> set[str]:
             return {name for name in candidates(view, start) if name.startswith(start) and name.isprintable()}
 
         given = context.params
-        access = Access(given.get("endpoint_url"), given.get("cache_dir"), int(given["cache_size"]), _DEADLINE)
+        access = Access(given.get("endpoint_url"), given.get("cache_dir"), DEFAULT_CACHE_SIZE, _DEADLINE)
         try:
             with access.reading(os.path.expanduser(given["store"])) as store:
                 view = view_of(store)

@@ -46,12 +46,16 @@ def layout(header: str, rows: Iterable[Sequence[str]], width: int | None) -> lis
     return [_GAP.join(map(_fit, row, sizes, words)).rstrip() for row in table if body]
 
 
-def _fit(cell: str, size: int, word: str) -> str:
+def shorten(text: str, size: int) -> str:
     """Names differ at either end, so it is the middle that goes."""
-    whole, keep = cell, size - 1
-    while _cells(cell) > size:
-        keep = min(keep, len(whole) - 1)
-        cell, keep = f"{whole[: keep // 2]}…{whole[len(whole) - (keep + 1) // 2 :]}", keep - 1
+    short, keep = text, min(size, len(text)) - 1
+    while _cells(short) > size:
+        short, keep = f"{text[: keep // 2]}…{text[len(text) - (keep + 1) // 2 :]}", keep - 1
+    return short
+
+
+def _fit(cell: str, size: int, word: str) -> str:
+    cell = shorten(cell, size)
     padding = " " * (size - _cells(cell))
     return padding + cell if word.startswith(">") else cell + padding
 

@@ -22,8 +22,8 @@ def exact(milliseconds: int) -> str:
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def brief(milliseconds: int) -> str:
-    return exact(milliseconds)[:16].replace("T", " ")
+def brief(exact_time: str) -> str:
+    return exact_time[:16].replace("T", " ")
 
 
 def parse(text: str, now: float) -> int:

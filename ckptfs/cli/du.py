@@ -1,0 +1,46 @@
+"""`ckptfs du`."""
+
+import dataclasses
+
+import click
+
+from ckptfs.cli import completion, text
+from ckptfs.cli.options import Access, store_options
+from ckptfs.cli.tables import json_option, print_json, print_lines, print_table
+
+
+@click.command()
+@completion.store_argument
+@click.argument("model", required=False, shell_complete=completion.models)
+@json_option
+@store_options
+def du(access: Access, store: str, model: str | None, as_json: bool) -> None:
+    """Show what each step takes, and what deleting it would free.
+
+    SIZE is what its files read as, STORED is what they need in the store, and FREES is the part of that which no
+    other file needs. With MODEL, only that model's steps are listed.
+    """
+    from ckptfs.tree.usage import usage
+    from ckptfs.tree.view import view_of
+
+    with access.reading(store) as opened:
+        view = view_of(opened)
+        only = view.model(model) if model else None
+        found = usage(view)
+    models = {name: use for name, use in found.models.items() if only in (None, name)}
+    unneeded = found.stored - found.current - found.history
+    if as_json:
+        steps = {name: [{"step": k, **dataclasses.asdict(v)} for k, v in found.steps[name].items()] for name in models}
+        totals = {name: getattr(found, name) for name in ("size", "stored", "current", "history")}
+        listed = [{"model": name, **dataclasses.asdict(use), "steps": steps[name]} for name, use in models.items()]
+        return print_json({**totals, "unneeded": unneeded, "models": listed, "other": dataclasses.asdict(found.other)})
+    rows = []
+    for name, use in models.items():
+        rows += [(f"{name}/{step}", each) for step, each in found.steps[name].items()]
+        rows += [(f"{name} (all)", use)] if len(found.steps[name]) > 1 else []
+    rows += [("(other files)", found.other)] if found.other.size and not only else []
+    print_table("~STEP >SIZE >STORED >FREES", [[name, *map(text.size, dataclasses.astuple(use))] for name, use in rows])
+    parts = {"for files": found.current, "for earlier versions": found.history, "unneeded": unneeded}
+    split = ", ".join(f"{text.size(size)} {what}" for what, size in parts.items() if size)
+    summary = f"The store holds {text.size(found.size)} of files in {text.size(found.stored)}"
+    print_lines([*[""] * bool(rows), f"{summary}.", *([f"Of that: {split}."] if found.stored > found.current else [])])
