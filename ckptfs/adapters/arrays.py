@@ -2,9 +2,10 @@
 
 import functools
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,9 @@ _STRIDED_BLOCK_BYTES = 32 << 20
 # Under this, one read that includes the gaps between elements costs less than several that avoid them.
 _SMALL_READ_BYTES = 16 << 10
 
+_UNWRITABLE = re.compile(r"[\0\ud800-\udfff]")
+
+T = TypeVar("T")
 _Box = tuple[tuple[int, int], ...]  # the start and stop on each axis
 
 
@@ -60,9 +64,25 @@ def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def require_distinct_names(arrays: Sequence[Array]) -> None:
-    for name, count in Counter(array.name for array in arrays).most_common(1):
-        if count > 1:
-            raise FormatError(f"{count} tensors are named {name!r}")
+    if len({array.name for array in arrays}) < len(arrays):
+        name, count = Counter(array.name for array in arrays).most_common(1)[0]
+        raise FormatError(f"{count} tensors are named {name!r}")
+
+
+def encoded_names(names: Sequence[str], holder: str) -> list[bytes]:
+    """Each name as UTF-8, for a format that takes neither a zero byte nor a lone surrogate."""
+    if _UNWRITABLE.search("".join(names)):
+        raise FormatError(f"{holder} cannot hold the name {next(filter(_UNWRITABLE.search, names))[:80]!r}")
+    return list(map(str.encode, names))
+
+
+def by_kind(arrays: Sequence[Array], compute: Callable[[Array], T]) -> list[T]:
+    """`compute` of each array, called once for each dtype and shape: a large model has few of those."""
+    known: dict[tuple[str, tuple[int, ...]], T] = {}
+    return [
+        known[kind] if (kind := (array.dtype, array.shape)) in known else known.setdefault(kind, compute(array))
+        for array in arrays
+    ]
 
 
 def bind(tensor: Tensor, open_file: Callable[[str], Source]) -> Array:

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from ckptfs.adapters import metadata, torch, unpickle
+from ckptfs.adapters import metadata, registry, torch, unpickle
 from ckptfs.adapters.arrays import checked_shape
 from ckptfs.adapters.layout import MAX_NESTING, MAX_TENSORS, Adapter, Checkpoint, Layout, Member, Source, Tensor
 from ckptfs.adapters.pickled_tensors import Omitted, sizes
@@ -118,7 +118,7 @@ def _checkpoint(members: Mapping[str, Member], directory: str, files: list[str],
         layout = members[name].layout()
         found = defaultdict(list)
         for tensor in layout.tensors if layout.format in (torch.FORMAT, torch.CONCATENATED) else ():
-            placed = replace(tensor, parts=(replace(tensor.parts[0], file=name),))
+            placed = registry.in_file(tensor, name)
             found[tensor.group if layout.format == torch.CONCATENATED else "0"].append(placed)
         return found, layout.detail if type(layout.detail) is dict else {}
 

@@ -37,6 +37,7 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
     return name
 
 
+@functools.lru_cache(256)
 def itemsize(name: str) -> int:
     return numpy_dtype(name).itemsize
 

@@ -7,23 +7,23 @@ import struct
 from collections.abc import Sequence
 
 from ckptfs.adapters import hdf5_types
-from ckptfs.adapters.arrays import nbytes
+from ckptfs.adapters.arrays import by_kind, encoded_names, nbytes
 from ckptfs.adapters.hdf5_file import SIGNATURE
 from ckptfs.adapters.hdf5_objects import Message
-from ckptfs.adapters.layout import MAX_NESTING, Array, Source
-from ckptfs.adapters.sources import Concat
+from ckptfs.adapters.layout import MAX_NESTING, MAX_RANK, Array, Source
+from ckptfs.adapters.sources import Concat, Deferred
 from ckptfs.errors import FormatError
 
 _UNDEFINED = (1 << 64) - 1
 _FANOUT = 8  # nodes have a fixed size, so a small one keeps a file of many small groups small
-_MAX_RANK = 32
 _SUPERBLOCK = struct.Struct("<8s5x2Bx2H4x4Q")
 _SYMBOL = struct.Struct("<2Q24x")
 _NODE = struct.Struct("<4sxBH2Q")
 _NODE_BYTES = _NODE.size + 8 * (2 * _FANOUT + 1)
+_GROUP_BYTES = 40 + 40 + _NODE_BYTES  # an empty group's header, heap and root node
 _NO_FREE_SPACE = 1
 
-_Group = dict[bytes, "_Group | int"]  # members by name; a dataset is its header's address
+_Group = dict[bytes, "_Group | int"]  # members by name; a dataset is its position among the arrays
 
 
 class _Metadata:
@@ -42,30 +42,46 @@ class _Metadata:
 
 def render(arrays: Sequence[Array]) -> Source:
     """A slash in a name makes a group, so `file[name]` in h5py is the array."""
-    sizes = [nbytes(array) for array in arrays]
-    offset = _SUPERBLOCK.size + _SYMBOL.size
-    metadata = _Metadata(offset + sum(sizes))
     root: _Group = {}
+    for position, name in enumerate(encoded_names([array.name for array in arrays], "HDF5")):
+        _insert(root, name, position)
+    datasets = sum(by_kind(arrays, lambda array: nbytes(array) + len(_dataset(array, 0, 0))))
+    return Deferred(_SUPERBLOCK.size + _SYMBOL.size + datasets + _group_size(root), lambda: _file(arrays, root))
+
+
+def _file(arrays: Sequence[Array], root: _Group) -> Source:
+    sizes = by_kind(arrays, nbytes)
+    offset = _SUPERBLOCK.size + _SYMBOL.size
+    metadata, addresses = _Metadata(offset + sum(sizes)), []
     for array, size in zip(arrays, sizes, strict=True):
-        _insert(root, array.name, metadata.add(_dataset(array, offset if size else _UNDEFINED, size)))
+        addresses.append(metadata.add(_dataset(array, offset if size else _UNDEFINED, size)))
         offset += size
-    root_entry = _SYMBOL.pack(0, _add_group(metadata, root))
+    root_entry = _SYMBOL.pack(0, _add_group(metadata, root, addresses))
     head = _SUPERBLOCK.pack(SIGNATURE, 8, 8, _FANOUT // 2, _FANOUT // 2, 0, _UNDEFINED, metadata.end, _UNDEFINED)
     data = ((size, array.open) for array, size in zip(arrays, sizes, strict=True))
     return Concat([head + root_entry, *data, bytes(metadata.data)])
 
 
-def _insert(group: _Group, name: str, address: int) -> None:
-    encoded = name.encode(errors="replace")
-    *parents, leaf = steps = encoded.split(b"/")
-    if b"" in steps or b"." in steps or "\0" in name or len(steps) > MAX_NESTING or encoded.decode() != name:
-        raise FormatError(f"HDF5 cannot hold the name {name[:80]!r}")
+def _insert(group: _Group, name: bytes, position: int) -> None:
+    steps = name.split(b"/")
+    if b"" in steps or b"." in steps or len(steps) > MAX_NESTING:
+        raise FormatError(f"HDF5 cannot hold the name {name.decode()[:80]!r}")
+    leaf = steps.pop()
     member: _Group | int = group
-    for parent in parents:
+    for parent in steps:
         member = member if isinstance(member, int) else member.setdefault(parent, {})
     if isinstance(member, int) or leaf in member:
-        raise FormatError(f"HDF5 cannot hold the name {name[:80]!r} beside another that has the same path")
-    member[leaf] = address
+        raise FormatError(f"HDF5 cannot hold the name {name.decode()[:80]!r} beside another that has the same path")
+    member[leaf] = position
+
+
+def _group_size(group: _Group) -> int:
+    """The bytes that `_add_group` adds."""
+    nodes = -(-len(group) // _FANOUT)
+    size = _GROUP_BYTES + sum((len(name) | 7) + 1 for name in group) + nodes * (8 + _FANOUT * _SYMBOL.size)
+    while (nodes := -(-nodes // _FANOUT)) > 1:
+        size += nodes * _NODE_BYTES
+    return size + sum(_group_size(member) for member in group.values() if isinstance(member, dict))
 
 
 def _object(*messages: tuple[Message, bytes]) -> bytes:
@@ -76,8 +92,8 @@ def _object(*messages: tuple[Message, bytes]) -> bytes:
 
 def _dataset(array: Array, address: int, size: int) -> bytes:
     rank = len(array.shape)
-    if rank > _MAX_RANK:
-        raise FormatError(f"HDF5 cannot hold {array.name[:80]!r}: it has more than {_MAX_RANK} axes")
+    if rank > MAX_RANK:
+        raise FormatError(f"HDF5 cannot hold {array.name[:80]!r}: it has more than {MAX_RANK} axes")
     return _object(
         (Message.DATASPACE, struct.pack(f"<2B6x{rank}Q", 1, rank, *array.shape)),
         (Message.DATATYPE, hdf5_types.encode(array.dtype)),
@@ -85,10 +101,11 @@ def _dataset(array: Array, address: int, size: int) -> bytes:
     )
 
 
-def _add_group(metadata: _Metadata, group: _Group) -> int:
+def _add_group(metadata: _Metadata, group: _Group, addresses: Sequence[int]) -> int:
     names, symbols = bytearray(8), {}
     for name, member in group.items():
-        symbols[name] = len(names), member if isinstance(member, int) else _add_group(metadata, member)
+        address = addresses[member] if isinstance(member, int) else _add_group(metadata, member, addresses)
+        symbols[name] = len(names), address
         names += name + bytes(8 - len(name) % 8)
     heap = metadata.add(struct.pack("<4s4x3Q", b"HEAP", len(names), _NO_FREE_SPACE, metadata.end + 32) + names)
     ordered = [symbols[name] for name in sorted(symbols)]

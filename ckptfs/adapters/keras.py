@@ -63,4 +63,4 @@ def _metadata(text: bytes) -> dict[str, str]:
         return {}
 
 
-ADAPTER = Adapter(FORMAT, claims, inspect, join=keras_shards.join, decoders={"zip": zips.decode})
+ADAPTER = Adapter(FORMAT, claims, inspect, join=keras_shards.join)

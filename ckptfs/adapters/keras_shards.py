@@ -4,14 +4,17 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from ckptfs.adapters import keras_weights
+from ckptfs.adapters import keras_weights, registry
+from ckptfs.adapters.arrays import nbytes
 from ckptfs.adapters.keras_layers import FORMAT, Spec
-from ckptfs.adapters.layout import MAX_HEADER_BYTES, Checkpoint, Layout, Member, Tensor
-from ckptfs.adapters.sources import read_exactly
+from ckptfs.adapters.layout import Checkpoint, Layout, Member, Tensor
+from ckptfs.adapters.metadata import read_json
+from ckptfs.errors import FormatError
 
 _INDEX_SUFFIX = ".weights.json"
 _SHARD = re.compile(r"(.*)_([0-9]{5})\.weights\.h5", re.DOTALL)
@@ -19,6 +22,7 @@ _SHARD = re.compile(r"(.*)_([0-9]{5})\.weights\.h5", re.DOTALL)
 
 class _Index(msgspec.Struct):
     weight_map: dict[str, str | list[str]]
+    metadata: dict[str, Any] = {}
 
 
 def join(members: Mapping[str, Member]) -> Iterator[Checkpoint]:
@@ -27,9 +31,10 @@ def join(members: Mapping[str, Member]) -> Iterator[Checkpoint]:
         if match := _SHARD.fullmatch(name):
             numbered[match[1]].append(name)
     for index in sorted(name for name in members if name.endswith("weights.json")):
-        if listed := _shards_named(index, members[index]):
+        listed, total = _read_index(index, members[index])
+        if listed:
             match = _SHARD.fullmatch(listed[0])
-            yield _indexed(index, listed, numbered.pop(match[1], []) if match else [], members)
+            yield _indexed(index, listed, total, numbered.pop(match[1], []) if match else [], members)
     for stem, names in numbered.items():
         # Without a later shard among them, these are whole files that a callback numbered by epoch.
         if any(_is_later_shard(members[name].layout()) for name in names):
@@ -47,19 +52,20 @@ def describe(shards: Mapping[str, Layout]) -> Layout:
     for file, layout in shards.items():
         names |= {path: names.get(path) or name for path, name in layout.detail["names"].items()}
         for path, tensor in zip(layout.detail["paths"], layout.tensors, strict=True):
-            tensors[path] = replace(tensor, name=path, parts=tuple(replace(part, file=file) for part in tensor.parts))
+            tensors[path] = replace(registry.in_file(tensor, file), name=path)
     return keras_weights.describe(list(tensors.values()), names, Spec())
 
 
-def _shards_named(index: str, member: Member) -> list[str]:
-    if member.size > MAX_HEADER_BYTES:
-        return []
+def _read_index(name: str, member: Member) -> tuple[list[str], float]:
+    """The shards that it names, and the bytes that it says their arrays take."""
     try:
-        weight_map = msgspec.json.decode(read_exactly(member.open(), 0, member.size), type=_Index).weight_map
-    except (ValueError, RecursionError):
-        return []
-    names = {name for entry in weight_map.values() for name in ([entry] if isinstance(entry, str) else entry)}
-    return sorted(posixpath.join(posixpath.dirname(index), name) for name in names if name.endswith(".weights.h5"))
+        index = msgspec.convert(read_json(member), _Index)
+    except (FormatError, msgspec.ValidationError):
+        return [], 0
+    files = {file for entry in index.weight_map.values() for file in ([entry] if isinstance(entry, str) else entry)}
+    paths = (posixpath.join(posixpath.dirname(name), file) for file in files if file.endswith(".weights.h5"))
+    total = index.metadata.get("total_size")
+    return sorted(paths), total if isinstance(total, int | float) else 0
 
 
 def _is_weights(layout: Layout) -> bool:
@@ -70,7 +76,9 @@ def _is_later_shard(layout: Layout) -> bool:
     return _is_weights(layout) and "vars" not in layout.detail["names"]
 
 
-def _indexed(index: str, listed: Sequence[str], beside: Sequence[str], members: Mapping[str, Member]) -> Checkpoint:
+def _indexed(
+    index: str, listed: Sequence[str], total: float, beside: Sequence[str], members: Mapping[str, Member]
+) -> Checkpoint:
     layouts = {name: members[name].layout() for name in sorted({*listed, *beside}) if name in members}
     # Keras rewrites the index after each shard, so one that it does not name yet may be on its way.
     lacking = [f"{name} is missing" for name in listed if name not in layouts]
@@ -86,4 +94,7 @@ def _indexed(index: str, listed: Sequence[str], beside: Sequence[str], members: 
             reason = f"{name}: {layout.problem or 'is not a Keras weights file'}"
             return Checkpoint(index, FORMAT, files, problem=reason, incomplete=reason)
     problem = next((f"{name}: {layout.problem}" for name, layout in shards.items() if layout.problem), "")
+    # Before it opens the next shard, Keras has already counted the array that did not fit.
+    if not problem and total > sum(nbytes(tensor) for layout in shards.values() for tensor in layout.tensors):
+        return Checkpoint(index, FORMAT, files, incomplete=f"{index} counts more bytes than its shards hold so far")
     return Checkpoint(index, FORMAT, files, describe(shards).tensors, problem=problem)

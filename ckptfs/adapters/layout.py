@@ -28,7 +28,7 @@ class Source(Stream, Protocol):
     def size(self) -> int: ...
 
 
-class Span(Struct, frozen=True, array_like=True):
+class Span(Struct, frozen=True, array_like=True, gc=False):
     """A run of array data in a file. Chunks are cut at its ends, so equal tensors are stored once."""
 
     offset: int
@@ -37,7 +37,7 @@ class Span(Struct, frozen=True, array_like=True):
     key: str  # names the same data in the next step's file, for deltas
 
 
-class Part(Struct, frozen=True, array_like=True):
+class Part(Struct, frozen=True, array_like=True, gc=False):
     """A box of a tensor's elements, and the bytes that hold it."""
 
     offset: int
@@ -52,7 +52,7 @@ class Part(Struct, frozen=True, array_like=True):
     detail: Any = None
 
 
-class Tensor(Struct, frozen=True, array_like=True):
+class Tensor(Struct, frozen=True, array_like=True, gc=False):
     """One named array. Elements that no part covers are zero."""
 
     group: str  # MODEL, OPTIMIZER, another key of the file ("ema"), or empty where the file is one flat set of tensors
@@ -97,7 +97,7 @@ class Checkpoint:
     incomplete: str = ""  # what is missing or cut short
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Array:
     """A tensor apart from any file, as writers take it."""
 
@@ -126,7 +126,7 @@ class Adapter:
     inspect: Callable[[Source], Layout]
     # The spans that `inspect` will report, found front to back while the file is written; none for another format.
     outline: Callable[[Stream], Iterator[Span]] | None = None
-    # The checkpoints that take several files, among members named by relative POSIX paths. Reads no tensor data.
+    # The checkpoints that take several files, among members named by relative POSIX paths. Reads no weights.
     join: Callable[[Mapping[str, Member]], Iterable[Checkpoint]] | None = None
     decoders: Mapping[str, Decoder] = field(default_factory=dict)
     renderers: Mapping[str, Renderer] = field(default_factory=dict)  # by file suffix: ".pt"

@@ -1,9 +1,14 @@
 """The small values that a checkpoint keeps beside its tensors, and notes on what a file leaves out."""
 
 import itertools
+import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+from ckptfs.adapters.layout import MAX_HEADER_BYTES, Member
+from ckptfs.adapters.sources import read_exactly
+from ckptfs.errors import FormatError
 
 MAX_VALUES = 100
 MAX_TEXT = 256
@@ -15,6 +20,16 @@ _COUNTERS = {
     ),
     "epoch": ("epoch", "current_epoch"),
 }
+
+
+def read_json(member: Member) -> Any:
+    """What a JSON file holds. Python's writers may add NaN and Infinity, and editors a BOM."""
+    if member.size > MAX_HEADER_BYTES:
+        raise FormatError(f"is larger than {MAX_HEADER_BYTES >> 20} MiB")
+    try:
+        return json.loads(bytes(read_exactly(member.open(), 0, member.size)))
+    except (ValueError, RecursionError):
+        raise FormatError("is cut short or is not JSON") from None
 
 
 def storable(text: str) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptfs.adapters import registry
-from ckptfs.adapters.arrays import checked_shape, nbytes
+from ckptfs.adapters.arrays import by_kind, checked_shape, encoded_names, nbytes
 from ckptfs.adapters.dtypes import itemsize
 from ckptfs.adapters.layout import (
     MAX_HEADER_BYTES,
@@ -26,7 +26,7 @@ from ckptfs.adapters.layout import (
     Tensor,
 )
 from ckptfs.adapters.mxnet_sparse import DENSE_BLOCK_BYTES, decode_csr, decode_row_sparse
-from ckptfs.adapters.sources import Concat, Segment, read_exactly
+from ckptfs.adapters.sources import Concat, Deferred, Segment, read_exactly
 from ckptfs.errors import FormatError
 
 FORMAT = "mxnet"
@@ -141,22 +141,28 @@ def render(arrays: Sequence[Array], numpy_shape: bool = False) -> Source:
 
     MXNet loads a file only in the mode that it was written for: `numpy_shape` is for `npx.set_np()`.
     """
-    segments: list[Segment] = [_MAGIC + struct.pack("<Q", len(arrays))]
-    names = [struct.pack("<Q", len(arrays))]
-    for array in arrays:
-        if array.dtype not in _WRITABLE:
-            raise FormatError(f"MXNet cannot hold {array.name!r}: it has no {array.dtype}")
-        if math.prod(size or 1 for size in array.shape) >= (1 << 31) - 1:
-            raise FormatError(f"MXNet cannot hold {array.name!r}: it has too many elements")
-        name = array.name.encode(errors="replace")
-        if b"\0" in name or name.decode() != array.name:
-            raise FormatError(f"MXNet cannot hold the name {array.name!r}")
-        version, shape = (_V3, array.shape) if numpy_shape else (_V2, array.shape or (1,))
-        on_first_cpu = 1, 0
-        fields = version, 0, len(shape), *shape, *on_first_cpu, _WRITABLE[array.dtype]
-        segments += struct.pack(f"<Iii{len(shape)}qiii", *fields), (nbytes(array), array.open)
-        names.append(struct.pack("<Q", len(name)) + name)
-    return Concat([*segments, b"".join(names)])
+    count = struct.pack("<Q", len(arrays))
+    names = encoded_names([array.name for array in arrays], "MXNet")
+    kinds = by_kind(arrays, lambda array: (_header(array, numpy_shape), nbytes(array)))
+
+    def make() -> Source:
+        segments: list[Segment] = [_MAGIC + count]
+        for array, (header, size) in zip(arrays, kinds, strict=True):
+            segments += header, (size, array.open)
+        return Concat([*segments, count + b"".join(struct.pack("<Q", len(name)) + name for name in names)])
+
+    stored = sum(len(header) + size for header, size in kinds)
+    return Deferred(len(_MAGIC) + 2 * len(count) + stored + 8 * len(names) + sum(map(len, names)), make)
+
+
+def _header(array: Array, numpy_shape: bool) -> bytes:
+    if array.dtype not in _WRITABLE:
+        raise FormatError(f"MXNet cannot hold {array.name!r}: it has no {array.dtype}")
+    if math.prod(size or 1 for size in array.shape) >= (1 << 31) - 1:
+        raise FormatError(f"MXNet cannot hold {array.name!r}: it has too many elements")
+    version, shape = (_V3, array.shape) if numpy_shape else (_V2, array.shape or (1,))
+    on_first_cpu = 1, 0
+    return struct.pack(f"<Iii{len(shape)}qiii", version, 0, len(shape), *shape, *on_first_cpu, _WRITABLE[array.dtype])
 
 
 def _arrays(reader: _Reader) -> Iterator[_Stored]:
@@ -168,15 +174,17 @@ def _arrays(reader: _Reader) -> Iterator[_Stored]:
 def _array(reader: _Reader) -> _Stored:
     version = reader.number("I")
     storage = reader.choice(_STORAGES, "storage type") if version in (_V2, _V3) else "default"
-    data_shape = reader.shape() if _INDEXES[storage] else None
+    data_shape = reader.shape() if _INDEXES[storage] else ()
     # The oldest files have no version: that number is the rank, and the sizes are 32 bits.
     sizes = reader.sizes(reader.number("i")) if version in (_V1, _V2, _V3) else reader.sizes(version, "I")
     if sizes == (-1,) or (-1 in sizes if version == _V3 else not sizes):
         return _Stored(version)
     shape = checked_shape(sizes)
     reader.offset += 8  # the device that it was saved from
-    headers = [("data", reader.choice(_DTYPES, "dtype"), shape if data_shape is None else data_shape)]
-    headers += [(role, reader.choice(_DTYPES, "dtype"), reader.shape()) for role in _INDEXES[storage]]
+    dtype = reader.choice(_DTYPES, "dtype")
+    indexes = [(role, reader.choice(_DTYPES, "dtype"), reader.shape()) for role in _INDEXES[storage]]
+    # MXNet may write the data's length before it has computed the array, so its loader goes by the indices' too.
+    headers = [("data", dtype, (*indexes[-1][2][:1], *data_shape[1:]) if indexes else shape), *indexes]
     return _Stored(version, storage, shape, tuple(reader.run(*header) for header in headers))
 
 

@@ -1,12 +1,11 @@
 """NumPy's .npz: a zip of .npy files, stored or compressed."""
 
-import functools
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from ckptfs.adapters import metadata, npy, torch, zips
-from ckptfs.adapters.arrays import nbytes, require_distinct_names
+from ckptfs.adapters.arrays import by_kind, require_distinct_names
 from ckptfs.adapters.dtypes import number_width
 from ckptfs.adapters.layout import Adapter, Array, Layout, Source, Span, Tensor
 from ckptfs.errors import FormatError
@@ -40,14 +39,11 @@ def inspect(source: Source) -> Layout:
 
 def render(arrays: Sequence[Array]) -> Source:
     require_distinct_names(arrays)
-    names = {array.name for array in arrays}
-    for array in arrays:
-        if f"{array.name}.npy" in names:
-            raise FormatError(f"np.load cannot tell {array.name!r} from {array.name + '.npy'!r}")
-    return zips.write(
-        (f"{array.name}.npy", (len(npy.header(array)) + nbytes(array), functools.partial(npy.render, [array])))
-        for array in arrays
-    )
+    files = [f"{array.name}.npy" for array in arrays]
+    if clash := min({array.name for array in arrays}.intersection(files), default=""):
+        raise FormatError(f"np.load cannot tell {clash.removesuffix('.npy')!r} from {clash!r}")
+    sizes = by_kind(arrays, lambda array: npy.render([array]).size)
+    return zips.write(files, sizes, lambda position: npy.render([arrays[position]]))
 
 
 def _tensor(source: Source, entry: zips.Entry) -> Tensor:

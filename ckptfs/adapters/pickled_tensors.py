@@ -46,6 +46,7 @@ _DTYPES = {
     "complex32": "float16",
 }
 _LONGEST_INLINE = 4096
+FOLDED = Global("<folded>")  # the maker of a record whose one argument is its meaning
 
 
 class Storage(Struct, frozen=True, gc=False):
@@ -98,6 +99,14 @@ def meaning(record: Record) -> View | Embedded | Omitted | Compound | None:
         return reader(record) if reader else None
     except (LookupError, TypeError, ValueError):
         raise FormatError(f"has a damaged {record.kind} in its pickle") from None
+
+
+def fold(record: Record) -> bool:
+    """Reads a plain tensor as soon as it is unpickled: its arguments take twice the memory that their meaning does."""
+    if record.kind != "torch._utils._rebuild_tensor_v2":
+        return False
+    record.maker, record.args = FOLDED, (meaning(record),)
+    return True
 
 
 def storage(record: Any) -> Storage | None:
@@ -265,6 +274,14 @@ def _reconstructed(record: Record) -> Embedded | Omitted:
     return _array(data, dtype, shape, bool(fortran))
 
 
+def _masked(record: Record) -> Compound:
+    _, shape, dtype, fortran, data, mask, _ = record.state
+    values = _array(data, dtype, shape, bool(fortran))
+    boolean = Record(None, ("b1",), (3, "|"))
+    flags = _array(mask, boolean, shape, bool(fortran)) if isinstance(values, Embedded) else None
+    return Compound({"data": values, "mask": flags})
+
+
 def _from_buffer(record: Record) -> Embedded | Omitted:
     data, dtype, shape, order, *_ = record.args
     if order not in ("C", "F"):
@@ -285,6 +302,7 @@ def numpy_scalar(record: Record) -> Any:
 
 _READERS: dict[str, Callable[[Record], View | Embedded | Omitted | Compound | None]] = {
     PERSISTENT.name: _whole_storage,
+    FOLDED.name: lambda record: record.args[0],
     "torch._utils._rebuild_tensor": _tensor,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_tensor_v3": _typed_tensor,
@@ -300,6 +318,7 @@ _READERS: dict[str, Callable[[Record], View | Embedded | Omitted | Compound | No
     "torch._utils._rebuild_meta_tensor_no_storage": lambda _: Omitted("it is a meta tensor, which has no values"),
     "torch._tensor._rebuild_from_type": _subclass,
     "torch._tensor._rebuild_from_type_v2": _subclass,
+    "numpy.ma.core._mareconstruct": _masked,
     **{f"numpy.{core}.multiarray._reconstruct": _reconstructed for core in ("core", "_core")},
     **{f"numpy.{core}.numeric._frombuffer": _from_buffer for core in ("core", "_core")},
 }

@@ -20,6 +20,7 @@ from ckptfs.adapters.layout import (
     Source,
     Span,
     Stream,
+    Tensor,
 )
 from ckptfs.errors import Damaged, FormatError, StoreError, Truncated
 
@@ -67,11 +68,14 @@ def gather(members: Mapping[str, Member]) -> list[Checkpoint]:
 def single(name: str, member: Member) -> Checkpoint:
     """The checkpoint that one file is on its own."""
     layout = member.layout()
-    tensors = tuple(
-        replace(tensor, parts=tuple(replace(part, file=name) for part in tensor.parts)) for tensor in layout.tensors
-    )
+    tensors = tuple([in_file(tensor, name) for tensor in layout.tensors])
     incomplete = f"{name} is cut short" if layout.truncated else ""
     return Checkpoint(name, layout.format, (name,), tensors, layout.metadata, layout.problem, incomplete)
+
+
+def in_file(tensor: Tensor, name: str) -> Tensor:
+    """A tensor of a layout, as one of a checkpoint: each part names the member that holds it."""
+    return replace(tensor, parts=tuple([replace(part, file=name) for part in tensor.parts]))
 
 
 def decoder(encoding: str) -> Decoder:

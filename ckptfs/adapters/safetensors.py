@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from ckptfs.adapters import metadata
-from ckptfs.adapters.arrays import checked_shape, nbytes, require_distinct_names
+from ckptfs.adapters.arrays import by_kind, checked_shape, nbytes, require_distinct_names
 from ckptfs.adapters.dtypes import itemsize, number_width
 from ckptfs.adapters.layout import (
     MAX_HEADER_BYTES,
@@ -23,7 +23,7 @@ from ckptfs.adapters.layout import (
     Stream,
     Tensor,
 )
-from ckptfs.adapters.sources import Concat, read_exactly
+from ckptfs.adapters.sources import Concat, Deferred, read_exactly
 from ckptfs.errors import FormatError, Truncated
 
 FORMAT = "safetensors"
@@ -48,7 +48,7 @@ _LOADER_HEADER_LIMIT = 100_000_000
 _START = re.compile(rb'.{4}\0{4}\{(["}\s]|\Z)', re.DOTALL)
 
 
-class _Entry(msgspec.Struct):
+class _Entry(msgspec.Struct, gc=False):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
@@ -74,23 +74,33 @@ def outline(stream: Stream) -> Iterator[Span]:
 
 def render(arrays: Sequence[Array]) -> Source:
     require_distinct_names(arrays)
-    for array in arrays:
-        if array.dtype not in _CODES:
-            raise FormatError(f"safetensors has no dtype {array.dtype}, which {array.name!r} has")
-        if array.name == _METADATA or array.name != metadata.storable(array.name):
-            raise FormatError(f"safetensors cannot hold a tensor named {array.name!r}")
+    for name in (array.name for array in arrays):
+        if name == _METADATA or (not name.isascii() and name != metadata.storable(name)):
+            raise FormatError(f"safetensors cannot hold a tensor named {name!r}")
+    kinds = by_kind(arrays, _kind)
+    aligned = sorted(range(len(arrays)), key=[-item for item, _, _ in kinds].__getitem__)
     # transformers refuses a file without this entry.
-    header: dict[str, Any] = {_METADATA: {"format": "pt"}, **dict.fromkeys(array.name for array in arrays)}
-    aligned = sorted(arrays, key=lambda array: -itemsize(array.dtype))
+    header: dict[str, Any] = {_METADATA: {"format": "pt"}, **dict.fromkeys([array.name for array in arrays])}
     offset = 0
-    for array in aligned:
-        header[array.name] = _Entry(_CODES[array.dtype], array.shape, (offset, offset + nbytes(array)))
-        offset += nbytes(array)
+    for position in aligned:
+        array, (_, code, size) = arrays[position], kinds[position]
+        header[array.name] = _Entry(code, array.shape, (offset, offset + size))
+        offset += size
     text = msgspec.json.encode(header)
     text += b" " * (-len(text) % 8)
     if len(text) > _LOADER_HEADER_LIMIT:
         raise FormatError("safetensors cannot load a header of more than 100 MB")
-    return Concat([struct.pack("<Q", len(text)) + text, *((nbytes(array), array.open) for array in aligned)])
+
+    def make() -> Source:
+        return Concat([struct.pack("<Q", len(text)), text, *((kinds[at][2], arrays[at].open) for at in aligned)])
+
+    return Deferred(8 + len(text) + offset, make)
+
+
+def _kind(array: Array) -> tuple[int, str, int]:
+    if array.dtype not in _CODES:
+        raise FormatError(f"safetensors has no dtype {array.dtype}, which {array.name!r} has")
+    return itemsize(array.dtype), _CODES[array.dtype], nbytes(array)
 
 
 def _read(stream: Stream) -> tuple[Layout, int]:

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import msgspec
 
 from ckptfs.adapters import registry
-from ckptfs.adapters.layout import MAX_HEADER_BYTES, Adapter, Checkpoint, Layout, Member, Tensor
-from ckptfs.adapters.sources import read_exactly
+from ckptfs.adapters.layout import Adapter, Checkpoint, Layout, Member, Tensor
+from ckptfs.adapters.metadata import read_json
 from ckptfs.errors import FormatError
 
 # A variant is named either way round: model.safetensors.index.fp16.json, model.fp16.safetensors.index.json.
@@ -49,14 +49,10 @@ def join(members: Mapping[str, Member]) -> Iterator[Checkpoint]:
 
 def _weight_map(name: str, member: Member) -> dict[str, str]:
     """The member that holds each tensor. Empty for the index of something else."""
-    if member.size > MAX_HEADER_BYTES:
-        raise FormatError(f"is larger than {MAX_HEADER_BYTES >> 20} MiB")
     try:
-        index = msgspec.json.decode(read_exactly(member.open(), 0, member.size).decode("utf-8-sig"), type=_Index)
+        index = msgspec.convert(read_json(member), _Index)
     except msgspec.ValidationError:
         return {}
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
-        raise FormatError("is cut short or is not JSON") from None
     directory = posixpath.dirname(name)
     paths = {file: posixpath.normpath(posixpath.join(directory, file)) for file in set(index.weight_map.values())}
     if not all(path.endswith((".safetensors", ".bin", ".pt", ".pth")) for path in paths.values()):

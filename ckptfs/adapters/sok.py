@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import msgspec
 
+from ckptfs.adapters import registry
 from ckptfs.adapters.dtypes import itemsize
 from ckptfs.adapters.layout import MODEL, OPTIMIZER, Adapter, Checkpoint, Layout, Member, Part, Source, Span, Tensor
 from ckptfs.errors import FormatError, Truncated
@@ -69,8 +70,8 @@ def _table(folder: str, table: str, columns: Mapping[str, str], members: Mapping
             return replace(found, incomplete=f"{name} is {'cut short or damaged' if name in members else 'missing'}")
 
     def shaped(column: str, group: str, name: str, *shape: int) -> Tensor:
-        part = msgspec.structs.replace(flat[column].parts[0], file=columns[column])
-        return Tensor(group, f"{table}.{name}", flat[column].dtype, shape, (part,))
+        tensor = msgspec.structs.replace(flat[column], group=group, name=f"{table}.{name}", shape=shape)
+        return registry.in_file(tensor, columns[column])
 
     (rows,) = flat["key"].shape
     width, rest = divmod(flat["weight"].shape[0], rows)

@@ -7,12 +7,12 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ckptfs.adapters.layout import Source, Stream
-from ckptfs.errors import Truncated
+from ckptfs.errors import FormatError, Truncated
 
 BLOCK_BYTES = 4 << 20
 
@@ -30,14 +30,6 @@ def blocks(source: Source) -> Iterator[bytes]:
     """All of `source`, a few MiB at a time."""
     for offset in range(0, source.size, BLOCK_BYTES):
         yield read_exactly(source, offset, min(BLOCK_BYTES, source.size - offset))
-
-
-def segment_size(segment: Segment) -> int:
-    return len(segment) if isinstance(segment, bytes) else segment[0]
-
-
-def open_segment(segment: Segment) -> Source:
-    return BytesSource(segment) if isinstance(segment, bytes) else segment[1]()
 
 
 class BytesSource:
@@ -82,28 +74,31 @@ class Slice:
         return read_exactly(self.source, self.offset + offset, max(0, min(length, self.length - offset)))
 
 
-class Concat:
-    """Segments end to end. Each is opened when it is read, and only the last few stay open."""
+class Pieces:
+    """Sources end to end, the last of `starts` being the end. Each is opened when read, and the last few stay open."""
 
-    def __init__(self, segments: Iterable[Segment]) -> None:
-        self._segments = kept = [segment for segment in segments if segment_size(segment)]
-        self._starts = [0, *itertools.accumulate(map(segment_size, kept))]
-        self._open = functools.lru_cache(4)(lambda index: open_segment(kept[index]))
-        self.size = self._starts[-1]
+    def __init__(self, starts: Sequence[int], open_piece: Callable[[int], Source]) -> None:
+        self._starts, self.size = starts, starts[-1]
+        self._open = functools.lru_cache(4)(open_piece)
 
     def read(self, offset: int, length: int) -> bytes:
         end = min(offset + length, self.size)
-        index = bisect.bisect_right(self._starts, offset) - 1
         pieces = []
         while offset < end:
-            segment, start = self._segments[index], self._starts[index]
+            index = bisect.bisect_right(self._starts, offset) - 1
             stop = min(end, self._starts[index + 1])
-            if isinstance(segment, bytes):
-                pieces.append(segment[offset - start : stop - start])
-            else:
-                pieces.append(read_exactly(self._open(index), offset - start, stop - offset))
-            offset, index = stop, index + 1
+            pieces.append(read_exactly(self._open(index), offset - self._starts[index], stop - offset))
+            offset = stop
         return b"".join(pieces)
+
+
+class Concat(Pieces):
+    """Segments end to end."""
+
+    def __init__(self, segments: Iterable[Segment]) -> None:
+        kept = list(segments)
+        starts = [0, *itertools.accumulate(len(each) if isinstance(each, bytes) else each[0] for each in kept)]
+        super().__init__(starts, lambda at: BytesSource(each) if isinstance(each := kept[at], bytes) else each[1]())
 
 
 class Computed:
@@ -125,6 +120,22 @@ class Computed:
             pieces.append(block[offset - start : end - start])
             offset = start + self._block
         return b"".join(pieces)
+
+
+class Deferred:
+    """A source whose size is known, and which is costly enough to make that only a read does so."""
+
+    def __init__(self, size: int, make: Callable[[], Source]) -> None:
+        self.size = size
+        self._make = functools.cache(make)
+        self._lock = threading.Lock()
+
+    def read(self, offset: int, length: int) -> bytes:
+        with self._lock:
+            source = self._make()
+        if source.size != self.size:
+            raise FormatError(f"came to {source.size:,} bytes where {self.size:,} were announced")
+        return source.read(offset, length)
 
 
 class SourceFile(io.RawIOBase):

@@ -32,12 +32,8 @@ _MOST_PADDED_BYTES, _MOST_PADDED_RATIO, _MOST_WIDTH = 16 << 20, 16, 4 << 20
 _Open = Callable[[str], Source]
 
 
-def join(members: Mapping[str, Member], scan: bool = False) -> Iterator[Checkpoint]:
-    """Of the data files, only the object graph is read, unless `scan` allows string lengths and hash tables' keys too.
-
-    The index gives neither the longest string nor the number of entries in a DenseHashTable. So without `scan`,
-    strings are as wide as they could be, and such a table is shown as its `bucket_keys` and `bucket_values`.
-    """
+def join(members: Mapping[str, Member]) -> Iterator[Checkpoint]:
+    """Of the data files, it reads what the index lacks: the object graph, string lengths and DenseHashTables' keys."""
     bundles: dict[str, list[str]] = {}
     for name, member in members.items():
         if data_file := _DATA_FILE.fullmatch(name):
@@ -47,13 +43,13 @@ def join(members: Mapping[str, Member], scan: bool = False) -> Iterator[Checkpoi
     names = sorted(members) if bundles else []
     for prefix, data_files in bundles.items():
         files = (*filter(members.__contains__, (f"{prefix}.index", f"{prefix}.meta")), *sorted(data_files))
-        checkpoint = _with_tables(_bundle(Checkpoint(prefix, FORMAT, files), members, scan), members, names)
+        checkpoint = _with_tables(_bundle(Checkpoint(prefix, FORMAT, files), members), members, names)
         if saved := _SAVED_VARIABLES.fullmatch(prefix):
             checkpoint = _as_saved_model(checkpoint, saved[1] or "", members, names)
         yield checkpoint
 
 
-def _bundle(found: Checkpoint, members: Mapping[str, Member], scan: bool) -> Checkpoint:
+def _bundle(found: Checkpoint, members: Mapping[str, Member]) -> Checkpoint:
     index = f"{found.path}.index"
     if index not in members or members[index].format != FORMAT:
         return replace(found, incomplete=f"{index} is {'cut short or damaged' if index in members else 'missing'}")
@@ -89,7 +85,7 @@ def _bundle(found: Checkpoint, members: Mapping[str, Member], scan: bool) -> Che
             problem = f"weights cannot be told from optimizer state, as the object graph {error}"
     named = {key: Tensor(*places[key], tensor.dtype, tensor.shape, tensor.parts) for key, tensor in stored.items()}
     try:
-        return replace(found, tensors=_all_shown(named, open_file, scan), problem=problem, incomplete=incomplete)
+        return replace(found, tensors=_all_shown(named, open_file), problem=problem, incomplete=incomplete)
     except FormatError as error:
         return replace(found, problem=str(error), incomplete=incomplete)
 
@@ -111,19 +107,19 @@ def _graph(tensor: Tensor | None, open_file: _Open) -> bytes:
     return read_exactly(file, start, stop - start)
 
 
-def _all_shown(tensors: Mapping[str, Tensor], open_file: _Open, scan: bool) -> tuple[Tensor, ...]:
-    shown = {key: _shown(tensor, open_file, scan) for key, tensor in tensors.items()}
+def _all_shown(tensors: Mapping[str, Tensor], open_file: _Open) -> tuple[Tensor, ...]:
+    shown = {key: _shown(tensor, open_file) for key, tensor in tensors.items()}
     for key, tensor in tensors.items():
         if (
             key.endswith("-keys")
             and len(tensor.shape) > 1
             and (partner := f"{key.removesuffix('keys')}values") in tensors
         ):
-            shown[key], shown[partner] = _dense_table(shown[key], shown[partner], open_file, scan)
+            shown[key], shown[partner] = _dense_table(shown[key], shown[partner], open_file)
     return tuple(itertools.chain.from_iterable(shown.values()))
 
 
-def _shown(tensor: Tensor, open_file: _Open, scan: bool) -> list[Tensor]:
+def _shown(tensor: Tensor, open_file: _Open) -> list[Tensor]:
     """A tensor in dtypes that arrays have: variants as their bytes, and strings at one width or else as components."""
     if tensor.dtype not in (STRING, VARIANT):
         return [tensor]
@@ -133,9 +129,7 @@ def _shown(tensor: Tensor, open_file: _Open, scan: bool) -> list[Tensor]:
         return [_end_to_end(tensor.group, tensor.name, [(part, part.length) for part in tensor.parts])]
 
     def longest(part: Part, count: int) -> int:
-        if scan:
-            return int(np.diff(strings.boundaries(open_file(part.file), part, count)).max(initial=0))
-        return strings.most_bytes(part.length, count)
+        return int(np.diff(strings.boundaries(open_file(part.file), part, count)).max(initial=0))
 
     def encoded(name: str, dtype: str, encoding: str) -> Tensor:
         parts = tuple(msgspec.structs.replace(part, encoding=encoding, big_endian=False) for part in tensor.parts)
@@ -163,10 +157,10 @@ def _end_to_end(group: str, name: str, runs: Sequence[tuple[Part, int]]) -> Tens
     return Tensor(group, name, "uint8", (size,), tuple(parts))
 
 
-def _dense_table(keys: list[Tensor], values: list[Tensor], open_file: _Open, scan: bool) -> list[list[Tensor]]:
+def _dense_table(keys: list[Tensor], values: list[Tensor], open_file: _Open) -> list[list[Tensor]]:
     """Of TensorFlow's tables, only a DenseHashTable saves its keys as a matrix."""
     simple = len(keys) == len(values) == 1 and keys[0].shape[:1] == values[0].shape[:1]
-    if scan and simple and (entries := without_sentinels(keys[0], values[0], open_file)):
+    if simple and (entries := without_sentinels(keys[0], values[0], open_file)):
         return [[tensor] for tensor in entries]
     column = re.compile(r"(?=(keys|values)(\.lengths|\.bytes)?$)")
     return [

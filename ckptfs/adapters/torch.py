@@ -14,7 +14,7 @@ from ckptfs.adapters import metadata, torch_writer, unpickle, zips
 from ckptfs.adapters.arrays import bind, nbytes, to_numpy
 from ckptfs.adapters.dtypes import number_width, numpy_dtype
 from ckptfs.adapters.layout import MAX_TENSORS, Adapter, Layout, Part, Source, Span, Stream, Tensor
-from ckptfs.adapters.pickled_tensors import Embedded, Omitted, Storage, View, storage
+from ckptfs.adapters.pickled_tensors import Embedded, Omitted, Storage, View, fold, storage
 from ckptfs.adapters.sources import BytesSource, Computed, Slice, blocks, read_exactly
 from ckptfs.adapters.training_state import Named, describe, name_tensors
 from ckptfs.errors import FormatError, Truncated
@@ -97,6 +97,7 @@ def outline(stream: Stream) -> Iterator[Span]:
 
 def _read(pickle: unpickle.Pickle) -> _Saved:
     storages = {found.key: found for found in map(storage, pickle.references) if found}
+    pickle.references.clear()
     partial = any(name.endswith(_SHARDED_CLASSES) for name in pickle.globals)
     tensors = name_tensors(pickle.value, pickle.operations, partial=partial)
     labels: dict[str, tuple[int, str]] = {}
@@ -119,7 +120,7 @@ def _read_legacy(stream: Stream) -> tuple[_Saved, dict[str, zips.Entry], int]:
     offset = 0
     pickles = []
     for _ in range(5):
-        pickles.append(unpickle.load(stream, offset))
+        pickles.append(unpickle.load(stream, offset, fold))
         offset = pickles[-1].end
     saved, keys = _read(pickles[3]), pickles[4].value
     if type(keys) is not list or not all(type(key) is str for key in keys) or sorted(keys) != sorted(saved.storages):
@@ -142,10 +143,11 @@ def _inspect_legacy(source: Source) -> Layout:
 def _inspect_zip(source: Source, start: int, end: int) -> Layout:
     entries = zips.members(Slice(source, start, end - start))
     members = {entry.name.partition("/")[2]: entry._replace(offset=start + entry.offset) for entry in entries}
+    del entries
     if "data.pkl" not in members:
         raise FormatError("is a torch archive without a data.pkl, as torch.package and torch.export write")
     try:
-        saved = _read(unpickle.load(zips.open_member(source, members["data.pkl"])))
+        saved = _read(unpickle.load(zips.open_member(source, members["data.pkl"]), 0, fold))
     except Truncated:
         raise FormatError("has a damaged pickle") from None
     places = {name[5:]: at for name, at in members.items() if name.startswith("data/") and name[5:] in saved.storages}
@@ -155,8 +157,10 @@ def _inspect_zip(source: Source, start: int, end: int) -> Layout:
     byteorder = zips.open_member(source, members["byteorder"]).read(0, 8) if "byteorder" in members else b"little"
     if byteorder not in (b"little", b"big"):
         raise FormatError("has an unknown byte order")
-    layout = _layout(source, saved, places, members["data.pkl"], big_endian=byteorder == b"big")
-    if any(name.startswith("constants/") for name in members):
+    pickle, has_constants = members["data.pkl"], any(name.startswith("constants/") for name in members)
+    del members
+    layout = _layout(source, saved, places, pickle, big_endian=byteorder == b"big")
+    if has_constants:
         return replace(layout, problem="the constants in its TorchScript code are left out")
     return layout
 
@@ -166,7 +170,7 @@ def _outline_zip(stream: Stream, offset: int, index: int) -> Generator[Span, Non
     name, offset = zips.local_header(stream, offset)
     if not _PICKLE_NAME.fullmatch(name):
         return 0
-    pickle = unpickle.load(stream, offset)
+    pickle = unpickle.load(stream, offset, fold)
     saved, offset = _read(pickle), pickle.end
     pending = set(saved.storages)
     is_item = name == "archive/data.pkl" and (index > 0 or not any(named.name for named in saved.tensors))

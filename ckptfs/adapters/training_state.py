@@ -1,12 +1,22 @@
 """Names and groups the tensors in whatever object was given to torch.save, and picks out its metadata."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ckptfs.adapters import metadata
 from ckptfs.adapters.layout import MAX_HEADER_BYTES, MAX_NESTING, MAX_TENSORS, MODEL, OPTIMIZER, Tensor
-from ckptfs.adapters.pickled_tensors import Compound, Embedded, Omitted, View, embedded_scalar, meaning, numpy_scalar
+from ckptfs.adapters.pickled_tensors import (
+    FOLDED,
+    Compound,
+    Embedded,
+    Omitted,
+    View,
+    embedded_scalar,
+    meaning,
+    numpy_scalar,
+)
 from ckptfs.adapters.unpickle import KEY, Record, as_dict, attributes
 from ckptfs.errors import FormatError
 
@@ -59,12 +69,18 @@ def name_tensors(root: Any, size: int, *, partial: bool = False) -> list[Named]:
     if node is None:
         return []
     found = [
-        (Named(ATTRIBUTES, _dotted(label, name), leaf) if incidental else Named(group, name or default, leaf))
-        for group, label, default, part in _groups(node)
-        for name, leaf, incidental in _leaves(part)
+        (
+            Named(ATTRIBUTES, _dotted(label, name), leaf)
+            if aside
+            else Named(group, label if name is None else name, leaf)
+        )
+        for group, label, part in _groups(node)
+        for name, leaf, aside in _leaves(part)
     ]
-    shown = {id(named.leaf) for named in found if named.group != ATTRIBUTES}
-    found = [named for named in found if named.group != ATTRIBUTES or id(named.leaf) not in shown]
+    del node
+    if any(named.group == ATTRIBUTES for named in found):
+        shown = {id(named.leaf) for named in found if named.group != ATTRIBUTES}
+        found = [named for named in found if named.group != ATTRIBUTES or id(named.leaf) not in shown]
     if partial or _is_deepspeed_part(root, found):
         found = [named._replace(group=LOCAL_SHARDS) if named.group in ("", MODEL) else named for named in found]
     elif any(named.group for named in found):
@@ -101,6 +117,8 @@ def describe(root: Any, read_scalar: Callable[[View | Tensor], Any]) -> dict[str
 
 def _search(value: Any, nodes: dict[int, tuple[Any, _Node | None]], effort: Iterator[int], depth: int) -> _Node | None:
     """`nodes` holds each object beside its node, so that no id is used twice. Each child uses up some `effort`."""
+    if type(value) is Record and value.maker is FOLDED:
+        return _Node(value.args[0])
     if id(value) in nodes:
         return nodes[id(value)][1]
     nodes[id(value)] = value, None  # until it is done, which ends a cycle
@@ -180,14 +198,12 @@ def _dotted(prefix: str, label: str | None) -> str:
     return prefix if label is None else f"{prefix}.{label}" if prefix and label else prefix or label
 
 
-def _leaves(root: _Node) -> Iterator[tuple[str, Leaf, bool]]:
-    pending = [("", root, False)]
-    while pending:
-        name, node, incidental = pending.pop()
-        if node.edges:
-            pending += [(_dotted(name, label), child, incidental or aside) for label, child, aside in node.edges[::-1]]
-        else:
-            yield name, node.value, incidental
+def _leaves(node: _Node, name: str | None = None, incidental: bool = False) -> Iterator[tuple[str | None, Leaf, bool]]:
+    """The name is None for a tensor that no key leads to. An empty key is a name."""
+    if not node.edges:
+        yield name, node.value, incidental
+    for label, child, aside in node.edges:
+        yield from _leaves(child, label if name is None else _dotted(name, label), incidental or aside)
 
 
 def _is_optimizer(value: Any) -> bool:
@@ -198,11 +214,11 @@ def _nested(edges: Iterable[_Edge], keys: frozenset[str]) -> list[_Edge]:
     return [edge for edge in edges if edge.label in keys and not edge.node.is_tensor]
 
 
-def _groups(root: _Node) -> Iterator[tuple[str, str, str, _Node]]:
-    """For each part of the file: its group, its key, the name of a tensor that is the whole part, and its node."""
+def _groups(root: _Node) -> Iterator[tuple[str, str, _Node]]:
+    """For each part of the file: its group, its key, and its node."""
     is_script = type(root.value) is Record and root.value.kind.startswith("__torch__.")
     if root.is_tensor or is_script or _is_module(root.value) or _is_optimizer(root.value):
-        yield OPTIMIZER if _is_optimizer(root.value) else "", "", "", root
+        yield OPTIMIZER if _is_optimizer(root.value) else "", "", root
         return
     edges = list(root.edges)
     for edge in () if _nested(edges, _MODEL_KEYS) else root.edges:
@@ -221,15 +237,15 @@ def _groups(root: _Node) -> Iterator[tuple[str, str, str, _Node]]:
     for edge in edges:
         label = edge.label or ""
         if len(models) == 1 and edge is models[0]:
-            yield MODEL, label, label, edge.node
+            yield MODEL, label, edge.node
         elif len(optimizers) == 1 and edge is optimizers[0]:
-            yield OPTIMIZER, label, label, edge.node
+            yield OPTIMIZER, label, edge.node
         elif is_flat:
             flat.append(edge)
         else:
-            yield f"{label}_" if label in ("", MODEL) else label, label, label, edge.node
+            yield f"{label}_" if label in ("", MODEL) else label, label, edge.node
     if flat:
-        yield "", "", "", _Node(root.value, tuple(flat))
+        yield "", "", _Node(root.value, tuple(flat))
 
 
 def _is_deepspeed_part(root: Any, found: list[Named]) -> bool:
@@ -243,13 +259,14 @@ def _is_deepspeed_part(root: Any, found: list[Named]) -> bool:
 
 def _unique(found: list[Named]) -> Iterator[Named]:
     """Different paths can spell one name, as {"a.b": x, "a": {"b": y}} does. The later ones get "~2", "~3"."""
-    taken = {named[:2] for named in found}
-    uses: dict[tuple[str, str], int] = {}
+    uses: dict[str, dict[str, int]] = defaultdict(dict)  # by group and name
+    for group, name, _ in found:
+        uses[group][name] = 0
     for named in found:
-        group, name = key = named[:2]
-        uses[key] = uses.get(key, 0) + 1
-        if uses[key] > 1:
-            while (group, f"{name}~{uses[key]}") in taken:
-                uses[key] += 1
-            named = named._replace(name=f"{name}~{uses[key]}")
+        counts, name = uses[named.group], named.name
+        counts[name] += 1
+        if counts[name] > 1:
+            while f"{name}~{counts[name]}" in counts:
+                counts[name] += 1
+            named = named._replace(name=f"{name}~{counts[name]}")
         yield named

@@ -1,7 +1,10 @@
 """Reads a pickle as data. Nothing is imported or called: what the pickle would build is left as an inert Record."""
 
 import codecs
+import itertools
 import struct
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +16,7 @@ MAX_OPERATIONS = 50 * MAX_TENSORS
 _SHORT = 256  # longer byte strings are left in the file
 _MARGIN = 272  # the longest operation whose length fits one byte, rounded up
 _LARGEST_READ = 64 << 10
+_RECENT = 6  # the entries of the memo that a tensor's arguments take
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,9 +70,14 @@ _TEXT, _OLD_STRING, _LONG = (0x58, 0x8C, 0x8D), (0x55, 0x54), (0x8A, 0x8B)
 _LINES = {**dict.fromkeys(b"ILFSVPgp", 1), **dict.fromkeys(b"ci", 2)}
 
 
-def load(stream: Stream, offset: int = 0) -> Pickle:
-    """The pickle at `offset`, of protocol 0 to 5. Sets become lists. Reads at most 64 KiB past its end."""
-    return _Machine(stream, offset).run()
+def load(stream: Stream, offset: int = 0, fold: Callable[[Record], bool] | None = None) -> Pickle:
+    """The pickle at `offset`, of protocol 0 to 5. Sets become lists. Reads at most 64 KiB past its end.
+
+    `fold` may rewrite a new record in a smaller form, and says whether it did. Its old arguments are then let go.
+    """
+    with suppress(_Forgotten):
+        return _Machine(stream, offset, fold).run()
+    return _Machine(stream, offset, None).run()
 
 
 def as_dict(value: Any) -> dict[Any, Any] | None:
@@ -115,8 +124,13 @@ def _call(maker: Any, args: Any) -> Record:
     return Record(maker, args)
 
 
+class _Forgotten(Exception):
+    """The pickle refers again to an argument of a folded record. torch's own never do."""
+
+
 class _Machine:
-    def __init__(self, stream: Stream, offset: int) -> None:
+    def __init__(self, stream: Stream, offset: int, fold: Callable[[Record], bool] | None) -> None:
+        self.fold, self.forgotten = fold, 0
         self.stream, self.limit = stream, offset + MAX_HEADER_BYTES
         self.data, self.base = b"", offset  # a window on the stream, and where it starts
         self.valid = 0  # at the end of the stream, zeros follow this much of the window
@@ -153,8 +167,10 @@ class _Machine:
                 elif code == 0x52 or code == 0x81:  # REDUCE, NEWOBJ
                     args = pop()
                     stack[-1] = _call(stack[-1], args)
+                    if args and self.fold and self.fold(stack[-1]):
+                        self.forget(args)
                 elif code == 0x94:  # MEMOIZE
-                    memo[len(memo)] = stack[-1]
+                    memo[len(memo) + self.forgotten] = stack[-1]
                 elif code in _CONSTANTS:
                     push(_CONSTANTS[code])
                 elif code == 0x85:  # TUPLE1
@@ -181,11 +197,21 @@ class _Machine:
                     data, safe = self.data, min(self.valid, len(self.data) - _MARGIN + 1)
                 else:
                     at += self.other(code, at)
-        except (LookupError, TypeError, ValueError):
+        except (LookupError, TypeError, ValueError) as error:
+            if self.forgotten and isinstance(error, KeyError):
+                raise _Forgotten from None
             if at > self.valid:
                 raise Truncated("is cut short inside its pickle") from None
             raise FormatError("has a damaged pickle") from None
         raise FormatError(f"has a pickle of more than {MAX_OPERATIONS:,} operations")
+
+    def forget(self, args: tuple[Any, ...]) -> None:
+        """Takes `args`, and the tuples and records in them, out of the memo, which would keep them to the end."""
+        own = {id(args), *map(id, args), *(id(inner) for it in args if type(it) is Record for inner in it.args[:1])}
+        for index in list(itertools.islice(reversed(self.memo), _RECENT)):
+            if id(value := self.memo[index]) in own and type(value) in (tuple, Record):
+                del self.memo[index]
+                self.forgotten += 1
 
     def fill(self, at: int, length: int) -> int:
         """Makes the window hold `length` bytes from `at`, and gives their new position in it."""

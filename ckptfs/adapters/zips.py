@@ -4,20 +4,20 @@ import functools
 import struct
 import threading
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ckptfs.adapters.arrays import encoded_names
 from ckptfs.adapters.layout import MAX_HEADER_BYTES, MAX_TENSORS, Part, Source, Stream, Tensor
 from ckptfs.adapters.sources import (
     BLOCK_BYTES,
     BytesSource,
     Computed,
-    Concat,
-    Segment,
+    Pieces,
     Slice,
-    open_segment,
     read_exactly,
-    segment_size,
 )
 from ckptfs.errors import FormatError, Truncated
 
@@ -161,26 +161,21 @@ def inflated(deflated: Source, size: int) -> Source:
     return Computed(size, _INFLATE_BLOCK, compute)
 
 
-def write(contents: Iterable[tuple[str, Segment]], align: int = 1) -> Source:
-    """An archive of stored members, each at a multiple of `align`.
+def write(names: Sequence[str], sizes: Sequence[int], open_content: Callable[[int], Source], align: int = 1) -> Source:
+    """An archive of stored members, each at a multiple of `align`. `open_content` is given a member's position.
 
     Checksums follow their data, so reading the archive front to back reads each member once.
     """
-    body: list[Segment] = []
-    listing: list[Segment] = []
-    offset = 0
-    for name, content in contents:
-        member = _Written(name, content, offset)
-        header = member.header(align)
-        body += [header, (member.size, member.open), (len(member.descriptor(0)), member.open_descriptor)]
-        listing.append((len(member.record(0)), member.open_record))
-        offset += sum(map(segment_size, body[-3:]))
-    count, length = len(listing), sum(map(segment_size, listing))
+    archive = _Written(names, sizes, open_content, align)
+    return Pieces(archive.starts, archive.open)
+
+
+def _end(count: int, offset: int, length: int) -> bytes:
     end = _END.pack(END_MAGIC, 0, 0, *[min(count, 0xFFFF)] * 2, _narrow(length), _narrow(offset), 0)
     if count >= 0xFFFF or offset + length >= _ZIP64_FROM:
         end64 = _END64.pack(END64_MAGIC, _END64.size - 12, 45, 45, 0, 0, count, count, length, offset)
         end = end64 + _LOCATOR.pack(LOCATOR_MAGIC, 0, offset + length, 1) + end
-    return Concat([*body, *listing, end])
+    return end
 
 
 def _name(raw: bytes, flags: int) -> str:
@@ -264,58 +259,75 @@ def _inflate(inflater: Any, deflated: Source, consumed: int, length: int) -> tup
 
 
 class _Written:
-    """A member of an archive that is being written. Its checksum grows as its bytes are read."""
+    """An archive in pieces: each member's header, data and descriptor, then each one's record, then the end.
 
-    __slots__ = ("_checked", "_content", "_crc", "_lock", "_name", "_offset", "size")
+    A member's checksum grows as its bytes are read. There is no object for each member, as there may be a million.
+    """
+
     _FIELDS = (45, _HAS_DESCRIPTOR | _UTF8, STORED, 0, 0x21)  # version, flags, method, and midnight on 1980-01-01
 
-    def __init__(self, name: str, content: Segment, offset: int) -> None:
-        self._name = name.encode(errors="replace")
-        if len(self._name) > 0xFFFF or "\0" in name or self._name.decode() != name:
-            raise FormatError(f"a zip cannot hold the name {name[:80]!r}")
-        self._content, self._offset, self.size = content, offset, segment_size(content)
-        self._crc = self._checked = 0
+    def __init__(
+        self, names: Sequence[str], sizes: Sequence[int], content: Callable[[int], Source], align: int
+    ) -> None:
+        self._names, self._sizes, self._content = encoded_names(names, "a zip"), sizes, content
+        self._crcs, self._checked = [0] * len(names), [0] * len(names)
         self._lock = threading.Lock()
+        name_lengths = np.fromiter(map(len, self._names), np.int64)
+        if name_lengths.max(initial=0) > 0xFFFF:
+            raise FormatError(f"a zip cannot hold the name {names[int(name_lengths.argmax())][:80]!r}")
+        if sum(sizes) >= 1 << 62:
+            raise FormatError("a zip cannot hold so many bytes")
+        data = np.array(sizes, np.int64)
+        wide = data >= _ZIP64_FROM
+        headers, descriptors = _LOCAL.size + name_lengths + 20 * wide + (4 if align > 1 else 0), 16 + 8 * wide
+        # Data starts aligned, so the padding before the next member's depends on these two members alone.
+        headers += -(np.append(0, data + descriptors)[:-1] + headers) % align
+        body = np.append(0, np.stack([headers, data, descriptors], axis=1).cumsum())
+        wide_fields = 2 * wide + (body[:-1:3] >= _ZIP64_FROM)
+        records = _CENTRAL.size + name_lengths + 4 * (wide_fields > 0) + 8 * wide_fields
+        self._end = _end(len(names), int(body[-1]), int(records.sum()))
+        self.starts = np.append(body, body[-1] + np.append(records, len(self._end)).cumsum()).data
 
-    def header(self, align: int) -> bytes:
-        wide = self.size >= _ZIP64_FROM
+    def open(self, index: int) -> Source:
+        (member, role), record = divmod(index, 3), index - 3 * len(self._names)
+        if record >= 0:
+            return BytesSource(self._record(record) if record < len(self._names) else self._end)
+        if role == 1:
+            return Computed(self._sizes[member], 1 << 20, functools.partial(self._read, member, self._content(member)))
+        return BytesSource(self._descriptor(member) if role else self._header(member))
+
+    def _header(self, member: int) -> bytes:
+        name, wide = self._names[member], self._sizes[member] >= _ZIP64_FROM
         extra = struct.pack("<2H2Q", 1, 16, 0, 0) if wide else b""
-        if align > 1:
-            padding = -(self._offset + _LOCAL.size + len(self._name) + len(extra) + 4) % align
-            extra += struct.pack("<2sH", b"FB", padding) + bytes(padding)
+        if room := self.starts[3 * member + 1] - self.starts[3 * member] - _LOCAL.size - len(name) - len(extra):
+            extra += struct.pack("<2sH", b"FB", room - 4).ljust(room, b"\0")
         sizes = [_WIDE if wide else 0] * 2
-        return _LOCAL.pack(LOCAL_MAGIC, *self._FIELDS, 0, *sizes, len(self._name), len(extra)) + self._name + extra
+        return _LOCAL.pack(LOCAL_MAGIC, *self._FIELDS, 0, *sizes, len(name), len(extra)) + name + extra
 
-    def descriptor(self, crc: int) -> bytes:
-        return struct.pack("<4sI2Q" if self.size >= _ZIP64_FROM else "<4s3I", DESCRIPTOR_MAGIC, crc, *[self.size] * 2)
+    def _descriptor(self, member: int) -> bytes:
+        size = self._sizes[member]
+        return struct.pack(
+            "<4sI2Q" if size >= _ZIP64_FROM else "<4s3I", DESCRIPTOR_MAGIC, self._crc(member), size, size
+        )
 
-    def record(self, crc: int) -> bytes:
-        wide = [value for value in (self.size, self.size, self._offset) if value >= _ZIP64_FROM]
+    def _record(self, member: int) -> bytes:
+        name, size, offset = self._names[member], self._sizes[member], self.starts[3 * member]
+        wide = [value for value in (size, size, offset) if value >= _ZIP64_FROM]
         extra = struct.pack(f"<2H{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
-        lengths = (_narrow(self.size), _narrow(self.size), len(self._name), len(extra), 0)
-        fixed = _CENTRAL.pack(CENTRAL_MAGIC, 45, *self._FIELDS, crc, *lengths, 0, 0, 0, _narrow(self._offset))
-        return fixed + self._name + extra
+        lengths = (_narrow(size), _narrow(size), len(name), len(extra), 0)
+        fixed = _CENTRAL.pack(CENTRAL_MAGIC, 45, *self._FIELDS, self._crc(member), *lengths, 0, 0, 0, _narrow(offset))
+        return fixed + name + extra
 
-    def open(self) -> Source:
-        source = open_segment(self._content)
-        return Computed(self.size, 1 << 20, functools.partial(self._read, source))
-
-    def open_descriptor(self) -> Source:
-        return BytesSource(self.descriptor(self._checksum()))
-
-    def open_record(self) -> Source:
-        return BytesSource(self.record(self._checksum()))
-
-    def _read(self, source: Source, offset: int, length: int) -> bytes:
+    def _read(self, member: int, source: Source, offset: int, length: int) -> bytes:
         data = read_exactly(source, offset, length)
         with self._lock:
-            if offset == self._checked:
-                self._crc, self._checked = zlib.crc32(data, self._crc), offset + length
+            if offset == self._checked[member]:
+                self._crcs[member], self._checked[member] = zlib.crc32(data, self._crcs[member]), offset + length
         return data
 
-    def _checksum(self) -> int:
-        if self._checked < self.size:
-            source = open_segment(self._content)
-            while (offset := self._checked) < self.size:
-                self._read(source, offset, min(BLOCK_BYTES, self.size - offset))
-        return self._crc
+    def _crc(self, member: int) -> int:
+        if self._checked[member] < (size := self._sizes[member]):
+            source = self._content(member)
+            while (offset := self._checked[member]) < size:
+                self._read(member, source, offset, min(BLOCK_BYTES, size - offset))
+        return self._crcs[member]

@@ -59,6 +59,13 @@ def test_every_array_equals_what_mxnet_holds(files, stem):
     assert_same_arrays(read(files, f"{stem}.params"), live(files, f"{stem}.params"))
 
 
+def test_a_sparse_array_that_was_saved_while_being_computed_has_its_values(files):
+    data = files["blocks.params"]
+    at = data.index(struct.pack("<Iii", 0xF993FAC9, 2, 1)) + 12
+    raced = {"blocks.params": data[:at] + bytes(8) + data[at + 8 :]}
+    assert_same_arrays(read(raced, "blocks.params"), live(files, "blocks.params"))
+
+
 def test_a_huge_and_nearly_empty_array_is_shown_as_its_components(files):
     expected = {"w.data": np.array([[1, 2]], "float32"), "w.indices": np.array([7])}
     assert_same_arrays(read(files, "absurd.params"), expected)

@@ -5,7 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from ckptfs.adapters import registry, sorted_table, tensorflow_bundle
+from ckptfs.adapters import registry, sorted_table, tensorflow_bundle, tensorflow_tables
 from ckptfs.adapters.arrays import bind, nbytes
 from ckptfs.adapters.protobuf_wire import varint
 from ckptfs.adapters.sources import BytesSource
@@ -39,16 +39,16 @@ def by_path(variables):
     return {variable.path.replace("/", "."): np.asarray(variable.numpy()) for variable in variables}
 
 
-def whole(directory, scan=False):
+def whole(directory):
     files = files_under(directory)
-    (found,) = tensorflow_bundle.join(members_of(files), scan) if scan else gathered(files)
+    (found,) = gathered(files)
     assert (found.format, found.problem, found.incomplete) == ("tensorflow", "", "")
     return found, lambda group="model": values_of(found, files, group)
 
 
-def written(tf, directory, options=None, scan=False, **objects):
+def written(tf, directory, options=None, **objects):
     tf.train.Checkpoint(**objects).write(str(directory / "ckpt"), options)
-    return whole(directory, scan)[1]
+    return whole(directory)[1]
 
 
 def test_a_compiled_models_kernels_are_weights_although_their_keys_say_optimizer(tf, model, tmp_path):
@@ -104,20 +104,18 @@ def test_every_dtype(tf, tmp_path):
     assert_same_arrays(whole(tmp_path)[1](), arrays | {"q": np.array([-3, 4], "int8")})
 
 
-@pytest.mark.parametrize("scan", [False, True])
-def test_strings(tf, tmp_path, scan):
+def test_strings(tf, tmp_path):
     texts = {"matrix": [[b"", "é".encode()], [b"a\0b", b"x" * 20_000]], "one": b"only", "blank": [b""]}
-    values = written(tf, tmp_path, scan=scan, **{name: tf.Variable(text) for name, text in texts.items()})()
+    values = written(tf, tmp_path, **{name: tf.Variable(text) for name, text in texts.items()})()
     assert {name: value.tolist() for name, value in values.items()} == texts
-    assert not scan or values["matrix"].dtype == "S20000"
+    assert values["matrix"].dtype == "S20000"
 
 
-def test_many_strings_of_unknown_width_are_shown_as_lengths_and_bytes(tf, tmp_path):
-    words = [b"w%d" % index for index in range(5000)] + [b"long" * 50]
+def test_strings_that_one_width_would_blow_up_are_shown_as_lengths_and_bytes(tf, tmp_path):
+    words = [b"w%d" % index for index in range(5000)] + [b"long" * 5000]
     values = written(tf, tmp_path, words=tf.Variable(words))()
     assert values["words.lengths"].tolist() == [len(word) for word in words]
     assert values["words.bytes"].tobytes().rstrip(b"\0") == b"".join(words)
-    assert whole(tmp_path, scan=True)[1]()["words"].tolist() == words
 
 
 def test_an_input_pipeline_is_state(tf, tmp_path):
@@ -208,19 +206,23 @@ def test_mutable_hash_tables(tf, tmp_path):
     ("keys", "sentinels"),
     [(list(range(3, 90_000, 3)), (-1, -2)), ([b"k%d" % index for index in range(9)], (b"", b"$")), ([], (0, 1))],
 )
-def test_a_dense_hash_table_is_buckets_until_a_scan_drops_its_sentinels(tf, tmp_path, keys, sentinels):
+def test_a_dense_hash_table_is_its_entries_without_sentinels(tf, tmp_path, keys, sentinels):
     dtype = tf.string if sentinels[0] == b"" else tf.int64
     table = tf.lookup.experimental.DenseHashTable(dtype, tf.float32, [0.0] * 12, *sentinels, initial_num_buckets=8)
     rows = np.arange(len(keys) * 12, dtype="float32").reshape(-1, 12)
     table.insert(tf.constant(keys, dtype), rows)
     table.remove(tf.constant(keys[:2], dtype))
-    buckets = written(tf, tmp_path, net={"t": table})()
-    assert [buckets[f"t.bucket_{name}"].tolist() for name in ("keys", "values")] == [
-        column.numpy().tolist() for column in table.export()
-    ]
-    entries = whole(tmp_path, scan=True)[1]()
+    entries = written(tf, tmp_path, net={"t": table})()
     assert len(entries["t.keys"]) == table.size()
     assert table_of(entries, "t") == dict(zip(keys[2:], rows[2:].tolist(), strict=True))
+
+
+def test_a_dense_hash_table_too_large_to_scan_is_its_buckets(tf, tmp_path, monkeypatch):
+    monkeypatch.setattr(tensorflow_tables, "_MOST_KEY_BYTES", 8)
+    table = tf.lookup.experimental.DenseHashTable(tf.int64, tf.int64, [0], -1, -2, initial_num_buckets=8)
+    table.insert(np.array([3]), np.array([[4]]))
+    live = dict(zip(("t.bucket_keys", "t.bucket_values"), map(np.array, table.export()), strict=True))
+    assert_same_arrays(written(tf, tmp_path, net={"t": table})(), live)
 
 
 def test_recommenders_addons_slots_keep_their_own_keys(tf, tmp_path):
@@ -275,16 +277,15 @@ def test_a_bundle_that_lacks_something_is_incomplete(mixed, name, size, reason):
     assert "model" not in {tensor.group for tensor in found.tensors}
 
 
-def test_joining_reads_only_the_object_graph(tf, tmp_path):
-    table = tf.lookup.experimental.DenseHashTable(tf.int64, tf.float32, 0.0, -1, -2, initial_num_buckets=1024)
-    written(tf, tmp_path, w=tf.Variable(np.ones(1000)), words=tf.Variable(["word"] * 1000), table=table)
+def test_joining_reads_no_weights(tf, tmp_path):
+    written(tf, tmp_path, w=tf.Variable(np.ones(1000)))
     files = files_under(tmp_path)
     data = Recording(files[DATA])
     members = members_of(files)
     members[DATA] = dataclasses.replace(members[DATA], open=lambda: data)
     (found,) = registry.gather(members)
     graph = tf.train.load_checkpoint(str(tmp_path / "ckpt")).get_tensor("_CHECKPOINTABLE_OBJECT_GRAPH")
-    assert len(found.tensors) == 4
+    assert len(found.tensors) == 1
     assert all(-8 < offset - files[DATA].index(graph) <= 0 for offset, _ in data.reads)
 
 
@@ -328,9 +329,9 @@ def test_damage_gives_a_reason(mixed, name):
     if name.endswith(".index"):
         assert_survives_damage(mixed[name], seed=5, rounds=200)
     members = members_of(mixed)
-    for number, copy in enumerate(damaged_copies(mixed[name], seed=6, rounds=400)):
+    for copy in damaged_copies(mixed[name], seed=6, rounds=400):
         files = mixed | {name: copy}
-        found = list(tensorflow_bundle.join(members | {name: member_of(copy)}, scan=bool(number % 2)))
+        found = list(tensorflow_bundle.join(members | {name: member_of(copy)}))
         assert sorted(checkpoint.path for checkpoint in found) == ["ckpt", "sliced"]
         for tensor in (tensor for checkpoint in found for tensor in checkpoint.tensors):
             with suppress(FormatError):

@@ -30,6 +30,7 @@ def names(data):
         ({"g": WEIGHTS, "d": WEIGHTS, "og": ADAM, "od": ADAM}, "g:w d:w og:state.0.m od:state.0.m"),
         ({"state": {"model": WEIGHTS, "optimizers": [ADAM]}, "rng": [W]}, "model:w optimizer:0.state.0.m rng:0"),
         (ADAM, "optimizer:state.0.m"),
+        ({"model": {"": W}, "rng": W}, "model: rng:rng"),
         ((WEIGHTS, ADAM), "0:w optimizer:state.0.m"),
         (argparse.Namespace(net=WEIGHTS), "model:w"),
         ({"model": {"a.b": W, "a": {"b": W}, "a.b~2": W, (1, "x"): W}}, "model:a.b model:a.b~3 model:a.b~2 model:1.x"),
@@ -124,3 +125,13 @@ def test_objects_that_all_share_one_large_state_are_refused():
     arguments = b"(" + b"N" * 3000 + b"tq\x000"
     data = b"ca\nb\nq\x010" + arguments + b"(" + b"h\x01h\x00R" * 3000 + b"l."
     assert "share their state" in layout_of(zipped({**unzipped(saved(None)), "archive/data.pkl": data})).problem
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_masked_array_is_its_data_and_its_mask(order):
+    data = np.arange(600.0).reshape(20, 30).copy(order)
+    values = values_of(saved({"model": {"w": np.ma.masked_array(data, data % 7 == 0)}}))
+    assert {name: value.tolist() for (_, name), value in values.items()} == {
+        "w.data": data.tolist(),
+        "w.mask": (data % 7 == 0).tolist(),
+    }

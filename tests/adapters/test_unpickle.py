@@ -93,3 +93,19 @@ def test_keys_that_would_take_for_ever_to_hash_are_not_hashed():
 def test_python_2_strings_and_ordered_dicts_are_read():
     data = b"ccollections\nOrderedDict\n]](U\x01aS'\\xc3\\xa9'\nea\x85R."
     assert unpickle.as_dict(load(data).value) == {"a": "\u00e9"}
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_an_argument_that_is_used_again_after_a_fold_keeps_its_value(protocol):
+    class Call:
+        def __reduce__(self):
+            return print, (shared,)
+
+    def fold(record):
+        record.args = ()
+        return True
+
+    shared, later = (1, 2), ["later"]
+    alone = unpickle.load(BytesSource(pickle.dumps([Call(), later, later], protocol)), 0, fold).value
+    assert (alone[0].args, alone[1:]) == ((), [later, later])
+    assert unpickle.load(BytesSource(pickle.dumps([Call(), shared], protocol)), 0, fold).value[1] == shared

@@ -16,6 +16,11 @@ def read_all(source):
     return {entry.name: b"".join(blocks(zips.open_member(source, entry))) for entry in zips.members(source)}
 
 
+def written(contents, align=1):
+    data = list(contents.values())
+    return zips.write(list(contents), list(map(len, data)), lambda position: BytesSource(data[position]), align)
+
+
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
 @pytest.mark.parametrize("zip64_from", [1 << 31, 10])
 def test_members_are_found_and_read(method, zip64_from, monkeypatch):
@@ -68,7 +73,7 @@ def test_members_that_overlap_or_cannot_be_inflated_are_refused():
 @pytest.mark.parametrize("zip64_from", [0xFFFFFFFF, 100])
 def test_a_written_zip_is_aligned_and_passes_its_checksums(zip64_from, monkeypatch):
     monkeypatch.setattr(zips, "_ZIP64_FROM", zip64_from)
-    source = zips.write(CONTENTS.items(), align=64)
+    source = written(CONTENTS, align=64)
     assert zipfile.ZipFile(SourceFile(source)).testzip() is None
     assert unzipped(b"".join(blocks(source))) == read_all(source) == CONTENTS
     assert all(entry.offset % 64 == 0 for entry in zips.members(source))
@@ -76,7 +81,7 @@ def test_a_written_zip_is_aligned_and_passes_its_checksums(zip64_from, monkeypat
 
 def test_writing_reads_each_member_once_and_only_on_demand():
     member = Recording(bytes(3 << 20))
-    source = zips.write([("a", (member.size, lambda: member))])
+    source = zips.write(["a"], [member.size], lambda _: member)
     assert source.read(0, 31).endswith(b"a") and not member.reads
     for offset in range(0, source.size, 100_000):
         source.read(offset, 100_000)
@@ -84,14 +89,14 @@ def test_writing_reads_each_member_once_and_only_on_demand():
 
 
 def test_a_zip_may_have_more_than_65535_members():
-    source = zips.write((str(number), b"") for number in range(66_000))
+    source = written({str(number): b"" for number in range(66_000)})
     assert len(zipfile.ZipFile(SourceFile(source)).namelist()) == 66_000
 
 
 @pytest.mark.parametrize("name", ["a\0b", "\ud800", "x" * 70_000], ids=["nul", "surrogate", "long"])
 def test_a_name_that_a_zip_would_change_is_refused(name):
     with pytest.raises(FormatError, match="cannot hold the name"):
-        zips.write([(name, b"")])
+        written({name: b""})
 
 
 @pytest.mark.parametrize("members", [{}, CONTENTS, {"data.pkl": b"N."}, {"readme": b"", "a.npy": b""}])

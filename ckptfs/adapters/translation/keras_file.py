@@ -1,6 +1,5 @@
 """A Keras file with new weights. It is the template with other bytes in its datasets, so all else in it survives."""
 
-import functools
 from collections.abc import Mapping, Sequence
 
 from ckptfs.adapters import zips
@@ -23,10 +22,9 @@ def refill(template: Source, tensors: Mapping[str, Tensor], arrays: Sequence[Arr
     patched = Concat([*segments, _kept(template, position, template.size)])
     if zips.first_name(template) is None:
         return patched
-    return zips.write(  # again, for the checksums
-        (entry.name, (entry.size, functools.partial(zips.open_member, patched, entry)))
-        for entry in zips.members(template)
-    )
+    entries = zips.members(template)  # zipped again, for the checksums
+    names, sizes = [entry.name for entry in entries], [entry.size for entry in entries]
+    return zips.write(names, sizes, lambda position: zips.open_member(patched, entries[position]))
 
 
 def _kept(template: Source, start: int, stop: int) -> Segment:
