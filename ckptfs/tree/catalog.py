@@ -1,12 +1,12 @@
 """Finds the models and steps in a tree of runs/. It goes by names and formats alone, and so reads nothing."""
 
-import functools
 import os
 import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 from rpds import HashTrieMap
@@ -27,6 +27,8 @@ DIRECTORY_MARKERS = frozenset({"saved_model.pb", "_CHECKPOINT_METADATA"})
 
 _NOTHING: Mapping[str, Any] = HashTrieMap()
 _TRAINER_STEP = re.compile(r"checkpoint-\d+")
+_DIGITS = re.compile(r"[0-9]{1,255}")
+_OF_MANY_STEPS = ("-symbol.json", ".weights.json")  # these bear on steps whose numbers they lack
 _LAYER_NAME = re.compile(r".*\.(weight|bias)\.(npy|safetensors)", re.DOTALL)
 
 
@@ -56,6 +58,7 @@ class Scan:
     holds_checkpoint: bool = False
     holds_worded_step: bool = False
     is_checkpoint: bool = False  # its files are one save, whatever it is called
+    by_trainer: bool = False
 
 
 @dataclass(slots=True)
@@ -98,7 +101,7 @@ def _scan(directory: Directory, path: Path, previous: Scan | None) -> Scan:
         if isinstance(entry, Directory) and len(path) < MAX_NESTING
     }
     plain = Scan(directory, below or _NOTHING, tuple(temporary))
-    files = sorted(name for name, entry in entries.items() if _is_checkpoint_file(name, entry))
+    files = [name for name, entry in entries.items() if _is_checkpoint_file(name, entry)]
     marked = not DIRECTORY_MARKERS.isdisjoint(entries)
     if not (files or marked or any(each.holds_checkpoint for each in below.values())):
         return plain
@@ -108,6 +111,8 @@ def _scan(directory: Directory, path: Path, previous: Scan | None) -> Scan:
     if copied_step or (layers and not any(each.holds_checkpoint for each in below.values())):
         return replace(plain, holds_checkpoint=True, is_checkpoint=True)
     model = _as_model(plain, path, entries, files, previous)
+    if model.holds_worded_step or any(each.number is not None for each in model.steps.values()):
+        return model
     is_checkpoint = (
         marked
         or layers
@@ -115,8 +120,7 @@ def _scan(directory: Directory, path: Path, previous: Scan | None) -> Scan:
         or (len(path) > 1 and LAYERS in below and below[LAYERS].is_checkpoint)
         or (LATEST in entries and bool(path) and path[-1].endswith(".ckpt"))  # Lightning with DeepSpeed
     )
-    has_numbers = model.holds_worded_step or any(each.number is not None for each in model.steps.values())
-    return replace(model, is_checkpoint=True) if is_checkpoint and not has_numbers else model
+    return replace(model, is_checkpoint=True) if is_checkpoint else model
 
 
 def _as_model(plain: Scan, path: Path, entries: Mapping[str, Entry], files: list[str], previous: Scan | None) -> Scan:
@@ -126,9 +130,11 @@ def _as_model(plain: Scan, path: Path, entries: Mapping[str, Entry], files: list
         _TRAINER_STEP.fullmatch(name) and (TRAINER_STATE in children or TRAINER_ARGUMENTS in children)
         for name, children in ((name, each.directory.children) for name, each in below.items())
     )
-    saves, inner = _saves(entries, files, path), []
-    for name, each in sorted(below.items()):
-        number = _numbered(name, True, path[-1]) if path else None
+    known = previous.steps if previous else _NOTHING
+    settled, entries = _settled(previous, entries) if previous and previous.by_trainer == by_trainer else ([], entries)
+    saves, inner = _saves(entries, sorted(filter(entries.__contains__, files)), path), []
+    for name, each in sorted((name, each) for name, each in below.items() if name in entries):
+        number = steps.numbered(name, directory=True, parent=path[-1]) if path else None
         if number and not number.unit and each.holds_worded_step:
             number = None
         # A Trainer's step that was cut off before its first weights is still one, and incomplete.
@@ -139,8 +145,9 @@ def _as_model(plain: Scan, path: Path, entries: Mapping[str, Entry], files: list
             inner.append(name)
     saves, links = _set_links_apart(saves, entries)
     named = _name_steps(saves, inner)
-    known = previous.steps if previous else _NOTHING
-    listings = {name: _listing(name, save, path, entries, by_trainer, known.get(name)) for name, save in named.items()}
+    fresh = [_listing(name, save, path, entries, by_trainer, known.get(name)) for name, save in named.items()]
+    numbered = sorted((*settled, *(each for each in fresh if each.number is not None)), key=attrgetter("number"))
+    listings = {each.name: each for each in (*numbered, *(each for each in fresh if each.number is None))}
 
     reserved = set() if not listings else {LATEST, *listings} if path else {TOP_MODEL}
     taken, models = {*reserved, *inner}, {}
@@ -156,8 +163,41 @@ def _as_model(plain: Scan, path: Path, entries: Mapping[str, Entry], files: list
     }
     worded = any(each.unit for each in listings.values()) or any(each.holds_worded_step for each in below.values())
     return Scan(
-        plain.directory, below, plain.temporary, listings, models or _NOTHING, aliases or _NOTHING, True, worded
+        plain.directory,
+        below,
+        plain.temporary,
+        listings,
+        models or _NOTHING,
+        aliases or _NOTHING,
+        True,
+        worded,
+        by_trainer=by_trainer,
     )
+
+
+def _settled(previous: Scan, entries: Mapping[str, Entry]) -> tuple[list[Listing], Mapping[str, Entry]]:
+    """The numbered steps that a change cannot have touched, and the entries that are left to be sorted again.
+
+    Whatever can join a numbered step, link to it or take its name has that number in its own name or target.
+    """
+    before = previous.directory.children
+    rest, unchanged = dict(entries), []
+    for listing in previous.steps.values():
+        if listing.number is not None:
+            for name, entry in listing.entries:
+                if rest.get(name) is not entry or isinstance(entry, Symlink):
+                    break
+            else:
+                unchanged.append(listing)
+                for name, _ in listing.entries:
+                    del rest[name]
+    symbols = {name for listing in unchanged if listing.shared for name, _ in listing.shared}
+    if any(name.endswith(_OF_MANY_STEPS) and before.get(name) is not entries.get(name) for name in (*rest, *symbols)):
+        return [], entries
+    targets = [_target(entry) for entry in rest.values() if isinstance(entry, Symlink)]
+    touched = set(map(int, _DIGITS.findall(" ".join([*rest, *targets]))))
+    rest.update(pair for listing in unchanged if listing.number in touched for pair in listing.entries)
+    return [listing for listing in unchanged if listing.number not in touched], rest
 
 
 def _listing(
@@ -183,9 +223,11 @@ def _saves(entries: Mapping[str, Entry], files: list[str], path: Path) -> list[_
     saves: dict[str, _Save] = {}
     for name in files:
         index = steps.keras_index(name)
-        shared = _save_name(index if index and index in entries else name)
+        shared = steps.save_name(index if index and index in entries else name)
         if shared not in saves:
-            saves[shared] = _Save(_stem(shared), shared, _numbered(shared, False, path[-1] if path else ""), [])
+            saves[shared] = _Save(
+                steps.stem(shared), shared, steps.numbered(shared, parent=path[-1] if path else ""), []
+            )
         saves[shared].names.append(name)
     for save in list(saves.values()):
         if not save.number and len(save.names) == 1 and steps.is_shard_index(save.names[0]):
@@ -198,8 +240,8 @@ def _saves(entries: Mapping[str, Entry], files: list[str], path: Path) -> list[_
         stems = {save.stem: save for save in reversed(saves.values())}
         for name in entries.keys() - files:
             if not isinstance(entries[name], Directory) and name not in POINTERS:
-                shared = _save_name(name)
-                if owner := saves.get(shared) or stems.get(_stem(shared)):
+                shared = steps.save_name(name)
+                if owner := saves.get(shared) or stems.get(steps.stem(shared)):
                     owner.names.append(name)
     return list(saves.values())
 
@@ -254,22 +296,10 @@ def _are_layers(directory: str, files: list[str]) -> bool:
     if not files or not all(name.endswith(LAYER_SUFFIXES) for name in files):
         return False
     layers = sum(
-        bool(_LAYER_NAME.fullmatch(name)) or (name.endswith(".npy") and not _numbered(name, False, ""))
-        for name in files
+        bool(_LAYER_NAME.fullmatch(name)) or (name.endswith(".npy") and not steps.numbered(name)) for name in files
     )
     return directory == LAYERS or (len(files) > 1 and 2 * layers > len(files))
 
 
 def _target(link: Symlink) -> str:
     return posixpath.normpath(os.fsdecode(link.target))
-
-
-# Each save rescans its directory, and most names there are the same as the last time.
-_remember = functools.lru_cache(1 << 14)
-_save_name = _remember(steps.save_name)
-_stem = _remember(steps.stem)
-
-
-@_remember
-def _numbered(name: str, directory: bool, parent: str) -> steps.Numbered | None:
-    return steps.numbered(name, directory=directory, parent=parent)

@@ -11,10 +11,13 @@ _MAX_BYTES = 255 - len(".safetensors")
 _EMPTY = "%"
 # A leading dot would hide the file. A percent sign is left alone unless it would read as an escape.
 _UNSAFE = re.compile(r"[/\x00-\x1f\x7f-\x9f\ud800-\udfff]|\A\.|%(?=[0-9A-Fa-f]{2}|~)|\A%\Z")
+_PLAIN = re.compile(rf"\w[\w.:-]{{0,{_MAX_BYTES - 1}}}", re.ASCII).fullmatch  # nearly every name, and quick to tell
 
 
 def escape(name: str) -> str:
     """A file name, less its suffix. `unescape` reverses it, unless it had to be shortened to a prefix and a hash."""
+    if _PLAIN(name):
+        return name
     escaped = _UNSAFE.sub(_percent, name) or _EMPTY
     encoded = escaped.encode()
     if len(encoded) <= _MAX_BYTES:

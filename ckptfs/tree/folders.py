@@ -4,23 +4,25 @@ import bisect
 import functools
 import json
 import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from json.encoder import encode_basestring_ascii as _quoted
 from typing import Any, TypeVar
 
 from blake3 import blake3
 
 from ckptfs.adapters import registry
-from ckptfs.adapters.arrays import widen
+from ckptfs.adapters.arrays import bind, widen
 from ckptfs.adapters.dtypes import is_native
 from ckptfs.adapters.layout import MAX_NESTING, MODEL, Array, Source, Tensor
 from ckptfs.adapters.sources import BytesSource
-from ckptfs.errors import FormatError
+from ckptfs.errors import Damaged, FormatError
 from ckptfs.store.entries import Directory
 from ckptfs.tree.catalog import LATEST, Scan
 from ckptfs.tree.derived import Blob, Folder, Link, Node
 from ckptfs.tree.escapes import SHORTENED, escape, free_name, unescape
-from ckptfs.tree.groups import INDEX, LAYER_SUFFIXES, LAYERS, SOURCE, Group
+from ckptfs.tree.groups import INDEX, LAYER_SUFFIXES, LAYERS, SOURCE
 from ckptfs.tree.latest import latest_step
 from ckptfs.tree.step import Reader, Step
 
@@ -60,10 +62,15 @@ def _model(reader: Reader, runs: Directory, model: str, scan: Scan) -> Folder:
 
 
 def _step(step: Step) -> Folder:
+    # The mount keeps a node for as long as the kernel likes, so none may hold on to a step's tensors.
+    again = step.finder()
+
     def names() -> list[str]:
+        step = again()
         return [INDEX, SOURCE, *_directories(step), *(name for name in _MODEL_FILES if _model_file(step, name))]
 
     def child(name: str) -> Node | None:
+        step = again()
         if name == SOURCE:
             return _source(step)
         if name == INDEX:
@@ -71,7 +78,7 @@ def _step(step: Step) -> Folder:
         if name in _MODEL_FILES:
             return _model_file(step, name)
         group = _directories(step).get(name)
-        return None if group is None else _layers(step, step.grouping.groups[group])
+        return None if group is None else _layers(step, group)
 
     return Folder(step.mtime_ns, names, child)
 
@@ -97,40 +104,56 @@ def _source(step: Step) -> Folder:
 
     def child(name: str) -> Node | None:
         index = bisect.bisect_left(collected.top, name)
-        return Link(step.mtime_ns, f"{target}/{name}") if name in collected.top[index : index + 1] else None
+        return Link(collected.mtime_ns, f"{target}/{name}") if name in collected.top[index : index + 1] else None
 
     return Folder(step.mtime_ns, lambda: collected.top, child)
 
 
-def _layers(step: Step, group: Group) -> Folder:
+def _layers(step: Step, group: str) -> Folder:
+    again, open_file, mtime_ns, digest = _finder(step), step.open_file, step.mtime_ns, _digest(step, group)
+    remembered = weakref.ref(step.grouping.groups[group])
+
+    def tensors() -> Mapping[str, Tensor]:
+        return (remembered() or again().grouping.groups[group]).tensors
+
     def child(name: str) -> Node | None:
         stem, dot, extension = name.rpartition(".")
-        suffix, tensor = dot + extension, _find_tensor(step, group, stem)
-        if tensor is None or suffix not in LAYER_SUFFIXES:
+        suffix, own_name = dot + extension, _long_names(again()).get(stem) if SHORTENED in stem else unescape(stem)
+        if suffix not in LAYER_SUFFIXES or own_name is None or escape(own_name) != stem:
             return None
-        # The mount may keep the blob for long, so it must not hold on to the step's other tensors.
-        render = functools.partial(_render_layer, step.array(tensor), suffix)
+        if (tensor := tensors().get(own_name)) is None:
+            return None
+        render = functools.partial(_open_layer, tensor, open_file, suffix)
         try:
             size = _npy_size(tensor.dtype, tensor.shape) if suffix == ".npy" else render().size
         except FormatError:
             return None
-        return Blob(mtime_ns, size, (suffix, _digest(step, tensor)), render)
+        return Blob(mtime_ns, size, (name, digest), render)
 
-    mtime_ns = step.mtime_ns
-    return Folder(mtime_ns, lambda: [_layer_name(tensor) for tensor in group.tensors.values()], child)
+    return Folder(mtime_ns, lambda: [_layer_name(tensor) for tensor in tensors().values()], child)
 
 
-def _find_tensor(step: Step, group: Group, stem: str) -> Tensor | None:
-    if SHORTENED not in stem:
-        name = unescape(stem)
-        return group.tensors.get(name) if escape(name) == stem else None
+def _finder(step: Step) -> Callable[[], Step]:
+    """Gives the step again with the same tensors, or raises."""
+    again, damaged = step.finder(), step.damaged
 
-    def shortened() -> dict[str, str]:
+    def same() -> Step:
+        found = again()
+        if found.grouping and found.damaged and not damaged:
+            raise Damaged(f"an index of {found.model}/{found.name} is damaged in the store")
+        return found
+
+    return same
+
+
+def _long_names(step: Step) -> dict[str, str]:
+    """The tensor name behind each shortened file name."""
+
+    def find() -> dict[str, str]:
         names = (name for each in step.grouping.groups.values() for name in each.tensors)
         return {short: name for name in names if SHORTENED in (short := escape(name))}
 
-    long_name = _remember(step, "shortened", shortened, lambda found: 500 + 400 * len(found)).get(stem)
-    return None if long_name is None else group.tensors.get(long_name)
+    return _remember(step, "shortened", find, lambda found: 500 + 400 * len(found))
 
 
 def _layer_name(tensor: Tensor) -> str:
@@ -147,6 +170,10 @@ def _listed_suffix(dtype: str) -> str:
     return ".npy"
 
 
+def _open_layer(tensor: Tensor, open_file: Callable[[str], Source], suffix: str) -> Source:
+    return _render_layer(bind(tensor, open_file), suffix)
+
+
 def _render_layer(array: Array, suffix: str) -> Source:
     return _renderers()[suffix]([widen(array) if suffix == ".npy" else array])
 
@@ -158,13 +185,23 @@ def _npy_size(dtype: str, shape: tuple[int, ...]) -> int:
 
 def _empty(dtype: str, shape: tuple[int, ...]) -> Array:
     """An array to measure a file by. Renderers do not open it."""
-    return Array("layer", dtype, shape, lambda: BytesSource(b""))
+    return Array("layer", dtype, shape, _nothing)
 
 
-def _digest(step: Step, tensor: Tensor) -> bytes:
-    """Equal only for tensors with one name and the same bytes."""
-    files = step.files
-    return blake3(repr(tensor).encode() + b"".join(files[part.file].content.id for part in tensor.parts)).digest(16)
+def _nothing() -> Source:
+    return BytesSource(b"")
+
+
+def _digest(step: Step, group: str) -> bytes:
+    """Equal only for groups with the same names and bytes, which follow from their files and their key in them."""
+
+    def digest() -> bytes:
+        found, files = step.grouping.groups[group], step.files
+        versions = [(name, files[name].content.id) for name in found.checkpoint.files]
+        key = next(iter(found.tensors.values())).group
+        return blake3(ascii((versions, key, list(found.tensors))).encode()).digest(16)
+
+    return _remember(step, f"digest of {group}", digest, lambda _: 500)
 
 
 def _model_file(step: Step, name: str) -> Blob | None:
@@ -173,34 +210,37 @@ def _model_file(step: Step, name: str) -> Blob | None:
     if model is None or model.checkpoint.incomplete or step.damaged:
         return None
 
+    def measure() -> dict[str, int]:
+        # Renderers open no array to tell a size.
+        arrays = [Array(name, tensor.dtype, tensor.shape, _nothing) for name, tensor in model.tensors.items()]
+        sizes = {}
+        for file, suffix in _MODEL_FILES.items():
+            with suppress(FormatError):
+                sizes[file] = _renderers()[suffix](arrays).size
+        return sizes
+
+    size, again = _remember(step, "sizes", measure, lambda _: 1000).get(name), _finder(step)
+
     def render() -> Source:
-        return _renderers()[_MODEL_FILES[name]]([step.array(tensor) for tensor in model.tensors.values()])
+        return _renderers()[_MODEL_FILES[name]](list(again().arrays().values()))
 
-    def measure() -> int | None:
-        try:
-            return render().size
-        except FormatError:
-            return None
-
-    def digest() -> bytes:
-        return blake3(b"".join(_digest(step, tensor) for tensor in model.tensors.values())).digest()
-
-    size = _remember(step, name, measure, lambda _: 500)
-    if size is None:
-        return None
-    return Blob(step.mtime_ns, size, (name, _remember(step, "digest", digest, lambda _: 500)), render)
+    return None if size is None else Blob(step.mtime_ns, size, (name, _digest(step, MODEL)), render)
 
 
 def _index_file(step: Step) -> Blob:
     incomplete = step.incomplete
+    text, digest = _index_text(step, incomplete)
+    again = _finder(step)
+    return Blob(step.mtime_ns, len(text), (INDEX, digest), lambda: BytesSource(_index_text(again(), incomplete)[0]))
 
+
+def _index_text(step: Step, incomplete: list[str]) -> tuple[bytes, bytes]:
     def write() -> tuple[bytes, bytes]:
         text = "".join(_index_lines(step, incomplete)).encode()
         return text, blake3(text).digest()
 
     key = step.collected.digest, step.model, step.name, step.number, tuple(incomplete)
-    text, digest = step.reader.texts.get(key, write, lambda pair: 500 + len(pair[0]))
-    return Blob(step.mtime_ns, len(text), (INDEX, digest), lambda: BytesSource(text))
+    return step.reader.texts.get(key, write, lambda pair: 500 + len(pair[0]))
 
 
 def _index_lines(step: Step, incomplete: list[str]) -> Iterator[str]:
@@ -217,11 +257,12 @@ def _index_lines(step: Step, incomplete: list[str]) -> Iterator[str]:
     yield from (f'  "{key}": {json.dumps(_finite(value))},\n' for key, value in head.items())
     yield '  "tensors": ['
     separator = "\n    "
+    kind = functools.cache(lambda dtype, shape: json.dumps({"dtype": dtype, "shape": shape})[1:])
     for directory, group in _directories(step).items():
+        middle = f', "group": {_quoted(group)}, "file": '
         for name, tensor in step.grouping.groups[group].tensors.items():
-            file = f"{directory}/{_layer_name(tensor)}"
-            row = {"name": name, "group": group, "file": file, "dtype": tensor.dtype, "shape": tensor.shape}
-            yield separator + json.dumps(row)
+            file = _quoted(f"{directory}/{_layer_name(tensor)}")
+            yield f'{separator}{{"name": {_quoted(name)}{middle}{file}, {kind(tensor.dtype, tensor.shape)}'
             separator = ",\n    "
     yield "\n  ]\n}\n"
 

@@ -1,7 +1,6 @@
 """Sorts the tensors of one step's files into named groups, and decides which group is the model."""
 
 import functools
-import json
 import posixpath
 import re
 from collections import Counter, defaultdict
@@ -12,7 +11,8 @@ from typing import Any
 from msgspec import structs
 
 from ckptfs.adapters import registry
-from ckptfs.adapters.layout import MAX_HEADER_BYTES, MODEL, OPTIMIZER, Checkpoint, Member, Tensor
+from ckptfs.adapters.layout import MODEL, OPTIMIZER, Checkpoint, Member, Tensor
+from ckptfs.adapters.metadata import read_json
 from ckptfs.errors import FormatError
 from ckptfs.tree import steps
 from ckptfs.tree.escapes import SHORTENED, escape, free_name, unescape
@@ -87,16 +87,6 @@ def group_tensors(members: Mapping[str, Member]) -> Grouping:
 def is_training_state(name: str) -> bool:
     """Whether a name is that of an optimizer, a scheduler or the like, and not of weights."""
     return bool(_TRAINING_STATE.search(name)) and "model" not in name
-
-
-def read_json(member: Member) -> Any:
-    """What a JSON file holds. Python's writers may add a BOM, NaN and Infinity."""
-    if member.size > MAX_HEADER_BYTES:
-        raise FormatError(f"is larger than {MAX_HEADER_BYTES >> 20} MiB")
-    try:
-        return json.loads(bytes(member.open().read(0, member.size)))
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"is not JSON: {error}") from None
 
 
 def _checkpoints(given: Mapping[str, Member]) -> Iterator[Checkpoint]:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from ckptfs.adapters.layout import Member
+from ckptfs.adapters.metadata import read_json, with_counters
 from ckptfs.errors import FormatError
 from ckptfs.tree import steps
 from ckptfs.tree.catalog import TRAINER_ARGUMENTS, TRAINER_STATE
-from ckptfs.tree.groups import read_json
 
 POINTER_BYTES = 256
 
@@ -44,7 +44,7 @@ def behind_pointer(number: int, pointer: str, text: bytes | None) -> list[str]:
     """Why a step is incomplete, given the file in which its writer names the last step that all ranks finished."""
     if text is None:
         return [f"the file {pointer}, which is written last, is missing"]
-    tag = text.decode(errors="replace").strip()
+    tag = text.decode("utf-8-sig", "replace").strip()
     named = steps.numbered(tag, directory=True)
     if not tag or (named and named.number < number):
         return [f"the file {pointer}, which is written last, does not name this step yet"]
@@ -61,5 +61,6 @@ def _progress(state: dict[str, Any]) -> dict[str, Any]:
         for key, value in record.items()
         if key not in ("step", "epoch") and isinstance(value, int | float)
     }
-    progress = {"step": step, "epoch": state.get("epoch"), "metrics": metrics or None}
-    return {key: value for key, value in progress.items() if value is not None}
+    epoch = state.get("epoch")  # a fraction, unlike other writers'
+    progress = {"epoch": epoch if isinstance(epoch, int | float) else None, "metrics": metrics or None}
+    return with_counters({"step": step}) | {key: value for key, value in progress.items() if value is not None}

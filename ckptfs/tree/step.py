@@ -2,13 +2,13 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from ckptfs.adapters.arrays import bind
-from ckptfs.adapters.layout import MODEL, Array, Layout, Member, Tensor
+from ckptfs.adapters.layout import MODEL, Array, Layout, Member, Source, Tensor
 from ckptfs.errors import Damaged, FormatError, NotFound
 from ckptfs.store.entries import Content, Directory, File, Path, find, version_of
 from ckptfs.tree import markers, steps
@@ -52,11 +52,13 @@ class _PartlyDamaged(Exception):
 class Step:
     """A step as of one tree of runs/. Members that read raise the store's errors."""
 
-    def __init__(self, reader: Reader, runs: Directory, model: str, listing: Listing) -> None:
+    def __init__(
+        self, reader: Reader, runs: Directory, model: str, listing: Listing, collected: StepFiles | None = None
+    ) -> None:
         self.reader, self.runs, self.model, self.listing = reader, runs, model, listing
         self.name, self.number = listing.name, listing.number
         self._grouping: Grouping | None = None
-        self._collected: StepFiles | None = None
+        self._collected = collected
         self.damaged = False  # an index could not be read, so what is known now must not be remembered
 
     @property
@@ -131,9 +133,19 @@ class Step:
         return {name: self.array(tensor) for name, tensor in groups[group].tensors.items()}
 
     def array(self, tensor: Tensor) -> Array:
+        return bind(tensor, self.open_file)
+
+    @functools.cached_property
+    def open_file(self) -> Callable[[str], Source]:
+        """Opens one of `files`. Whoever keeps this does not keep the step's tensors."""
         contents, files = self.reader.contents, self.files
-        held = {part.file: files[part.file].content for part in tensor.parts}
-        return bind(tensor, lambda name: contents.open(held[name]))
+        return lambda name: contents.open(files[name].content)
+
+    def finder(self) -> Callable[[], "Step"]:
+        """Gives this step again. It holds no tensors, so that Reader's limits on memory apply to them."""
+        if self.damaged:  # Reader has not kept them
+            return lambda: self
+        return functools.partial(Step, self.reader, self.runs, self.model, self.listing, self.collected)
 
     def _cut_short(self) -> list[str]:
         return [f"{name} is cut short" for name, file in self.files.items() if file.content.truncated]
@@ -237,6 +249,7 @@ def _files_size(found: StepFiles) -> int:
 
 
 def _grouping_size(grouping: Grouping) -> int:
-    tensors = [tensor for group in grouping.groups.values() for tensor in group.tensors.values()]
-    parts = sum(len(tensor.parts) for tensor in tensors)
-    return 2000 + 300 * len(tensors) + 200 * parts + 4 * len(repr(grouping.metadata))
+    tensors = sum(
+        100 + 200 * (1 + len(it.parts)) for group in grouping.groups.values() for it in group.tensors.values()
+    )
+    return 2000 + tensors + 4 * len(repr(grouping.metadata))

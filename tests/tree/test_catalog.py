@@ -1,8 +1,10 @@
+import random
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ckptfs.tree import catalog
+from ckptfs.tree import catalog, steps
 from tests.tree.memory_runs import Runs, saved
 
 PT = saved()
@@ -145,15 +147,43 @@ PATHS = st.builds(
 
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)
 @given(st.lists(PATHS, min_size=1, max_size=12, unique=True), st.randoms())
-def test_arrival_order_changes_no_name_and_every_tensor_is_reachable(paths, random):
+def test_arrival_order_changes_no_name_and_every_tensor_is_reachable(paths, rng):
     files = [(path, saved("." + path.rpartition(".")[2], w=value)) for value, path in enumerate(paths)]
     views = []
     for _ in range(2):
         runs = Runs()
-        for path, data in random.sample(files, len(files)):
+        for path, data in rng.sample(files, len(files)):
             runs.put(path, data)
             runs.steps()
         names = [f"{step}/{tensor['file']}" for step in runs.steps() for tensor in runs.index(step)["tensors"]]
         views.append({name: int(runs.array(name)) for name in names})
     assert views[0] == views[1]
     assert sorted(views[0].values()) == list(range(len(paths)))
+
+
+def test_a_rescan_finds_what_a_first_scan_does():
+    names = ["step-1.pt", "step-1.json", "step-01.pt", "step-2.pt", "1.pt", "1/x.pt", "1/step-3.pt", "best.pt"]
+    names += ["net-0001.params", "net-0001.states", "net-0002.params", "net-symbol.json", "last.pt", "latest"]
+    names += ["cp.weights.json", "cp_00001.weights.h5", "cp_00002.weights.h5", "checkpoint-2/config.json", "2"]
+    names += ["checkpoint-5/x.pt", "checkpoint-6/trainer_state.json", "cp-4.index", "cp-4.data-00000-of-00001"]
+
+    def described(scan):
+        listings = [(it.name, it.unit, it.entries, it.shared, it.by_trainer) for it in scan.steps.values()]
+        return listings, dict(scan.aliases), {name: described(model) for name, model in scan.models.items()}
+
+    rng, runs, scan = random.Random(0), Runs(), None
+    choices = [None, None, None, runs.file(PT), runs.file(PT), runs.file(b"{}"), "step-2.pt", "best.pt"]
+    for _ in range(2000):
+        for name in rng.sample(names, rng.randint(1, 2)):
+            runs.put(f"{rng.choice(['m', 'seeds'])}/{name}", rng.choice(choices))
+        scan = catalog.scan(runs.tree, scan)
+        assert described(scan) == described(catalog.scan(runs.tree))
+
+
+def test_a_rescan_parses_only_the_names_that_a_change_can_bear_on(monkeypatch):
+    runs, parsed, numbered = Runs({f"m/step-{step}.pt": PT for step in range(50)}), [], steps.numbered
+    before = catalog.scan(runs.tree)
+    monkeypatch.setattr(steps, "numbered", lambda name, **options: parsed.append(name) or numbered(name, **options))
+    runs.put("m/step-50.pt", PT)
+    assert len(catalog.scan(runs.tree, before).models["m"].steps) == 51
+    assert parsed == ["step-50.pt"]

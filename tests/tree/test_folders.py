@@ -1,4 +1,5 @@
 import io
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -106,3 +107,16 @@ def test_threads_share_one_reading_of_a_large_step():
     with ThreadPoolExecutor(8) as pool:
         values = list(pool.map(lambda at: int(runs.array(f"m/model/layers/t{at}.npy")), range(2000)))
     assert (values, runs.layouts_read) == (list(range(2000)), 1)
+
+
+def test_nodes_do_not_keep_a_steps_tensors_in_memory():
+    runs = Runs({"m/1.pt": saved(w=1), "m/2.pt": saved(w=2)})
+    runs.models._reader.groupings._capacity = 0
+    step = runs.node("m/1")
+    nodes = {name: step.child(name) for name in step.names()}
+    group = weakref.ref(runs.models.step(runs.tree, "m", 1).grouping.model)
+    runs.ls("m/2")
+    assert group() is None
+    assert list(nodes["layers"].names()) == ["w.npy"]
+    assert np.load(io.BytesIO(nodes["model.npz"].open().read(0, 1 << 20)))["w"] == 1
+    assert b"layers/w.npy" in nodes["index.json"].open().read(0, 1 << 20)
