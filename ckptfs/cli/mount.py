@@ -3,11 +3,14 @@
 import dataclasses
 import json
 import os
+import signal
+import sys
+import threading
 from collections.abc import Callable
 
 import click
 
-from ckptfs.cli import text
+from ckptfs.cli import service, text
 from ckptfs.cli.options import DURATION, SIZE, Access, refuse_mountpoint, store_options
 from ckptfs.errors import StoreError, UsageError
 from ckptfs.mount import control, mountpoint
@@ -21,6 +24,7 @@ from ckptfs.mount import control, mountpoint
 @click.option("--allow-other", is_flag=True, help="Let every user of this machine read and write.")
 @click.option("--spool-size", type=SIZE, default="20G", help="Writers wait while this much is closed and not stored.")
 @click.option("--grace", type=DURATION, default="1h", help="How long deleted and replaced files are kept.")
+@service.metrics_option
 @store_options
 def mount(
     access: Access,
@@ -31,6 +35,7 @@ def mount(
     allow_other: bool,
     spool_size: float,
     grace: float,
+    metrics_port: int | None,
 ) -> None:
     """Mount a store, and return when it is ready.
 
@@ -59,12 +64,30 @@ def mount(
         from ckptfs.tree.filesystem import Filesystem, Options
 
         server.tune_process()
-        text.start_logging()
+        service.start_logging()
         opened = dataclasses.replace(access, cache_dir=cache_dir).open(store)
         os.chdir("/")
-        server.serve(
-            Filesystem(opened, Options(read_only, write_back, int(spool_size), grace)), path, allow_other, ready
-        )
+        filesystem = Filesystem(opened, Options(read_only, write_back, int(spool_size), grace))
+        if metrics_port:
+            from ckptfs.cli import metrics
+
+            metrics.serve(
+                metrics_port,
+                opened,
+                (),
+                lambda: filesystem.status().pending_bytes,
+                lambda: len(filesystem.status().errors),
+            )
+        mounted = threading.Event()
+
+        def announce() -> None:
+            mounted.set()
+            service.notify("READY=1")
+            ready()
+
+        # The server answers SIGTERM while it serves. One that follows an unmount must not cut its last uploads short.
+        signal.signal(signal.SIGTERM, lambda *_: None if mounted.is_set() else sys.exit())
+        server.serve(filesystem, path, allow_other, announce)
 
     if foreground:
         daemon(lambda: None)

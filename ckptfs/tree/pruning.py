@@ -59,6 +59,15 @@ def plan(runs: Directory, models: Models, model: str, policy: Policy, nested: bo
     return _spare_linked(runs, verdicts)
 
 
+def metric_problem(verdicts: Sequence[Verdict], policy: Policy) -> str:
+    """Why `keep_best` has nothing to go by, if there are steps and that is so."""
+    steps = [verdict.step for verdict in verdicts if policy.metric and verdict.step.complete]
+    recorded = sorted({name for step in steps for name in scores(step)})
+    if not steps or policy.metric in recorded:
+        return ""
+    return f"no step records {policy.metric!r}; they record {', '.join(recorded[:20]) or 'no numbers'}"
+
+
 def scores(step: Step) -> dict[str, float]:
     """The numbers that a step records, by name."""
     inner = step.metadata.get("metrics")

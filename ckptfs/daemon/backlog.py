@@ -1,0 +1,176 @@
+"""The local files that are not stored yet, and what is known of each one's writer."""
+
+import math
+import stat
+import time
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+
+from ckptfs.adapters import registry, safetensors
+from ckptfs.daemon.ledger import Ledger, Record
+from ckptfs.daemon.local_files import BEING_WRITTEN, LocalFile, NotReady, is_log
+from ckptfs.daemon.local_tree import local_entry
+from ckptfs.daemon.scanner import Scanner, Version
+from ckptfs.store.edits import Put, Remove, apply
+from ckptfs.store.entries import Directory, Entry, File, Path, find, pack_path, walk
+from ckptfs.tree.conflicts import is_pinned
+from ckptfs.tree.steps import STRICT_SUFFIXES, is_temporary
+
+_READ_AGAIN_AFTER = 30.0
+_TAIL = 4096
+
+
+@dataclass(slots=True)
+class Pending:
+    """Times are those of time.monotonic."""
+
+    version: Version
+    since: float  # when it began to differ from the store
+    changed: float
+    examine_at: float = 0.0
+    problem: str = ""  # why it cannot be sent
+    closed: bool = False  # its writer is known to have finished
+    ends_in_zeros: bool = False  # as a checkpoint does that was given its size first
+
+
+class Backlog:
+    def __init__(self, scanner: Scanner, ledger: Ledger) -> None:
+        self.scanner, self.ledger = scanner, ledger
+        self.root = Directory()  # every local file, stored or not
+        self.pending: dict[Path, Pending] = {}
+        self.gone: dict[Path, float] = {}  # synced files that were deleted here, and when
+        self.stirred: dict[Path, float] = {}  # directories in which a file went, or a temporary one changed
+        self.thinned: set[Path] = set()  # those of them that lost a file before it was stored
+        self.revision = 0  # rises when anything but a log changes
+        self.cutoff = math.inf  # what changes after this is left for the next run
+        self._fresh: set[Path] = set()  # pending files that no earlier look had seen
+
+    def note(self, paths: Iterable[Path], stored: Directory, first: bool) -> None:
+        """Take in what the scanner reports. At the `first` look, a file may have been still for long."""
+        now, adopted = time.monotonic(), {}
+        lost, arrived = {}, set()
+        for path in paths:
+            version, log = self.scanner.version(path), is_log(path[-1])
+            self.revision += not log
+            if version is None or is_temporary(path[-1]):
+                if pending := self.pending.get(path):
+                    lost[pending.version.inode] = path[:-1]
+                self._drop(path, now)
+                continue
+            arrived.add(version.inode)
+            self.gone.pop(path, None)
+            entry = find(stored, path)
+            if self._is_synced(path, version, entry):
+                self.pending.pop(path, None)
+                self._show(path, version, entry.content.format if isinstance(entry, File) else "")
+                if self.ledger.records.get(path) != (record := Record(version)):
+                    adopted[path] = record
+            elif not (log and self.cutoff < math.inf):
+                self.add(path, version, now)
+                if first:
+                    self._fresh.add(path)
+        self.thinned.update(directory for inode, directory in lost.items() if inode not in arrived)
+        if adopted:
+            self.ledger.write(adopted)
+
+    def add(self, path: Path, version: Version, now: float) -> None:
+        before = self.pending.get(path)
+        late = now > self.cutoff
+        self.pending[path] = Pending(
+            version, before.since if before else now, now, math.inf if late else 0, BEING_WRITTEN * late
+        )
+        self._fresh.discard(path)
+        # A new tree costs a new search for steps, which a log that only grew is not worth.
+        if not isinstance(find(self.root, path), File):
+            self._show(path, version, "")
+
+    def forget_stirs(self, before: float) -> None:
+        self.stirred = {directory: when for directory, when in self.stirred.items() if when > before}
+        self.thinned &= self.stirred.keys()
+
+    def note_closed(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            if pending := self.pending.get(path):
+                pending.closed = True
+
+    def examine(self) -> None:
+        """Find out about the files that have changed, and again about those that were open."""
+        now = time.monotonic()
+        for path, pending in self.pending.items():
+            if pending.examine_at <= now:
+                try:
+                    self._examine(path, pending)
+                except NotReady as error:
+                    self.set_back(error)
+
+    def set_back(self, error: NotReady) -> None:
+        if pending := self.pending.get(error.path):
+            pending.problem = error.reason
+            pending.examine_at = time.monotonic() + (0 if error.reason == BEING_WRITTEN else _READ_AGAIN_AFTER)
+
+    def settle(self, planned: dict[Path, Version], sent: dict[Path, Version], forget: Iterable[Path] = ()) -> None:
+        """`sent` differs from `planned` for a log that grew in between."""
+        now = time.monotonic()
+        for path, version in sent.items():
+            pending = self.pending.get(path)
+            if pending and pending.version in (planned[path], version):
+                del self.pending[path]
+            elif pending:
+                pending.since = now
+            elif not self.scanner.version(path):
+                self.gone[path] = now
+        forget = list(forget)
+        for path in forget:
+            self.gone.pop(path, None)
+        self.ledger.write({path: Record(version) for path, version in sent.items()}, forget)
+
+    def files_below(self, paths: Iterable[Path]) -> list[Path]:
+        found = ((path, find(self.root, path)) for path in paths)
+        entries = (each for path, entry in found if entry for each in walk(entry, path))
+        return [path for path, entry in entries if not isinstance(entry, Directory)]
+
+    def _is_synced(self, path: Path, version: Version, entry: Entry | None) -> bool:
+        record = self.ledger.records.get(path)
+        if record and record.version.stamp == version.stamp:
+            # A file that has left the store stays out. One that is there is read again if it may have been rewritten.
+            return record.version == version or not version.matches(entry) or is_pinned(entry)
+        return version.matches(entry)
+
+    def _examine(self, path: Path, pending: Pending) -> None:
+        pending.problem, pending.examine_at = "", math.inf
+        if stat.S_ISLNK(pending.version.mode):
+            pending.closed = True
+            self._show(path, pending.version, "")
+            return
+        log = is_log(path[-1])
+        with closing(LocalFile(self.scanner.place(path), path, None if log else pending.version)) as file:
+            writer = file.has_writer()
+            if writer and not log:
+                raise NotReady(path)
+            pending.closed = writer is False or (pending.closed and not writer)
+            if path in self._fresh and file.is_local:  # another machine's clock would not do
+                self._fresh.discard(path)
+                pending.changed = time.monotonic() - max(0, time.time() - file.version.ctime_ns / 1e9)
+            if log:
+                return
+            layout = registry.inspect(file)
+            presized = layout.format == safetensors.ADAPTER.format and file.ends_unwritten()
+            if layout.truncated or presized or (not file.size and path[-1].endswith(STRICT_SUFFIXES)):
+                pending.problem = "is cut short"
+            pending.ends_in_zeros = bool(layout.spans) and not any(file.read(max(0, file.size - _TAIL), _TAIL))
+        self._show(path, pending.version, layout.format)
+
+    def _show(self, path: Path, version: Version, format: str) -> None:
+        with suppress(NotReady):
+            self.root = apply(self.root, Put(pack_path(path), 0, local_entry(self.scanner, path, version, format)))
+
+    def _drop(self, path: Path, now: float) -> None:
+        is_directory = self.scanner.has_directory(path)
+        if self.pending.pop(path, None) or not is_directory:
+            self.stirred[path[:-1]] = now
+        self._fresh.discard(path)
+        if path in self.ledger.records:
+            self.gone.setdefault(path, now)
+        if not (is_directory and isinstance(find(self.root, path), Directory)):
+            self.root = apply(self.root, Remove(pack_path(path), 0))

@@ -1,0 +1,143 @@
+import os
+import shutil
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from ckptfs.adapters.sources import BytesSource
+from ckptfs.daemon import placing
+from ckptfs.daemon.pull import Pull
+from ckptfs.errors import NotFound
+from ckptfs.store.edits import Put, Remove
+from ckptfs.store.entries import Symlink
+from ckptfs.tree.saver import NewFile, Saver
+from tests.syncing import local_files, write
+from tests.tree.memory_runs import saved
+
+ONE, TWO, THREE = (saved(w=np.full(3, n, np.float32)) for n in (1, 2, 3))
+
+
+class Evaluator:
+    def __init__(self, store, directory):
+        self.store, self.dir = store, directory
+
+    def save(self, files):
+        for name, data in files.items():
+            if isinstance(data, bytes):
+                Saver(self.store).save({("m", *name.split("/")): NewFile(BytesSource(data))})
+            else:
+                path = f"m/{name}".encode()
+                edit = Put(path, 0, Symlink(data.encode(), 0)) if data else Remove(path, 0)
+                self.store.commit(lambda state, edit=edit: [edit])
+
+    def pull(self, step=None, form=None):
+        with closing(Pull(self.store, str(self.dir), ("m",), step, form)) as pull:
+            pull.pull(self.store.log.state.root)
+        return pull
+
+    def files(self):
+        return local_files(self.dir)
+
+
+@pytest.fixture
+def here(connect, tmp_path):
+    return Evaluator(connect(str(tmp_path / "store")), tmp_path / "local" / "job")
+
+
+def test_complete_steps_come_with_the_small_files_beside_them_and_only_once(here):
+    files = {"step-1.pt": ONE, "step-2/model.pt": TWO, "a/b/best.pt": THREE, "config.json": b"{}", "latest": b"step-2"}
+    here.save(files | {"step-3.pt": THREE[:-9], "train.log": b"x", "data/images": b"x"})
+    assert (here.pull().pulled_steps, here.files()) == (3, files)
+    assert here.pull().pulled_bytes == 0
+
+
+def test_one_step_can_be_chosen(here):
+    here.save({"step-1.pt": ONE, "step-2.pt": TWO, "step-3.pt": THREE[:-9], "checkpoint": b"step-2"})
+    here.pull("1")
+    assert list(here.files()) == ["step-1.pt"]
+    shutil.rmtree(here.dir)
+    here.pull("latest")
+    assert here.files() == {"step-2.pt": TWO, "checkpoint": b"step-2"}
+    for step, why in ("3", "not complete"), ("4", "no step"):
+        with pytest.raises(NotFound, match=why):
+            here.pull(step)
+
+
+def test_each_form_loads_with_its_own_library(here):
+    import h5py
+    import safetensors.numpy
+    import torch
+
+    here.save({"step-2.pt": TWO})
+    loaders = {
+        "safetensors": lambda path: safetensors.numpy.load_file(path / "model.safetensors")["w"],
+        "pt": lambda path: torch.load(path / "model.pt")["w"],
+        "npz": lambda path: np.load(path / "model.npz")["w"],
+        "h5": lambda path: h5py.File(path / "model.h5")["w"][:],
+        "layers": lambda path: np.load(path / "layers/w.npy"),
+    }
+    for form in (*loaders, "params"):
+        assert not here.pull(form=form).problems
+    assert [load(here.dir / "2").tolist() for load in loaders.values()] == [[2, 2, 2]] * 5
+    assert here.files()["2/model.params"] == saved(".params", w=np.full(3, 2, np.float32))
+
+
+def test_a_step_with_no_model_is_reported_and_the_others_come(here):
+    here.save({"step-1.pt": ONE, "step-2/generator.pt": ONE, "step-2/discriminator.pt": TWO})
+    assert "no group" in str(here.pull(form="pt").problems["m/2"])
+    assert list(here.files()) == ["1/model.pt"]
+
+
+def test_nothing_of_a_step_shows_until_all_of_it_is_there(here, monkeypatch):
+    here.save({"step-1/model.pt": ONE, "step-1/optimizer.pt": TWO})
+    write_tree = placing.write_tree
+
+    def fill_the_disk(directory, items, **options):
+        write_tree(directory, dict(list(items.items())[:1]), **options)
+        assert not (here.dir / "step-1").exists()
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(placing, "write_tree", fill_the_disk)
+    assert list(here.pull().problems) == ["m/1"]
+    assert os.listdir(here.dir) == []
+
+
+def test_a_step_that_is_saved_again_is_replaced_and_the_users_files_in_it_stay(here):
+    here.save({"step-1/model.pt": ONE, "step-1/old.pt": ONE})
+    here.pull()
+    write(here.dir, {"step-1/scores": b"mine"})
+    here.save({"step-1/model.pt": TWO, "step-1/old.pt": None})
+    here.pull()
+    assert here.files() == {"step-1/model.pt": TWO, "step-1/scores": b"mine"}
+
+
+def test_no_local_change_is_overwritten(here):
+    here.save({"step-1/model.pt": ONE, "step-1/optimizer.pt": ONE})
+    here.pull()
+    write(here.dir, {"step-1/model.pt": b"edited", "step-2.pt": b"mine"})
+    before = here.files()
+    here.save({"step-1/model.pt": TWO, "step-1/optimizer.pt": TWO, "step-2.pt": TWO, "step-3.pt": THREE})
+    assert sorted(here.pull().problems) == ["m/1", "m/2"]
+    assert here.files() == before | {"step-3.pt": THREE}
+
+
+def test_nothing_is_written_outside_the_directory(here):
+    outside = here.dir.parent / "outside"
+    outside.mkdir(parents=True)
+    write(here.dir, {"step-3": "../outside"})
+    here.save({"step-1/model.pt": ONE, "step-1/out": str(outside), "step-1/up": "../../outside"})
+    here.save({"step-1/frozen.pt": "../step-3/model.pt", "step-3/model.pt": THREE})
+    here.save({"step-2/model.pt": TWO, "step-2/../../outside/x": b"x", "../outside/step-4.pt": ONE})
+    assert len(here.pull().problems) == 3
+    assert os.listdir(outside) == []
+    assert here.files() == {"step-1/model.pt": ONE, "step-1/frozen.pt": THREE, "step-3": "../outside"}
+
+
+def test_a_daemon_does_not_bring_back_what_its_user_deleted(here):
+    with closing(Pull(here.store, str(here.dir), ("m",), None, None)) as pull:
+        for name in "notes", "step-1.pt", "step-2.pt":
+            shutil.rmtree(here.dir, ignore_errors=True)
+            here.save({name: ONE if "." in name else b""})
+            pull.work(lambda: False)
+    assert here.files() == {"step-2.pt": ONE}
