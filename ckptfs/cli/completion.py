@@ -1,11 +1,12 @@
 """Shell completion of stores, models, steps and paths."""
 
 import os
+import re
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 import click
-from click.shell_completion import CompletionItem
+from click.shell_completion import BashComplete, CompletionItem, add_completion_class
 
 from ckptfs.cli.options import Access
 from ckptfs.errors import CkptfsError
@@ -16,6 +17,22 @@ if TYPE_CHECKING:
 _DEADLINE = 2.0  # somebody is waiting at a prompt
 
 _Completer = Callable[[click.Context, click.Parameter, str], list[str]]
+
+
+@add_completion_class
+class _Bash(BashComplete):
+    """bash cuts words at : and =, which s3://bucket and epoch=3.ckpt have. It replaces only the last cut."""
+
+    _kept = ""
+
+    def get_completion_args(self) -> tuple[list[str], str]:
+        arguments, typed = super().get_completion_args()
+        *arguments, typed = re.sub(r"\0([:=]+)(\0|\Z)", r"\1", "\0".join([*arguments, typed])).split("\0")
+        self._kept = re.sub(r"[^:=]*\Z", "", typed)
+        return arguments, typed
+
+    def format_completion(self, item: CompletionItem) -> str:
+        return super().format_completion(CompletionItem(item.value.removeprefix(self._kept), item.type))
 
 
 def local_paths(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:

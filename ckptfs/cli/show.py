@@ -65,5 +65,5 @@ def _print_tensors(tensors: list[dict[str, Any]], stats: bool) -> None:
         numbers = (descriptions.number(tensor[key]) for key in ("mean", "std", "min", "max"))
         return [*start, *numbers, descriptions.not_finite(tensor)]
 
-    ends = ">MEAN >STD >MIN >MAX NOT-FINITE" if stats else ">PARAMETERS"
-    print_table(f"~GROUP ~NAME SHAPE DTYPE {ends}", map(row, tensors))
+    rest = "?SHAPE ?DTYPE >MEAN >STD >MIN >MAX NOT-FINITE" if stats else "SHAPE DTYPE >PARAMETERS"
+    print_table(f"~GROUP ~NAME {rest}", map(row, tensors))

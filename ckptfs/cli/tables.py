@@ -12,6 +12,7 @@ from ckptfs.cli.text import printable
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 _GAP = "  "
+_READABLE = 32
 _NARROWEST = 10
 
 
@@ -32,25 +33,30 @@ def print_table(header: str, rows: Iterable[Sequence[str]]) -> None:
 def layout(header: str, rows: Iterable[Sequence[str]], width: int | None) -> list[str]:
     """`header` has a word for each column, after > for numbers and ~ for text that may be shortened to fit.
 
-    Columns with nothing in them are left out.
+    Columns with nothing in them are left out, and so are those after ? where that keeps the text readable.
     """
     body = [[printable(cell) for cell in row] for row in rows]
-    kept = [(index, word) for index, word in enumerate(header.split()) if any(row[index] for row in body)]
-    words = [word for _, word in kept]
-    table = [[word.lstrip(">~") for word in words], *([row[index] for index, _ in kept] for row in body)]
-    sizes = [max(map(_cells, column)) for column in zip(*table, strict=True)]
-    elastic = [index for index, word in enumerate(words) if word.startswith("~")]
-    for _ in range(sum(sizes) + len(_GAP) * (len(sizes) - 1) - width if width and elastic else 0):
-        widest = max(elastic, key=sizes.__getitem__)
-        sizes[widest] -= sizes[widest] > _NARROWEST
-    return [_GAP.join(map(_fit, row, sizes, words)).rstrip() for row in table if body]
+    words = header.split()
+    table = [[word.lstrip(">~?") for word in words], *body]
+    sizes = {i: max(_cells(row[i]) for row in table) for i in range(len(words)) if any(row[i] for row in body)}
+    elastic = [index for index in sizes if words[index].startswith("~")]
+
+    def excess() -> int:
+        return sum(sizes.values()) + len(_GAP) * (len(sizes) - 1) - width if width else 0
+
+    for index in [index for index in reversed(sizes) if words[index].startswith("?")]:
+        if excess() > sum(max(sizes[each] - _READABLE, 0) for each in elastic):
+            del sizes[index]
+    while elastic and excess() > 0 and sizes[widest := max(elastic, key=sizes.__getitem__)] > _NARROWEST:
+        sizes[widest] -= 1
+    return [_GAP.join(_fit(row[i], size, words[i]) for i, size in sizes.items()).rstrip() for row in table if body]
 
 
 def shorten(text: str, size: int) -> str:
-    """Names differ at either end, so it is the middle that goes."""
+    """Names differ at either end, and more often at the last."""
     short, keep = text, min(size, len(text)) - 1
     while _cells(short) > size:
-        short, keep = f"{text[: keep // 2]}…{text[len(text) - (keep + 1) // 2 :]}", keep - 1
+        short, keep = f"{text[: keep // 4]}…{text[len(text) - keep + keep // 4 :]}", keep - 1
     return short
 
 

@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import random
 import sys
 
@@ -15,6 +16,7 @@ from ckptfs.store.collector import collect
 from ckptfs.tree.comparison import Move, compare
 from ckptfs.tree.layers import layers_of
 from ckptfs.tree.view import view_of
+from tests import mounting
 from tests.cli.commands import User, torch_file
 
 
@@ -201,11 +203,12 @@ def test_tables_fit_a_terminal_and_are_whole_in_a_pipe():
     rows = [["encoder." * 9 + "weight", "1", ""], ["層" * 30, "200", ""]]
     assert layout("~NAME >SIZE NOTE", rows, 27) == [
         "NAME                   SIZE",
-        "encoder.en…der.weight     1",
-        "層層層層層…層層層層層   200",
+        "encod….encoder.weight     1",
+        "層層…層層層層層層層層   200",
     ]
     assert layout("~NAME >SIZE NOTE", rows, None)[1].startswith(rows[0][0])
     assert layout("~NAME >SIZE NOTE", [], 80) == []
+    assert [layout("~NAME ?SIZE NOTE", rows, width)[0].split() for width in (37, 38)] == [["NAME"], ["NAME", "SIZE"]]
 
 
 def test_the_shell_completes_models_steps_and_paths(user, trained, tmp_path):
@@ -220,3 +223,11 @@ def test_the_shell_completes_models_steps_and_paths(user, trained, tmp_path):
     assert complete("export", "runs/t") == ["runs/team/", "runs/team/net/"]
     assert complete("restore", "runs/team/net/step-9") == ["runs/team/net/step-9.pt"]
     assert complete("show", "", store=str(tmp_path / "nothing")) == complete("export", "runs/x/y") == []
+
+
+def test_bash_completes_words_that_it_cuts_at_colons_and_equals_signs(connect, capsys, server, url):
+    User(connect(), capsys).save({"m/epoch=3.ckpt": b"x"})
+    endpoint = ["--endpoint-url", "=", "http", ":", "//127.0.0.1", ":", str(server.port)]
+    words = ["ckptfs", "log", *endpoint, "s3", ":", url[3:].replace(" ", "\\ "), "runs/m/epoch", "="]
+    asked = {"_CKPTFS_COMPLETE": "bash_complete", "COMP_WORDS": "\n".join(words), "COMP_CWORD": str(len(words) - 1)}
+    assert mounting.ckptfs(env={**os.environ, **asked}).stdout == "plain,3.ckpt\n"
