@@ -1,1 +1,31 @@
 """A filesystem over an object store that understands ML checkpoints."""
+
+TYPE_CHECKING = False  # every command imports this module, so it does without `typing`
+if TYPE_CHECKING:
+    from ckptfs.api.checkpointer import Checkpointer as Checkpointer
+    from ckptfs.api.keras_callback import KerasCallback as KerasCallback
+    from ckptfs.api.run import Run as Run
+    from ckptfs.api.run import open as open
+    from ckptfs.api.table import Table as Table
+    from ckptfs.errors import CkptfsError as CkptfsError
+
+_MODULES = {
+    "open": "api.run",
+    "Run": "api.run",
+    "Checkpointer": "api.checkpointer",
+    "KerasCallback": "api.keras_callback",
+    "Table": "api.table",
+    "CkptfsError": "errors",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'ckptfs' has no attribute {name!r}")
+    import importlib
+
+    return getattr(importlib.import_module(f"ckptfs.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(_MODULES)

@@ -1,0 +1,251 @@
+"""Saves a training loop's state when it is due, without making the loop wait for the store."""
+
+import logging
+import math
+import os
+import signal
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from types import FrameType, TracebackType
+from typing import Any, Literal
+
+from ckptfs.api import saving, serving
+from ckptfs.api.run import Run, is_restorable
+from ckptfs.api.tensors import Buffers
+from ckptfs.errors import CkptfsError, UsageError
+from ckptfs.store.collector import DEFAULT_GRACE, UnattendedCollector
+from ckptfs.tree.pruning import prune
+from ckptfs.tree.retention import Policy
+
+log = logging.getLogger(__name__)
+
+DEFAULT_EVERY = 600.0
+_TERMINATED = 128 + signal.SIGTERM
+
+
+class Checkpointer:
+    """Use it in a `with` block, which restores the objects from the latest step and, at its end, waits for the upload.
+
+    A save is due `every` so many seconds, or at each multiple of `every_steps`; with neither, every ten minutes. The
+    `keep_` rules, `metric` and `mode` are those of `ckptfs prune`. `export_every` is in seconds, and exports the object
+    named `model` with `export_options`, as `Run.export` does.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        *,
+        every: float | None = None,
+        every_steps: int | None = None,
+        enabled: bool = True,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        keep_every_hours: float | None = None,
+        keep_best: int | None = None,
+        metric: str | None = None,
+        mode: Literal["min", "max"] = "min",
+        keep_younger: float | None = None,
+        export_every: float | None = None,
+        export_options: Mapping[str, Any] | None = None,
+        **objects: Any,
+    ) -> None:
+        for name, seconds in (("every", every), ("export_every", export_every)):
+            if seconds is not None and not (isinstance(seconds, int | float) and seconds >= 0):
+                raise UsageError(f"{name} is a number of seconds, not {seconds!r}")
+        if every_steps is not None and not (isinstance(every_steps, int) and every_steps > 0):
+            raise UsageError(f"every_steps must be a whole number of 1 or more, not {every_steps!r}")
+        saving.check_names(objects)
+        for name, value in objects.items():
+            if not is_restorable(value):  # a misspelled option ends up here too
+                raise UsageError(f"{name!r} is no option, and a {type(value).__name__} cannot be restored in place")
+        self._export_options = dict(export_options or {})
+        if export_every is not None:
+            serving.check(objects.get("model"), self._export_options)
+        self.policy = Policy(keep_last, keep_every, keep_every_hours, keep_best, metric, mode, keep_younger)
+        self.run, self.enabled, self._objects = run, enabled, objects
+        self._saves = _Timer(DEFAULT_EVERY if every is None and every_steps is None else every)
+        self._exports = _Timer(export_every)
+        self._every_steps = every_steps
+        self.next_step = 0  # the one after the restored step
+        self.metadata: dict[str, Any] = {}  # of the restored step
+        self._last_step = 0
+        self._buffers = Buffers()
+        self._upload = _Background()
+        self._sigterm = _Sigterm()
+        self._collection = _Background(daemon=True)  # it may be cut off at any point, so exit need not wait for it
+        self._pid = 0
+
+    def __enter__(self) -> "Checkpointer":
+        if self.enabled:
+            self.run.connection.require_writable()
+            if steps := self.run.steps():
+                self._last_step = steps[-1]
+                self.run.load(steps[-1], **self._objects)
+                self.next_step, self.metadata = steps[-1] + 1, self.run.metadata(steps[-1])
+            self._collect = UnattendedCollector(self.run.connection.saver.store, DEFAULT_GRACE)
+            self._saves.restart()
+            self._exports.restart()
+            self._sigterm.catch()
+        self._pid = os.getpid()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._pid != os.getpid():
+            return
+        try:
+            self._upload.wait()
+        finally:
+            self._pid, self._buffers = 0, Buffers()
+            self._sigterm.release()
+        if self._sigterm.received and kind is None:
+            raise SystemExit(_TERMINATED)
+
+    def save(self, step: int, *, force: bool = False, metadata: Mapping[str, Any] | None = None) -> bool:
+        """Call it at each step, where the objects agree with one another. Gives whether it saved.
+
+        It returns once the objects are copied. After a SIGTERM it saves, waits for the upload and raises SystemExit.
+        """
+        if not self.enabled:
+            return False
+        if self._pid != os.getpid():
+            raise UsageError("a Checkpointer saves only inside its `with` block, and in the process that entered it")
+        step, (rank, world) = saving.step_number(step), self.run.ranks
+        is_round = self._every_steps is not None and step // self._every_steps > self._last_step // self._every_steps
+        flags = [force or is_round or self._saves.due, self._exports.due, self._sigterm.received, self._upload.failed]
+        if world > 1:  # clocks, signals and errors differ among ranks, and all must do the same
+            from ckptfs.api.distributed import any_rank
+
+            flags = any_rank(flags)
+        due, exporting, stopping, failed = flags
+        if due or exporting or stopping or failed:
+            self.wait()
+        if not (due or exporting or stopping):
+            return False
+        jobs: list[Callable[[], object]] = []
+        if due or stopping:
+            self._buffers.begin()
+            captured = saving.capture(self.run.target(step), self._objects, metadata, (rank, world), self._buffers)
+            self._buffers.end()
+            self._last_step = step
+            self._saves.restart()
+            jobs.append(lambda: self._store(captured))
+        try:
+            if exporting and not stopping:
+                self._exports.restart()
+                if not rank:
+                    scratch = self.run.connection.saver.store.cache_dir
+                    files = serving.export(self._objects["model"], self._export_options, scratch)
+                    jobs.append(lambda: self.run.target(step, for_serving=True).save(files))
+        finally:
+            self._upload.start(lambda: [job() for job in jobs])
+        if stopping:
+            self.wait()
+            raise SystemExit(_TERMINATED)
+        return due
+
+    def wait(self) -> None:
+        """Returns when the last save is stored, or raises its error. Under torch.distributed, all ranks call it."""
+        with saving.together(self.run.ranks[1] if self.enabled else 1):
+            self._upload.wait()
+
+    def _store(self, captured: saving.Capture) -> None:
+        if captured.store():
+            connection = self.run.connection
+            prune(connection.saver.store, connection.models, self.run.model, self.policy)
+            if not self._collection.running:
+                self._collection.start(self._collect_garbage)
+
+    def _collect_garbage(self) -> None:
+        try:
+            self._collect()
+        except (CkptfsError, OSError) as error:
+            log.warning("space was not freed: %s", error)
+
+
+class _Timer:
+    def __init__(self, seconds: float | None) -> None:
+        self._seconds = math.inf if seconds is None else seconds
+        self.restart()
+
+    def restart(self) -> None:
+        self._started = time.monotonic()
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() - self._started >= self._seconds
+
+
+class _Background:
+    """One job at a time, whose error is kept for whoever waits."""
+
+    def __init__(self, daemon: bool = False) -> None:
+        self._daemon = daemon
+        self._done = threading.Event()  # not Thread.join, which a KeyboardInterrupt can leave thinking it has ended
+        self._done.set()
+        self._error: BaseException | None = None
+        if not daemon:
+            # For a `with` block that is never left. By the time of `atexit`, thread pools refuse work.
+            threading._register_atexit(_wait_at_exit, weakref.ref(self), os.getpid())  # type: ignore[attr-defined]
+
+    @property
+    def running(self) -> bool:
+        return not self._done.is_set()
+
+    @property
+    def failed(self) -> bool:
+        return self._error is not None
+
+    def start(self, job: Callable[[], object]) -> None:
+        def run() -> None:
+            try:
+                job()
+            except BaseException as error:
+                self._error = error
+            finally:
+                self._done.set()
+
+        self._done.clear()
+        threading.Thread(target=run, name="ckptfs", daemon=self._daemon).start()
+
+    def wait(self) -> None:
+        self._done.wait()
+        error, self._error = self._error, None
+        if error:
+            raise error
+
+
+def _wait_at_exit(reference: "weakref.ref[_Background]", pid: int) -> None:
+    if pid == os.getpid() and (background := reference()):
+        try:
+            background.wait()
+        except Exception as error:
+            log.error("the last checkpoint was not stored: %s", error)
+
+
+class _Sigterm:
+    """Puts off a SIGTERM. Python lets only the main thread do that."""
+
+    def __init__(self) -> None:
+        self.received = False
+        self._before: Any = None
+
+    def catch(self) -> None:
+        self.received, self._pid = False, os.getpid()
+        if threading.current_thread() is threading.main_thread():
+            self._before = signal.signal(signal.SIGTERM, self._handle) or signal.SIG_DFL
+
+    def release(self) -> None:
+        if self._before is not None:
+            signal.signal(signal.SIGTERM, self._before)
+            self._before = None
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._pid:  # a forked worker, which its pool ends in this way
+            self.release()
+            signal.raise_signal(number)
+            return
+        self.received = True

@@ -1,0 +1,82 @@
+"""A Checkpointer for `model.fit`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import keras
+
+from ckptfs.api.checkpointer import Checkpointer
+from ckptfs.api.run import Run
+from ckptfs.errors import UsageError
+
+
+class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
+    """Saves the model and its optimizer, and resumes `fit` at the batch where it stopped. A step is a count of batches.
+
+    It takes the options and further objects of a Checkpointer.
+    """
+
+    def __init__(self, run: Run, **options: Any) -> None:
+        super().__init__()
+        if keras.backend.backend() not in ("tensorflow", "torch"):
+            raise UsageError("KerasCallback needs the TensorFlow or the torch backend")
+        self._run, self._options = run, options
+        self._block = ExitStack()
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._block.close()  # Keras tells no callback when `fit` fails
+        self._objects = {"model": self.model, "optimizer": self.model.optimizer}
+        self._checkpoints = self._block.enter_context(Checkpointer(self._run, **self._objects, **self._options))
+        saved = self._checkpoints.metadata
+        self._step = self._saved_step = max(self._checkpoints.next_step - 1, 0)
+        self._epoch, self._skip = saved.get("epoch", 0), saved.get("batch", 0)
+        self._metrics: dict[str, Any] = {}
+        self._train = self.model.train_function
+        self.model._initial_epoch = self._epoch  # as Keras' own BackupAndRestore does
+        self._block.callback(setattr, self.model, "_initial_epoch", None)
+        self._block.callback(setattr, self.model, "train_function", self._train)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch, self._batch = epoch, self._skip
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        """Here all that other callbacks do after a batch or an epoch is done."""
+        if batch < self._skip:
+            # The last batch before the saved one is trained and then undone, so that the epoch has metrics to report.
+            is_last = batch + self.model.steps_per_execution >= self._skip
+            self.model.train_function = self._train if is_last else self._pass_over
+        elif self._step > self._saved_step:
+            is_ranked = bool(self._metrics and self._checkpoints.policy.keep_best)
+            self._save(self._epoch, batch, force=is_ranked)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if batch >= self._skip:
+            self._step, self._batch, self._metrics = self._step + batch + 1 - self._batch, batch + 1, {}
+        elif batch + 1 >= self._skip:
+            self._run.load(self._step, **self._objects)
+            self._skip = 0
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._skip, self._metrics = 0, dict(logs or {})
+
+    def on_train_end(self, logs: Any = None) -> None:
+        with self._block:
+            if self._step > self._saved_step or self._metrics:
+                self._save(self._epoch + 1, 0, force=True)
+
+    def _save(self, epoch: int, batch: int, force: bool) -> None:
+        metadata = {"epoch": epoch, "batch": batch, "metrics": self._metrics}
+        try:
+            if self._checkpoints.save(self._step, force=force, metadata=metadata):
+                self._saved_step = self._step
+        except BaseException:
+            self._block.__exit__(*sys.exc_info())
+            raise
+
+    def _pass_over(self, batches: Any) -> dict[str, Any]:
+        """TensorFlow's trainer gives an iterator, and torch's the batches themselves."""
+        for _ in range(self.model.steps_per_execution if isinstance(batches, Iterator) else 0):
+            next(batches)
+        return {}

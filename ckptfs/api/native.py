@@ -1,0 +1,178 @@
+"""The state of one object in a step that a framework's own call wrote."""
+
+import bisect
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from ckptfs.adapters import dcp, keras_layers, keras_shards, mxnet, registry, tensorflow_index, torch, unpickle, zips
+from ckptfs.adapters.arrays import bind
+from ckptfs.adapters.layout import MODEL, Checkpoint, Layout, Source, Tensor
+from ckptfs.adapters.pickled_tensors import Compound, Embedded, View, meaning, numpy_scalar
+from ckptfs.adapters.sources import Slice
+from ckptfs.adapters.training_state import name_tensors
+from ckptfs.adapters.unpickle import Blob, Global, Record
+from ckptfs.api.fetching import Stored, locate
+from ckptfs.api.values import ORIGIN, Unreadable
+from ckptfs.errors import NotFound
+from ckptfs.tree import steps
+from ckptfs.tree.groups import Group
+from ckptfs.tree.step import Step
+
+_FRAMEWORKS = {keras_layers.FORMAT: "keras", mxnet.FORMAT: "mxnet", tensorflow_index.FORMAT: "tensorflow"}
+_SUFFIXES = ("", "_state_dict", "_state")
+_LIGHTNING_LISTS = {"optimizer": "optimizer_states", "scheduler": "lr_schedulers"}
+_LEGACY_PICKLES = 4  # three short ones come before the object
+
+Thunk = Callable[[], Any]
+
+
+def state(step: Step, name: str, is_model: bool) -> Any:
+    """What the step has under `name`: a key or a file of a torch checkpoint, or a group of tensors."""
+    groups = step.grouping.groups
+    if not (is_model and name in groups):
+        for tree in _trees(step):
+            if found := _member(tree, name):
+                return found()
+    if name in groups:
+        return _weights(step, groups[name])
+    holders = [group for group in groups.values() if name in group.tensors]
+    if len(holders) == 1:
+        return locate(step, holders[0].tensors[name])
+    # TensorFlow's keywords are no groups: they start the names, unless there was only one.
+    if MODEL in groups and groups[MODEL].checkpoint.format == tensorflow_index.FORMAT:
+        if is_model:
+            return _weights(step, groups[MODEL])
+        names = ((key, each) for group in groups.values() for key, each in group.tensors.items())
+        if below := {key[len(name) + 1 :]: locate(step, each) for key, each in names if key.startswith(f"{name}.")}:
+            return below
+    known = dict.fromkeys([*groups, *(key for tree in _trees(step) for key in tree)])
+    raise NotFound(f"{step.model}/{step.name} has no {name!r}: it has {', '.join(map(repr, known)) or 'no tensors'}")
+
+
+def distributed_tensors(step: Step, checkpoint: Checkpoint) -> dict[tuple[str, ...], Thunk]:
+    """Each item of a torch.distributed.checkpoint, by its path."""
+    prefix = checkpoint.path + "/" * bool(checkpoint.path)
+    groups = (group for group in step.grouping.groups.values() if group.checkpoint.path == checkpoint.path)
+    placed = {(part.file, part.offset): it for group in groups for it in group.tensors.values() for part in it.parts}
+    places = sorted(placed)
+
+    def read(shape: Any, chunks: Any) -> Any:
+        for file, offset, length, _ in chunks:
+            if shape is None:
+                return _embedded(Slice(_open(step, prefix + file), offset, length))
+            at = bisect.bisect_left(places, (prefix + file, offset))
+            if at < len(places) and places[at] < (prefix + file, offset + length):
+                return locate(step, placed[places[at]], "torch")
+        return Unreadable("a tensor that its files do not hold")
+
+    items = _layout(step, f"{prefix}.metadata").detail
+    return {tuple(path): functools.partial(read, shape, chunks) for path, shape, chunks in items}
+
+
+def _weights(step: Step, group: Group) -> dict[str, Any]:
+    checkpoint = group.checkpoint
+    found: dict[str, Any] = {name: locate(step, tensor) for name, tensor in group.tensors.items()}
+    if framework := _FRAMEWORKS.get(checkpoint.format):
+        found[ORIGIN] = {"framework": framework}
+    if framework == "keras":
+        layouts = {name: _layout(step, name) for name in checkpoint.files if step.files[name].content.format}
+        found[ORIGIN]["detail"] = (layouts.get(checkpoint.path) or keras_shards.describe(layouts)).detail
+    return found
+
+
+def _trees(step: Step) -> Iterator[Mapping[Any, Thunk]]:
+    """The values of torch's checkpoints by name. Files come before keys, since it takes no reading to find them."""
+    checkpoints = step.grouping.checkpoints
+    files = [it.path for it in checkpoints if it.format == torch.FORMAT and it.files == (it.path,)]
+    loaders = {name: functools.partial(_torch_file, step, name) for name in files}
+    stems = Counter(map(steps.stem, files))
+    yield {steps.stem(name): load for name, load in loaders.items() if stems[steps.stem(name)] == 1 != len(files)}
+    for checkpoint in checkpoints:
+        if checkpoint.format == dcp.FORMAT:
+            items = distributed_tensors(step, checkpoint)
+            yield {path[0]: functools.partial(_subtree, items, path[0]) for path in items}
+    roots = [root for load in loaders.values() if isinstance(root := load(), dict)]
+    # A key that several files have, as those of several ranks do, names none of them.
+    keys = Counter(key for root in roots for key in root)
+    yield {key: functools.partial(root.get, key) for root in roots for key in root if keys[key] == 1}
+
+
+def _member(tree: Mapping[Any, Thunk], name: str) -> Thunk | None:
+    for key in (name + suffix for suffix in _SUFFIXES):
+        if key in tree:
+            return tree[key]
+    if (key := _LIGHTNING_LISTS.get(name, "")) in tree and isinstance(found := tree[key](), list) and len(found) == 1:
+        return lambda: found[0]
+    return None
+
+
+def _subtree(items: Mapping[tuple[str, ...], Thunk], key: str) -> Any:
+    tree: dict[str, Any] = {}
+    for path, read in items.items():
+        if path[0] == key:
+            functools.reduce(lambda node, name: node.setdefault(name, {}), path[:-1], tree)[path[-1]] = read()
+    return tree[key]
+
+
+def _torch_file(step: Step, name: str) -> Any:
+    layout = _layout(step, name)
+    return _unpickled(_open(step, name), layout, lambda it: locate(step, registry.in_file(it, name), "torch"))
+
+
+def _embedded(archive: Source) -> Any:
+    return _unpickled(archive, registry.inspect(archive), lambda it: Stored(bind(it, lambda _: archive), "torch"))
+
+
+def _unpickled(source: Source, layout: Layout, store: Callable[[Tensor], Stored]) -> Any:
+    """What torch.save was given, with a Stored for each tensor of `layout`."""
+    if zips.first_name(source) is None:
+        pickle = unpickle.Pickle()
+        for _ in range(_LEGACY_PICKLES):
+            pickle = unpickle.load(source, pickle.end)
+    else:
+        entry = next(entry for entry in zips.members(source) if entry.name.partition("/")[2] == "data.pkl")
+        pickle = unpickle.load(zips.open_member(source, entry))
+    leaves = [it.leaf for it in name_tensors(pickle.value, pickle.operations) if isinstance(it.leaf, View | Embedded)]
+    stored: dict[object, Stored] = dict(zip(leaves, map(store, layout.tensors), strict=False))
+    done: dict[int, Any] = {}
+
+    def plain(value: Any) -> Any:
+        if not isinstance(value, Record | dict | list | tuple | Global | Blob):
+            return value
+        if id(value) not in done:
+            done[id(value)] = Unreadable("a value that holds itself")
+            done[id(value)] = convert(value)
+        return done[id(value)]
+
+    def convert(value: Any) -> Any:
+        if (entries := unpickle.as_dict(value)) is not None:
+            pairs = ((plain(key), plain(each)) for key, each in entries.items())
+            return {key if isinstance(key, str | int | float | tuple) else repr(key): each for key, each in pairs}
+        if isinstance(value, list | tuple):
+            return type(value)(map(plain, value))
+        if not isinstance(value, Record):
+            return Unreadable(f"the class {value.name}" if isinstance(value, Global) else "a long byte string")
+        if isinstance(leaf := meaning(value), Compound):
+            return plain(leaf.components[""]) if "" in leaf.components else Unreadable("a sparse or quantized tensor")
+        if leaf in stored:
+            return stored[leaf] if isinstance(leaf, View) else Stored(stored[leaf].array)
+        if (number := numpy_scalar(value)) is not None:
+            return number
+        if value.kind == "collections.OrderedDict":
+            return {}
+        if value.kind in ("torch.Size", "collections.Counter", unpickle.KEY.name) and value.args:
+            inner = plain(value.args[0])
+            return Counter(inner) if isinstance(inner, dict) else inner
+        return Unreadable(f"an object of the class {value.kind or 'of another object'}")
+
+    return plain(pickle.value)
+
+
+def _layout(step: Step, name: str) -> Layout:
+    return step.reader.contents.layout(step.files[name].content)
+
+
+def _open(step: Step, name: str) -> Source:
+    return step.reader.contents.open(step.files[name].content)

@@ -1,0 +1,222 @@
+"""Each kind of live object: what its state is, and how a saved state goes back into it."""
+
+import random
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from ckptfs.api import hash_tables, tensors
+from ckptfs.api.fetching import Stored
+from ckptfs.api.frameworks import is_a, is_hash_table, is_variable
+from ckptfs.api.loading import Finish, Loading, collect, missing, origin, require_mapping
+from ckptfs.api.values import Sparse, Strings
+from ckptfs.errors import UsageError
+
+_Accessors = tuple[Callable[[], Any], Callable[[Any], object]]
+_PROTOCOLS = (("state_dict", "load_state_dict"), ("save", "restore"))
+
+
+def is_model(value: Any) -> bool:
+    return is_a(value, "keras", "layers.Layer") or is_a(value, "torch", "nn.Module") or _is_tracked(value)
+
+
+def state_of(value: Any, objects: Mapping[str, Any]) -> Any:
+    """The state of a live object, which may hold further ones. NotImplemented for any other value."""
+    # Keras comes first: its layers are also modules of its backend.
+    if is_a(value, "keras", "layers.Layer", "optimizers.Optimizer"):
+        from ckptfs.api import keras_objects
+
+        return keras_objects.model_state(value) if is_model(value) else keras_objects.optimizer_state(value)
+    if is_a(value, "torch", "nn.Module", "optim.Optimizer"):
+        from ckptfs.api import torch_objects
+
+        return torch_objects.module_state(value) if is_model(value) else torch_objects.optimizer_state(value, objects)
+    if is_hash_table(value):
+        import tensorflow
+
+        return dict(zip(("keys", "values"), map(tensorflow.convert_to_tensor, _entries(value)), strict=True))
+    if _is_tracked(value):
+        from ckptfs.api import tensorflow_objects
+
+        return tensorflow_objects.members(value)
+    accessors = _accessors(value)
+    return accessors[0]() if accessors else NotImplemented
+
+
+def is_mutable(value: Any) -> bool:
+    """Whether a load can change `value` itself."""
+    is_container = isinstance(value, MutableMapping | list)
+    return is_container or tensors.is_writable(value) or _is_live(value)
+
+
+def restore(live: Any, saved: Any, path: str, loading: Loading) -> Finish:
+    """Plans to load `saved` into `live`, or in place of it where it cannot be changed."""
+    if tensors.kind_of(live):
+        return _restore_tensor(live, saved, path, loading)
+    if (is_a(live, "keras", "layers.Layer") or _is_tracked(live)) and _is_bundle(saved):
+        from ckptfs.api import tensorflow_objects
+
+        return _restore_members(live, *tensorflow_objects.from_bundle(live, saved, path), path, loading)
+    if is_a(live, "keras", "layers.Layer", "optimizers.Optimizer"):
+        from ckptfs.api import keras_objects
+
+        plan = keras_objects.restore_model if is_model(live) else keras_objects.restore_optimizer
+        return plan(live, saved, path, loading)
+    if is_a(live, "torch", "nn.Module", "optim.Optimizer"):
+        from ckptfs.api import torch_objects
+
+        plan_torch = torch_objects.restore_module if is_model(live) else torch_objects.restore_optimizer
+        return plan_torch(live, saved, path, loading)
+    if is_hash_table(live):
+        return _restore_hash_table(live, saved, path, loading)
+    if _is_tracked(live):
+        return _restore_members(live, state_of(live, {}), require_mapping(saved, path, "a tf.Module"), path, loading)
+    if accessors := _accessors(live):
+        present = accessors[0]()
+        _check_state(present, saved, path)
+        return _then(loading.rebuild(saved, path, present), accessors[1], live)
+    if isinstance(live, MutableMapping) and (
+        isinstance(saved, Mapping) or _holds_state(live) or _is_top(path, loading)
+    ):
+        return _restore_mapping(live, require_mapping(saved, path, "a dict"), path, loading)
+    if isinstance(live, list | tuple) and (_holds_state(live) or isinstance(saved, list) or _is_top(path, loading)):
+        return _restore_sequence(live, saved, path, loading)
+    return loading.rebuild(saved, path, live)
+
+
+def _is_top(path: str, loading: Loading) -> bool:
+    return path in loading.objects
+
+
+def _restore_tensor(live: Any, saved: Any, path: str, loading: Loading) -> Finish:
+    if isinstance(saved, Strings) and is_variable(live):
+        return _then(loading.rebuild(saved, path), live.assign, live)
+    if isinstance(saved, Sparse) and getattr(live, "is_sparse", False):
+        return _then(loading.rebuild(saved, path), live.copy_, live)
+    if isinstance(saved, Strings) or isinstance(live, np.generic):
+        return loading.rebuild(saved, path)
+    stored = tensors.check_fit(live, saved, path)
+    if not tensors.is_writable(live):
+        return loading.rebuild(stored, path, live)
+    tensors.fill(live, stored, loading.fetch)
+    return lambda: live
+
+
+def _restore_mapping(live: MutableMapping[Any, Any], saved: Mapping[Any, Any], path: str, loading: Loading) -> Finish:
+    if lacking := [f"{path}.{key}" for key, value in live.items() if key not in saved and _holds_state(value)]:
+        raise missing(lacking)
+    planned = {key: restore(live.get(key), value, f"{path}.{key}", loading) for key, value in saved.items()}
+
+    def finish() -> Any:
+        for key, value in planned.items():
+            live[key] = value()
+        return live
+
+    return finish
+
+
+def _restore_sequence(live: list[Any] | tuple[Any, ...], saved: Any, path: str, loading: Loading) -> Finish:
+    if not isinstance(saved, list | tuple):
+        raise UsageError(f"{path!r} is a sequence here, and something else in the checkpoint")
+    if lacking := [f"{path}.{at}" for at in range(len(saved), len(live)) if _holds_state(live[at])]:
+        raise missing(lacking)
+    planned = [
+        restore(live[at] if at < len(live) else None, it, f"{path}.{at}", loading) for at, it in enumerate(saved)
+    ]
+
+    def finish() -> Any:
+        items = [value() for value in planned]
+        if not isinstance(live, list):
+            return collect(items, saved, live)
+        live[:] = items
+        return live
+
+    return finish
+
+
+def _restore_members(
+    live: Any, members: Mapping[str, Any], saved: Mapping[str, Any], path: str, loading: Loading
+) -> Finish:
+    if lacking := [f"{path}.{name}" for name in members if name not in saved]:
+        raise missing(lacking)
+    if saved and not members:
+        raise UsageError(f"{path!r} has no variables yet: call it on some data first")
+    planned = [restore(member, saved[name], f"{path}.{name}", loading) for name, member in members.items()]
+    return _then(lambda: [finish() for finish in planned], lambda _: None, live)
+
+
+def _restore_hash_table(live: Any, saved: Any, path: str, loading: Loading) -> Finish:
+    saved = require_mapping(saved, path, "a hash table", "keys", "values")
+    if isinstance(rows := saved["values"], Stored):
+        hash_tables.check_fit(live, rows.dtype, rows.shape[1:], path)
+    entries = loading.rebuild((saved["keys"], rows), path)
+    return _then(entries, lambda found: hash_tables.replace(live, *found), live)
+
+
+def _entries(table: Any) -> list[Any]:
+    import tensorflow
+
+    return [
+        tensorflow.constant(it, tensorflow.string) if it.dtype == object else it for it in hash_tables.export(table)
+    ]
+
+
+def _check_state(present: Any, saved: Any, path: str) -> None:
+    """An object loads its own state, so all that is known of it is what it has now. A buffer may have grown."""
+    if isinstance(present, Mapping):
+        saved = require_mapping(saved, path, "a state dict")
+        if lacking := [f"{path}.{key}" for key, it in present.items() if key not in saved and tensors.kind_of(it)]:
+            raise missing(lacking)
+        for key in (key for key in present if isinstance(saved.get(key), Stored | Mapping)):
+            _check_state(present[key], saved[key], f"{path}.{key}")
+    elif tensors.kind_of(present) and isinstance(saved, Stored):
+        shape = tuple(present.shape)
+        if 0 not in shape + saved.shape and shape[1:] != saved.shape[1:]:
+            tensors.check_fit(present, saved, path)
+
+
+def _then(value: Finish, use: Callable[[Any], object], result: Any) -> Finish:
+    def finish() -> Any:
+        use(value())
+        return result
+
+    return finish
+
+
+def _accessors(value: Any) -> _Accessors | None:
+    if isinstance(value, random.Random) or value is random:
+        return value.getstate, value.setstate
+    if isinstance(value, np.random.Generator):
+        bits = value.bit_generator
+        return lambda: bits.state, lambda state: setattr(bits, "state", state)
+    if isinstance(value, np.random.RandomState) or value is np.random or is_a(value, "torch", "Generator"):
+        return value.get_state, value.set_state
+    for getter, setter in _PROTOCOLS:
+        if callable(getattr(value, getter, None)) and callable(getattr(value, setter, None)):
+            return None if isinstance(value, type) else (getattr(value, getter), getattr(value, setter))
+    return None
+
+
+def _is_tracked(value: Any) -> bool:
+    """A tf.train.Checkpoint has `save` and `restore` too, but they take paths."""
+    if is_a(value, "tensorflow", "train.Checkpoint", "random.Generator"):
+        return True
+    return is_a(value, "tensorflow", "Module") and not _accessors(value)
+
+
+def _is_bundle(saved: Any) -> bool:
+    return isinstance(saved, Mapping) and origin(saved).get("framework") == "tensorflow"
+
+
+def _is_live(value: Any) -> bool:
+    is_optimizer = is_a(value, "keras", "optimizers.Optimizer")
+    return is_model(value) or is_optimizer or is_hash_table(value) or bool(_accessors(value))
+
+
+def _holds_state(value: Any) -> bool:
+    if tensors.kind_of(value) or _is_live(value):
+        return not isinstance(value, np.generic)
+    if isinstance(value, Mapping):
+        return any(map(_holds_state, value.values()))
+    return isinstance(value, list | tuple) and any(map(_holds_state, value))

@@ -1,0 +1,216 @@
+"""The steps of one model."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from numpy.typing import NDArray
+
+from ckptfs.adapters.layout import MODEL
+from ckptfs.adapters.translation.mapping import parse
+from ckptfs.api import mxnet_epochs, saving, serving, step_format, table
+from ckptfs.api import objects as live
+from ckptfs.api.connection import Address, Connection, split_path
+from ckptfs.api.fetching import Fetch, locate
+from ckptfs.api.frameworks import ranks
+from ckptfs.api.loading import Loading
+from ckptfs.api.saved_step import SavedStep, SavedTable
+from ckptfs.api.table_log import ROWS
+from ckptfs.api.values import ORIGIN
+from ckptfs.errors import FormatError, NotFound, UsageError
+from ckptfs.store.backend import DEFAULT_DEADLINE
+from ckptfs.store.cache import DEFAULT_CACHE_SIZE
+from ckptfs.tree import steps as names
+from ckptfs.tree.catalog import LATEST
+from ckptfs.tree.step import Step
+
+_LISTED_STEPS = 20
+
+Which = int | str | None  # a step's number or name; None for the latest
+
+
+def open(
+    store: str | os.PathLike[str],
+    model: str,
+    *,
+    endpoint_url: str | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int = DEFAULT_CACHE_SIZE,
+    deadline: float = DEFAULT_DEADLINE,
+    distributed: bool = True,
+) -> "Run":
+    """The steps of `model` in `s3://bucket/prefix`, a directory, or the store that is mounted at a mountpoint.
+
+    Under torch.distributed all ranks save together, unless `distributed` is false.
+    """
+    cache = None if cache_dir is None else os.fspath(cache_dir)
+    return Run(Connection(Address(os.fspath(store), endpoint_url, cache, cache_size, deadline)), model, distributed)
+
+
+class Run:
+    """Made by `ckptfs.open`. It can be used from threads, and passed to other processes."""
+
+    def __init__(self, connection: Connection, model: str, distributed: bool = True) -> None:
+        self._path = split_path(model)
+        if not self._path:
+            raise UsageError("a model needs a name, such as 'gpt2'")
+        for depth, name in enumerate(self._path):
+            number = names.numbered(name, directory=True) if depth else None
+            if names.is_temporary(name) or (number and number.unit):
+                raise UsageError(f"a model cannot be called {model!r}: {name!r} reads as a step or a temporary name")
+        self.model = "/".join(self._path)
+        self.connection = connection
+        self._distributed = distributed
+
+    def __repr__(self) -> str:
+        return f"<ckptfs.Run {self.model!r} in {self.connection.saver.store.backend.url}>"
+
+    def save(self, step: int, *, metadata: Mapping[str, Any] | None = None, **objects: Any) -> None:
+        """Stores the objects as a step, in one commit that replaces all that had its number."""
+        rank, world = self.ranks
+        captured = saving.capture(self.target(step), objects, metadata, (rank, world))
+        with saving.together(world):
+            captured.store()
+
+    def load(self, step: Which = None, *, mapping: str = "", **objects: Any) -> int | str:
+        """Restores the objects in place, and gives the step. `mapping` settles a translation, as for `convert --map`."""
+        saving.check_names(objects)
+        saved = self._saved(step)
+        loading = Loading(self._fetch(), objects, parse(mapping))
+        planned = []
+        for name, value in objects.items():
+            is_table = isinstance(value, table.Table)
+            if not is_restorable(value):
+                raise UsageError(
+                    f"cannot load into {name!r}, a {type(value).__name__}: use read({name!r}) to get its value"
+                )
+            state = saved.state(name, live.is_model(value))
+            if isinstance(state, SavedTable) and not is_table:
+                raise UsageError(f"{name!r} was saved as a Table: load it into one")
+            planned.append((table.restore if is_table else live.restore)(value, state, name, loading))
+        loading.fetch.run()
+        for finish in planned:
+            finish()
+        for name, file in saved.step.files.items():
+            self.connection.saver.lineage.note((*saved.step.collected.base, *name.split("/")), file.content)
+        return saved.step.name if saved.step.number is None else saved.step.number
+
+    def read(self, name: str, step: Which = None) -> Any:
+        """What was saved under a name, as new values: a model's or an optimizer's state dict, a dict, a Table."""
+        state, loading = self._saved(step).state(name), Loading(self._fetch())
+        if isinstance(state, SavedTable):
+            finish = table.restore(table.Table(), state, name, loading)
+        else:
+            if isinstance(state, dict):
+                state.pop(ORIGIN, None)
+            finish = loading.rebuild(state, name)
+        loading.fetch.run()
+        return finish()
+
+    def tensor(self, name: str, step: Which = None, *, rows: slice | None = None, group: str = MODEL) -> NDArray[Any]:
+        """One tensor of `layers/`, or of another group, or a slice of its first axis. Only that is fetched."""
+        found = self._saved(step).step
+        groups = found.grouping.groups
+        # The only group that can be the model goes by that name, whatever it was saved as.
+        if group not in groups and MODEL in groups and groups[MODEL].checkpoint.path == step_format.tensors_file(group):
+            group = MODEL
+        if group not in groups or name not in groups[group].tensors:
+            near = difflib.get_close_matches(name, found.arrays(group), 1, 0)
+            raise NotFound(
+                f"{self.model}/{found.name} has no tensor {name!r}" + "".join(f"; the nearest is {it!r}" for it in near)
+            )
+        stored = locate(found, groups[group].tensors[name])
+        if rows is None:
+            return self._fetch().now(stored)
+        if not isinstance(rows, slice) or not stored.shape:
+            raise UsageError(
+                f"rows must be a slice, such as slice(10, 20), of a tensor with rows; {name!r} is {stored.shape}"
+            )
+        chosen = range(stored.shape[0])[rows]
+        low, high = sorted((chosen[0], chosen[-1])) if chosen else (0, -1)
+        return self._fetch().now(stored.rows(low, high + 1))[:: chosen.step]
+
+    def rows(self, name: str, keys: Any, step: Which = None, *, slot: str = ROWS) -> NDArray[Any]:
+        """The rows of a saved Table for some keys, or those of one of its slots."""
+        return table.look_up(self._saved(step).state(name), name, slot, keys, self._fetch())
+
+    def steps(self, **metadata: Any) -> list[int]:
+        """The complete numbered steps in order, or those whose metadata has these values."""
+        wanted = step_format.plain_metadata(metadata).items()
+        return [
+            step.number
+            for step in self._steps()
+            if step.number is not None and step.complete and (not wanted or _has(SavedStep(step).metadata, wanted))
+        ]
+
+    def metadata(self, step: Which = None) -> dict[str, Any]:
+        """What `save` was given, or what the files of a step that was saved in another way record."""
+        return self._saved(step).metadata
+
+    def export(self, step: int, model: Any, **options: Any) -> None:
+        """Stores a SavedModel or a torch.export program in `MODEL/serving/STEP`. `options` go to the exporter."""
+        self.target(step, for_serving=True).save(serving.export(model, options, self.connection.saver.store.cache_dir))
+
+    def save_mxnet(
+        self,
+        epoch: int,
+        symbol: Any,
+        arg_params: Mapping[str, Any],
+        aux_params: Mapping[str, Any],
+        *,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Stores what `mxnet.model.load_checkpoint(".../step-EPOCH/model", EPOCH)` loads. `symbol` may be its JSON."""
+        target = self.target(epoch)
+        target.save(mxnet_epochs.files(target.step, symbol, arg_params, aux_params, metadata))
+
+    def load_mxnet(self, epoch: Which = None) -> mxnet_epochs.Epoch:
+        """The symbol's JSON, if there is one, and the arg and aux parameters."""
+        return mxnet_epochs.read(self._saved(epoch), self._fetch())
+
+    @property
+    def ranks(self) -> tuple[int, int]:
+        """This process's rank among those that save together, and their number."""
+        return ranks() if self._distributed else (0, 1)
+
+    def target(self, step: int, for_serving: bool = False) -> saving.Target:
+        self.connection.require_writable()
+        number = saving.step_number(step)
+        if for_serving:
+            return saving.Target(self.connection, (*self._path, serving.DIRECTORY), number, "")
+        return saving.Target(self.connection, self._path, number)
+
+    def _fetch(self) -> Fetch:
+        return Fetch(self.connection.saver.contents)
+
+    def _steps(self) -> list[Step]:
+        try:
+            return self.connection.models.steps(self.connection.saver.store.log.refresh().root, self.model)
+        except NotFound:
+            return []
+
+    def _saved(self, step: Which) -> SavedStep:
+        which = LATEST if step is None else step if isinstance(step, str) else saving.step_number(step)
+        try:
+            found = self.connection.models.step(self.connection.saver.store.log.refresh().root, self.model, which)
+        except NotFound:
+            there = [each.name for each in self._steps()]
+            if which == LATEST or not there:
+                raise
+            half = _LISTED_STEPS // 2
+            listed = there if len(there) <= _LISTED_STEPS else [*there[:half], "...", *there[-half:]]
+            raise NotFound(
+                f"{self.model!r} has no step {which!r}: its steps are {repr(', '.join(listed))[1:-1]}"
+            ) from None
+        if not found.complete:
+            raise FormatError(f"{self.model}/{found.name} is incomplete: {repr('; '.join(found.incomplete[:3]))[1:-1]}")
+        return SavedStep(found, *self.ranks)
+
+
+def is_restorable(value: Any) -> bool:
+    return isinstance(value, table.Table) or live.is_mutable(value)
+
+
+def _has(metadata: Mapping[str, Any], wanted: Any) -> bool:
+    return all(key in metadata and metadata[key] == value for key, value in wanted)

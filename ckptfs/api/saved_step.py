@@ -1,0 +1,100 @@
+"""A step, as the states of the objects that were saved in it."""
+
+import functools
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from ckptfs.adapters import dcp, registry
+from ckptfs.adapters.layout import MAX_HEADER_BYTES
+from ckptfs.api import native, step_format, values
+from ckptfs.api.fetching import Stored, locate
+from ckptfs.errors import FormatError, NotFound
+from ckptfs.store.entries import Content
+from ckptfs.tree.step import Step
+
+
+@dataclass(frozen=True)
+class SavedTable:
+    """The files of an embedding table: the tensors of each rank's part."""
+
+    parts: list[dict[str, Stored]]
+
+
+class SavedStep:
+    """`rank` of `world` processes gets its own objects where as many saved the step, and otherwise those of rank 0."""
+
+    def __init__(self, step: Step, rank: int = 0, world: int = 1) -> None:
+        self.step, self._rank, self._world = step, rank, world
+        self.label = f"{step.model}/{step.name}"
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self._json(step_format.METADATA) if step_format.METADATA in self.step.files else dict(self.step.metadata)
+
+    def state(self, name: str, is_model: bool = False) -> Any:
+        if not self._description:
+            return native.state(self.step, name, is_model)
+        if name not in self._description["objects"]:
+            raise NotFound(f"{self.label} has no {name!r}: it has {', '.join(map(repr, self._description['objects']))}")
+        tree = self._description["objects"][name]
+        if isinstance(tree, dict) and "table" in tree:
+            return SavedTable([self.file(step_format.tensors_file(name, rank)) for rank in range(tree["table"])])
+        own = functools.cache(lambda: self.file(step_format.tensors_file(name)))
+
+        def find(tensor: str) -> Stored:
+            if self._description["world"] > 1:
+                read = self._items.get((step_format.RANKS, f"{self._description['rank']}.{name}.{tensor}"))
+                found = (read or self._items.get((name, tensor), lambda: None))()
+            else:
+                found = own().get(tensor)
+            if not isinstance(found, Stored):
+                raise FormatError(f"the files of {self.label} lack the tensor {f'{name}.{tensor}'!r}")
+            return found
+
+        try:
+            return values.decode(tree, find)
+        except (LookupError, TypeError, ValueError, AttributeError, StopIteration, RecursionError):
+            raise FormatError(f"{self.label} has a damaged description of {name!r}") from None
+
+    def file(self, name: str) -> dict[str, Stored]:
+        """The tensors of one file."""
+        layout = self.step.reader.contents.layout(self._content(name))
+        return {tensor.name: locate(self.step, registry.in_file(tensor, name)) for tensor in layout.tensors}
+
+    def text(self, name: str) -> bytes:
+        content = self._content(name)
+        if content.size > MAX_HEADER_BYTES:
+            raise FormatError(f"{name} of {self.label} is larger than {MAX_HEADER_BYTES >> 20} MiB")
+        return self.step.reader.contents.open(content).read(0, content.size)
+
+    @functools.cached_property
+    def _description(self) -> dict[str, Any]:
+        """Empty for a step that was saved in another way."""
+        if step_format.objects_file() not in self.step.files:
+            return {}
+        found = self._json(step_format.objects_file())
+        if found.get("version") != step_format.VERSION:
+            raise FormatError(f"{self.label} was saved by a later version of ckptfs")
+        if self._rank and found["world"] == self._world:
+            return self._json(step_format.objects_file(self._rank))
+        return found
+
+    @functools.cached_property
+    def _items(self) -> dict[tuple[str, ...], native.Thunk]:
+        found = (it for it in self.step.grouping.checkpoints if it.format == dcp.FORMAT)
+        return {path: read for it in found for path, read in native.distributed_tensors(self.step, it).items()}
+
+    def _content(self, name: str) -> Content:
+        if name not in self.step.files:
+            raise FormatError(f"{self.label} lacks its file {name}")
+        return self.step.files[name].content
+
+    def _json(self, name: str) -> dict[str, Any]:
+        try:
+            found = json.loads(self.text(name))
+        except (ValueError, RecursionError):
+            found = None
+        if not isinstance(found, dict):
+            raise FormatError(f"{name} of {self.label} is not a JSON object")
+        return found

@@ -1,0 +1,226 @@
+"""A save in two halves: capturing the objects, which training waits for, and storing them, which it need not."""
+
+import operator
+import re
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ckptfs.adapters.layout import MAX_HEADER_BYTES, MODEL, Array
+from ckptfs.api import objects as live
+from ckptfs.api import step_format, table, table_log, tensors
+from ckptfs.api.connection import Connection
+from ckptfs.api.fetching import Fetch, Stored
+from ckptfs.api.frameworks import is_a, is_sharded
+from ckptfs.api.saved_step import SavedStep
+from ckptfs.api.values import Encoder
+from ckptfs.errors import Damaged, NotFound, UsageError
+from ckptfs.store.edits import Edit, Move, Remove
+from ckptfs.store.entries import Directory, Path, find, pack_path
+from ckptfs.store.state import State
+from ckptfs.tree import steps
+from ckptfs.tree.pruning import has_pin
+from ckptfs.tree.saver import NewFile
+
+_OBJECT_NAME = re.compile(r"\w[\w-]{0,63}")
+_ABANDONED_NS = 86400 * 10**9
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a step goes."""
+
+    connection: Connection
+    model: Path
+    step: int
+    prefix: str = "step-"
+
+    @property
+    def path(self) -> Path:
+        return (*self.model, step_format.directory_name(self.step, self.prefix))
+
+    def save(self, files: Mapping[str, NewFile]) -> None:
+        """Replaces the step, in one commit."""
+        self.connection.saver.save(_below(self.path, files), self.clear)
+
+    def clear(self, state: State) -> list[Edit]:
+        """Removes all that has this step's number."""
+        for depth in range(1, len(self.model) + 1):
+            if not isinstance(find(state.root, self.model[:depth]), Directory | None):
+                raise UsageError(f"runs/{'/'.join(self.model[:depth])} is not a directory")
+        paths = [self.path]
+        with suppress(NotFound):
+            old = self.connection.models.step(state.root, "/".join(self.model), self.step)
+            if has_pin(old):
+                raise UsageError(f"{old.model}/{old.name} is pinned: unpin it to save that step again")
+            paths += old.paths
+        return [Remove(pack_path(path), time.time_ns()) for path in dict.fromkeys(paths) if find(state.root, path)]
+
+
+@dataclass(frozen=True)
+class Capture:
+    target: Target
+    about: Mapping[str, Any]
+    files: Mapping[str, NewFile]
+    tables: Mapping[str, Mapping[str, table_log.Column]] = field(default_factory=dict)  # by file
+    world: int = 1
+    token: str = ""
+
+    def store(self) -> bool:
+        """Whether the step is now there. Of several ranks, the last to finish puts it in place."""
+        files = {**self.files, **{name: self._table_file(name) for name in self.tables}}
+        if self.world == 1:
+            self.target.save(files)
+            return True
+        saver, path = self.target.connection.saver, self.target.path
+        gathering = (*path[:-1], f"{path[-1]}.tmp-{self.token}")
+        placed = False
+
+        def place(state: State) -> Sequence[Edit]:
+            nonlocal placed
+            placed = all(find(state.root, (*gathering, step_format.objects_file(at))) for at in range(self.world))
+            if not placed:
+                return []
+            move = Move(pack_path(gathering), time.time_ns(), pack_path(path))
+            return [*self.target.clear(state), move, *_abandoned(state, gathering)]
+
+        saver.save(_below(gathering, files))
+        saver.store.commit(place)
+        return placed
+
+    def _table_file(self, name: str) -> NewFile:
+        def build(earlier: Mapping[str, Stored]) -> NewFile:
+            fetch = Fetch(self.target.connection.saver.contents)
+            return table_log.file(name.partition(".")[0], self.tables[name], earlier, fetch, self.about)
+
+        connection = self.target.connection
+        with suppress(NotFound, Damaged):  # what is wrong with an old step must not stop a new one
+            found = connection.models.steps(connection.saver.store.log.refresh().root, "/".join(self.target.model))
+            for step in sorted(found, key=lambda step: -step.mtime_ns):
+                if name in step.files:
+                    return build(SavedStep(step).file(name))
+        return build({})
+
+
+def capture(
+    target: Target,
+    objects: Mapping[str, Any],
+    metadata: Mapping[str, Any] | None,
+    ranks: tuple[int, int],
+    buffers: tensors.Buffers | None = None,
+) -> Capture:
+    """With `buffers`, the objects may change as soon as this returns. Without, not until the capture is stored."""
+    rank, world = ranks
+    stage = buffers.copy if buffers else tensors.borrow
+    with together(world):
+        check_names(objects)
+        given = step_format.plain_metadata(metadata)
+        encoders = {name: Encoder(name, lambda value: live.state_of(value, objects)) for name in objects}
+        trees, tables = {}, {}
+        for name, value in objects.items():
+            if not isinstance(value, table.Table):
+                trees[name] = encoders[name].encode(value)
+                _prepare_tensors(encoders[name], world)
+                continue
+            if value.workers > 1 and (value.worker, value.workers) != ranks:
+                raise UsageError(
+                    f"cannot save {name!r}: one worker's part of a table needs that rank of torch.distributed"
+                )
+            trees[name] = {"table": value.workers}
+            if rank < value.workers:
+                tables[step_format.tensors_file(name, rank)] = table.export(value, name, copy=bool(buffers))
+        description = step_format.json_file(
+            {"version": step_format.VERSION, "world": world, "rank": rank, "objects": trees}
+        )
+        if description.source.size > MAX_HEADER_BYTES:
+            raise UsageError(f"cannot save more than {MAX_HEADER_BYTES >> 20} MiB of plain values: put them in arrays")
+    about = step_format.summary(target.step, given)
+    files = {step_format.objects_file(rank): description}
+    if not rank:
+        files[step_format.METADATA] = step_format.json_file(given)
+    if world > 1:
+        from ckptfs.api import distributed
+
+        shards = distributed.shards(_distributed_state(encoders, rank), stage, target.step)
+        # Beside tables, it takes this name for models/ to tell which of them all is the model.
+        place = f"{MODEL}/" * any(isinstance(value, table.Table) for value in objects.values())
+        files |= {place + name: NewFile(source) for name, source in shards.files.items()}
+        if not rank:  # the format has no place for metadata
+            files[step_format.SUMMARY] = step_format.safetensors_file([], about)
+        return Capture(target, about, files, tables, world, shards.token)
+    holders = [name for name, encoder in encoders.items() if encoder.tensors]
+    # A directory with no checkpoint in it would be no step.
+    for name in holders if holders or tables else list(encoders)[:1]:
+        files[step_format.tensors_file(name)] = step_format.safetensors_file(
+            _staged(encoders[name].tensors, stage), about
+        )
+    return Capture(target, about, files, tables)
+
+
+def together(world: int) -> AbstractContextManager[None]:
+    if world == 1:
+        return nullcontext()
+    from ckptfs.api import distributed
+
+    return distributed.together()
+
+
+def step_number(step: Any) -> int:
+    with suppress(TypeError):
+        if not isinstance(step, bool) and 0 <= operator.index(step) < 1 << 63:
+            return operator.index(step)
+    raise UsageError(f"a step is a whole number from 0 up, not {step!r:.80}")
+
+
+def check_names(objects: Mapping[str, Any]) -> None:
+    if not objects:
+        raise UsageError("name at least one object, such as model=model")
+    for name in objects:
+        is_reserved = name == step_format.RANKS or steps.is_temporary(step_format.tensors_file(name))
+        if is_reserved or not _OBJECT_NAME.fullmatch(name) or not name.isascii():
+            raise UsageError(f"an object cannot be called {name[:80]!r}: its name is also that of a file")
+
+
+def _staged(found: Mapping[str, Any], stage: tensors.Stage) -> list[Array]:
+    """Tied weights are copied once."""
+    distinct = {id(tensor): tensor for tensor in found.values()}
+    arrays = {key: stage("", tensor) for key, tensor in distinct.items()}
+    return [replace(arrays[id(tensor)], name=name) for name, tensor in found.items()]
+
+
+def _prepare_tensors(encoder: Encoder, world: int) -> None:
+    """One process saves whole tensors, and several save torch's."""
+    for name, tensor in encoder.tensors.items():
+        if world == 1 and is_sharded(tensor):
+            if tensor.to_local().shape != tensor.shape:
+                raise UsageError(f"cannot save {f'{encoder.name}.{name}'!r} from one rank: it is sharded")
+            encoder.tensors[name] = tensor.to_local()
+        elif world > 1 and not is_a(tensor, "torch", "Tensor"):
+            encoder.tensors[name] = tensors.as_torch(tensor)
+
+
+def _distributed_state(encoders: Mapping[str, Encoder], rank: int) -> dict[str, dict[str, Any]]:
+    """torch keeps one copy of a name that several ranks have, so what differs among them needs names of its own."""
+    state: dict[str, dict[str, Any]] = {}
+    for name, encoder in encoders.items():
+        for key, tensor in encoder.tensors.items():
+            is_own = rank and key not in encoder.shared
+            group, key = (step_format.RANKS, f"{rank}.{name}.{key}") if is_own else (name, key)
+            state.setdefault(group, {})[key] = tensor
+    return state
+
+
+def _abandoned(state: State, gathering: Path) -> list[Edit]:
+    """Removes the parts that the ranks of killed jobs left."""
+    parent, now = find(state.root, gathering[:-1]), time.time_ns()
+    return [
+        Remove(pack_path((*gathering[:-1], name)), now)
+        for name, entry in (parent.children.items() if isinstance(parent, Directory) else ())
+        if re.fullmatch(r"step-\d+\.tmp-[0-9a-f]{16}", name) and now - entry.mtime_ns > _ABANDONED_NS
+    ]
+
+
+def _below(directory: Path, files: Mapping[str, NewFile]) -> dict[Path, NewFile]:
+    return {(*directory, *name.split("/")): file for name, file in files.items()}

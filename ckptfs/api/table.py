@@ -1,0 +1,154 @@
+"""A dynamic embedding table, with its optimizer's slots."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckptfs.adapters.dtypes import numpy_dtype
+from ckptfs.api import hash_tables
+from ckptfs.api.fetching import Fetch, Stored
+from ckptfs.api.frameworks import is_hash_table
+from ckptfs.api.loading import Finish, Loading, missing
+from ckptfs.api.saved_step import SavedTable
+from ckptfs.api.table_log import KEYS, LIVE, ROWS, SEGMENTS, Column, find
+from ckptfs.errors import NotFound, UsageError
+
+# Rows that lie within this much of each other are read together: in a load, and in a look-up.
+_LOAD_BYTES, _LOOK_UP_BYTES = 32 << 20, 64 << 10
+
+
+class Table:
+    """Rows by 64-bit key. `rows` and each slot is a hash table, or a pair of arrays: keys, and a row for each.
+
+    A load replaces what each holds with the keys for which `key % workers == worker`. A pair is replaced in `columns`,
+    and a Table that was given nothing gets a pair for all that was saved.
+    """
+
+    def __init__(self, rows: Any = None, *, worker: int = 0, workers: int = 1, **slots: Any) -> None:
+        if not (isinstance(worker, int) and isinstance(workers, int) and 0 <= worker < workers):
+            raise UsageError(f"worker must be one of 0 to workers - 1, not {worker!r} of {workers!r}")
+        self.worker, self.workers = worker, workers
+        self.columns: dict[str, Any] = slots if rows is None else {ROWS: rows, **slots}
+        for name, column in self.columns.items():
+            if name in (KEYS, SEGMENTS) or not name.isidentifier():
+                raise UsageError(f"a slot cannot be called {name!r}")
+            if not (is_hash_table(column) or (isinstance(column, tuple) and len(column) == 2)):
+                raise UsageError(f"{name!r} of a Table must be a hash table or a pair (keys, rows)")
+
+
+def export(table: Table, path: str, copy: bool) -> dict[str, Column]:
+    if ROWS not in table.columns:
+        raise UsageError(f"cannot save {path!r}: the Table has no rows")
+    columns = {}
+    for name, column in table.columns.items():
+        take = np.array if copy else np.asarray
+        keys, rows = hash_tables.export(column) if is_hash_table(column) else (take(column[0]), take(column[1]))
+        if keys.dtype.kind not in "iu" or keys.ndim != 1 or rows.shape[:1] != keys.shape or rows.dtype.kind in "OSUMm":
+            raise UsageError(
+                f"cannot save {f'{path}.{name}'!r}: it must have integer keys, and a row of numbers for each"
+            )
+        columns[name] = Column(keys.astype(np.uint64 if keys.dtype == np.uint64 else np.int64, copy=False), rows)
+    if len({column.keys.dtype for column in columns.values()}) > 1:
+        raise UsageError(f"cannot save {path!r}: some of its keys are signed and some are not")
+    return columns
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One column in one file."""
+
+    keys: Stored
+    rows: Stored
+    live: Stored | None = None
+
+    def entries(self, fetch: Fetch) -> tuple[NDArray[Any], NDArray[np.intp]]:
+        """Its keys, and the position of each one's row."""
+        keys = fetch.now(self.keys)
+        at = np.flatnonzero(fetch.now(self.live)) if self.live else np.arange(len(keys))
+        return keys[at], at
+
+
+def restore(table: Table, saved: Any, path: str, loading: Loading) -> Finish:
+    stored = _columns(saved, path)
+    if lacking := [f"{path}.{name}" for name in table.columns if name not in stored]:
+        raise missing(lacking)
+    loaded = {}
+    for name in table.columns or stored:
+        if is_hash_table(table.columns.get(name)):
+            rows = stored[name][0].rows
+            hash_tables.check_fit(table.columns[name], rows.dtype, rows.shape[1:], f"{path}.{name}")
+        entries = [part.entries(loading.fetch) for part in stored[name]]
+        owned = [keys % keys.dtype.type(table.workers) == table.worker for keys, _ in entries]
+        keys = np.concatenate([keys[own] for (keys, _), own in zip(entries, owned, strict=True)])
+        rows_read = _empty_rows(stored[name][0], len(keys))
+        done = 0
+        for part, (_, at), own in zip(stored[name], entries, owned, strict=True):
+            places = done + np.arange(own.sum())
+            _gather(part.rows, at[own], rows_read, places, loading.fetch, _LOAD_BYTES)
+            done += len(places)
+        loaded[name] = Column(keys, rows_read)
+
+    def finish() -> Table:
+        for name, (keys, rows) in loaded.items():
+            if is_hash_table(table.columns.get(name)):
+                hash_tables.replace(table.columns[name], keys, rows)
+            else:
+                order = np.argsort(keys)
+                table.columns[name] = keys[order], rows[order]
+        return table
+
+    return finish
+
+
+def look_up(saved: Any, path: str, slot: str, wanted: Any, fetch: Fetch) -> NDArray[Any]:
+    """The rows of some keys. It reads all keys, and only the chunks that hold these rows."""
+    stored = _columns(saved, path)
+    if slot not in stored:
+        raise missing([f"{path}.{slot}"])
+    given = np.asarray(wanted)
+    keys = given.reshape(-1).astype(stored[slot][0].keys.dtype)
+    if given.size and (given.dtype.kind not in "iu" or keys.tolist() != given.reshape(-1).tolist()):
+        raise UsageError(f"the keys of {path!r} are {keys.dtype.name}, and those that were asked for are not")
+    distinct, inverse = np.unique(keys, return_inverse=True)
+    rows, found = _empty_rows(stored[slot][0], len(distinct)), np.zeros(len(distinct), bool)
+    for part in stored[slot]:
+        held, at = part.entries(fetch)
+        place = find(distinct, held)
+        found[place[place >= 0]] = True
+        _gather(part.rows, at[place >= 0], rows, place[place >= 0], fetch, _LOOK_UP_BYTES)
+    if not found.all():
+        raise NotFound(f"{path!r} has no key {distinct[~found][0]} ({(~found).sum():,} of those asked for are absent)")
+    fetch.run()
+    return rows[inverse].reshape(*given.shape, *rows.shape[1:])
+
+
+def _columns(saved: Any, path: str) -> dict[str, list[_Part]]:
+    if isinstance(saved, SavedTable):
+        names = [name.removesuffix(LIVE) for name in saved.parts[0] if name.endswith(LIVE)]
+        return {name: [_Part(it[KEYS], it[name], it[name + LIVE]) for it in saved.parts] for name in names}
+    keys, rows = (saved.get(KEYS), saved.get("values")) if isinstance(saved, Mapping) else (None, None)
+    if isinstance(keys, Stored) and isinstance(rows, Stored) and "int" in keys.dtype and keys.shape == rows.shape[:1]:
+        return {ROWS: [_Part(keys, rows)]}
+    raise UsageError(f"{path!r} is not a table with integer keys in the checkpoint")
+
+
+def _empty_rows(part: _Part, count: int) -> NDArray[Any]:
+    return np.empty((count, *part.rows.shape[1:]), numpy_dtype(part.rows.dtype))
+
+
+def _gather(rows: Stored, at: NDArray[Any], out: NDArray[Any], places: NDArray[Any], fetch: Fetch, span: int) -> None:
+    """Has `fetch` put the rows `at`, which ascend, into `places` of `out`."""
+    batch = max(1, span // max(1, out[:1].nbytes))
+    edges = np.flatnonzero(np.diff(at // batch)) + 1
+    for near, targets in zip(np.split(at, edges), np.split(places, edges), strict=True):
+        if len(near):
+            block = rows.rows(int(near[0]), int(near[-1]) + 1)
+            fetch.then(block, functools.partial(_place, out, targets, near - near[0]))
+
+
+def _place(out: NDArray[Any], targets: NDArray[Any], sources: NDArray[Any], block: NDArray[Any]) -> None:
+    out[targets] = block[sources]

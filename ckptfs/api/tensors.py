@@ -1,0 +1,246 @@
+"""The tensors of each framework, as bytes to save and as memory to load into."""
+
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckptfs.adapters.arrays import nbytes
+from ckptfs.adapters.dtypes import dtype_name, numpy_dtype
+from ckptfs.adapters.layout import Array, Source
+from ckptfs.api.fetching import Fetch, Stored, raw_bytes
+from ckptfs.api.frameworks import is_a, is_sharded, is_variable
+from ckptfs.errors import FormatError, UsageError
+
+Stage = Callable[[str, Any], Array]  # gives a tensor's bytes, under a name
+
+
+def kind_of(value: object) -> str:
+    """What a tensor comes back as, and nothing for any other value."""
+    if isinstance(value, np.generic):
+        return "scalar"
+    if is_a(value, "torch", "Tensor"):
+        return "torch"
+    if isinstance(value, np.ndarray) or is_a(value, "keras", "Variable") or is_a(value, "jax", "Array"):
+        return "numpy"
+    return "tensorflow" if is_a(value, "tensorflow", "Tensor", "Variable") else ""
+
+
+def value_of(tensor: Any) -> Any:
+    """What a variable holds, without a copy."""
+    if is_a(tensor, "keras", "Variable"):
+        tensor = tensor.value
+    return tensor.read_value() if is_a(tensor, "tensorflow", "Variable") else tensor
+
+
+def dtype_of(tensor: Any) -> str:
+    """Raises FormatError for a tensor that is not just an array of numbers."""
+    if is_a(tensor, "tensorflow", "Tensor"):
+        return dtype_name(np.dtype(tensor.dtype.as_numpy_dtype))
+    if isinstance(tensor, np.ma.MaskedArray):
+        raise FormatError("it is a masked array")
+    if not is_a(tensor, "torch", "Tensor"):
+        return dtype_name(np.dtype(tensor.dtype))
+    import torch
+
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        raise FormatError("it has no values yet")
+    is_wrapper = hasattr(tensor, "__tensor_flatten__") and not is_sharded(tensor)
+    if tensor.layout != torch.strided or tensor.is_nested or is_wrapper:
+        raise FormatError("it is not a dense tensor")
+    return dtype_name(numpy_dtype(str(tensor.dtype).removeprefix("torch.")))
+
+
+def identity(tensor: Any) -> Hashable:
+    """Equal for tied weights."""
+    if is_sharded(tensor):
+        return tensor.shape, identity(tensor.to_local())
+    if is_a(tensor, "torch", "Tensor") and tensor.numel() and not (tensor.is_conj() or tensor.is_neg()):
+        return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    return id(tensor) if kind_of(tensor) != "torch" else object()
+
+
+def borrow(name: str, tensor: Any) -> Array:
+    """The bytes where they are. The tensor must not change until they are stored."""
+    array = Array(name, dtype_of(tensor), tuple(tensor.shape), lambda: _open(tensor, array))
+    if getattr(tensor, "is_cuda", False):  # other threads read it, and they are not on the caller's stream
+        _synchronize(tensor.device)
+    return array
+
+
+class Buffers:
+    """Copies tensors into memory that the next round uses again: fresh pages, and pinning them, cost most of a copy."""
+
+    def __init__(self) -> None:
+        self._free: dict[Hashable, list[Any]] = {}
+        self._used: list[tuple[Hashable, Any]] = []
+        self._devices: set[Any] = set()
+
+    def begin(self) -> None:
+        """What was copied before is no longer needed."""
+        for key, buffer in self._used:
+            self._free.setdefault(key, []).append(buffer)
+        self._used = []
+
+    def copy(self, name: str, tensor: Any) -> Array:
+        if not is_a(tensor, "torch", "Tensor"):
+            values = np.asarray(tensor)
+            dtype = numpy_dtype(dtype_name(values.dtype))
+            buffer = self._take((values.shape, dtype), lambda: np.empty(values.shape, dtype))
+            buffer[...] = values
+            return borrow(name, buffer)
+        import torch
+
+        shape, pinned = tensor.shape, tensor.is_cuda
+        with torch.inference_mode(False):  # or a buffer that was made in that mode could not be written outside it
+            make = functools.partial(torch.empty, shape, dtype=tensor.dtype, device="cpu", pin_memory=pinned)
+            buffer = self._take((shape, tensor.dtype, pinned), make)
+        buffer.copy_(tensor.detach(), non_blocking=pinned)
+        if pinned:
+            self._devices.add(tensor.device)
+        return borrow(name, buffer)
+
+    def end(self) -> None:
+        """Returns when every copy is done."""
+        while self._devices:
+            _synchronize(self._devices.pop())
+        self._free = {}
+
+    def _take(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        buffer = self._free[key].pop() if self._free.get(key) else make()
+        self._used.append((key, buffer))
+        return buffer
+
+
+def check_fit(tensor: Any, stored: object, path: str) -> Stored:
+    """`stored`, if it can be loaded into `tensor`."""
+    if not isinstance(stored, Stored):
+        raise UsageError(f"{path!r} is a tensor here, and not a dense one in the checkpoint")
+    is_open_shaped = is_a(tensor, "tensorflow", "Variable") and tensor.shape.is_compatible_with(stored.shape)
+    if not is_open_shaped and tuple(tensor.shape) != stored.shape:
+        raise UsageError(f"{path!r} has the shape {tuple(tensor.shape)} here, and {stored.shape} in the checkpoint")
+    try:
+        ours = dtype_of(value_of(tensor))
+    except FormatError as error:
+        raise UsageError(f"cannot load into {path!r}: {error}") from None
+    is_same_kind = any(word in ours and word in stored.dtype for word in ("float", "complex"))
+    if not (is_same_kind or np.can_cast(numpy_dtype(stored.dtype), numpy_dtype(ours))):
+        raise UsageError(f"{path!r} is {ours} here, and {stored.dtype} in the checkpoint")
+    return stored
+
+
+def is_writable(tensor: Any) -> bool:
+    if isinstance(tensor, np.ndarray):
+        return tensor.flags.writeable
+    return is_variable(tensor) or is_a(tensor, "torch", "Tensor")
+
+
+def fill(tensor: Any, stored: Stored, fetch: Fetch) -> None:
+    """Has `fetch` load a writable tensor in place."""
+    dtype = dtype_of(value_of(tensor))
+    if is_variable(tensor):
+        fetch.then(stored, lambda values: tensor.assign(values.astype(numpy_dtype(dtype), copy=False)))
+    elif isinstance(tensor, np.ndarray):
+        if tensor.flags.c_contiguous and tensor.dtype == numpy_dtype(stored.dtype):
+            fetch.into(stored, np.asarray(tensor))
+        else:
+            fetch.then(stored, lambda values: np.copyto(tensor, values, casting="unsafe"))
+    elif is_sharded(tensor):
+        _fill_shard(tensor.detach(), stored, fetch)
+    elif tensor.is_cpu and tensor.is_contiguous() and dtype == stored.dtype and not tensor.is_complex():
+        fetch.into(stored, _torch_bytes(tensor).numpy())
+    else:
+        fetch.then(stored, lambda values: tensor.detach().copy_(_to_torch(values)))
+
+
+def make(stored: Stored, fetch: Fetch, like: Any = None) -> Callable[[], Any]:
+    """A new tensor, to be asked for once `fetch` has run. It is placed as a torch tensor `like` of its shape is."""
+    if is_a(like, "torch", "Tensor") and tuple(like.shape) == stored.shape:
+        import torch
+
+        tensor = torch.empty_like(like, dtype=getattr(torch, stored.dtype), layout=torch.strided)
+        fill(tensor, stored, fetch)
+        return lambda: tensor
+    values, kind = fetch.array(stored), kind_of(like) or stored.kind
+    return functools.cache(lambda: _CONVERTERS[kind](values))
+
+
+def as_torch(tensor: Any) -> Any:
+    """A copy of another framework's tensor. A dtype that safetensors lacks becomes bytes, as it does there."""
+    values = np.array(tensor, numpy_dtype(dtype_of(tensor)), order="C")
+    return _to_torch(raw_bytes(values) if is_kept_as_bytes(dtype_of(tensor)) else values)
+
+
+def is_kept_as_bytes(dtype: str) -> bool:
+    """Whether safetensors lacks the dtype."""
+    return dtype.startswith(("S", "U", "complex128", "float4", "float6_")) or dtype.lstrip("u") in ("int2", "int4")
+
+
+def _fill_shard(tensor: Any, stored: Stored, fetch: Fetch) -> None:
+    """Reads the rows that this rank's part lies in."""
+    local = tensor.to_local()
+    if not local.numel():
+        return
+    (chunk,) = tensor.__create_chunk_list__()
+    box = [slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True)]
+    rows = stored.rows(box[0].start, box[0].stop) if box else stored
+    if rows.shape == tuple(local.shape):
+        fill(local, replace(rows, kind="torch"), fetch)
+    else:
+        fetch.then(rows, lambda values: local.copy_(_to_torch(values)[(slice(None), *box[1:])]))
+
+
+@dataclass(frozen=True)
+class _Memory:
+    size: int
+    fetch: Callable[[slice], NDArray[np.uint8]]
+
+    def read(self, offset: int, length: int) -> bytes:
+        return self.fetch(slice(offset, offset + length)).tobytes()
+
+
+def _open(tensor: Any, array: Array) -> Source:
+    if is_a(tensor, "torch", "Tensor"):
+        flat = _torch_bytes(tensor)
+        return _Memory(nbytes(array), lambda window: flat[window].cpu().numpy())
+    values = raw_bytes(np.ascontiguousarray(np.asarray(tensor), numpy_dtype(array.dtype)))
+    return _Memory(values.size, lambda window: values[window])
+
+
+def _torch_bytes(tensor: Any) -> Any:
+    import torch
+
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def _to_torch(values: NDArray[Any]) -> Any:
+    import torch
+
+    dtype = getattr(torch, values.dtype.name)
+    if not values.size:
+        return torch.empty(values.shape, dtype=dtype, device="cpu")
+    return torch.from_numpy(raw_bytes(values)).view(dtype).reshape(values.shape)
+
+
+def _to_tensorflow(values: NDArray[Any]) -> Any:
+    import tensorflow
+
+    return tensorflow.convert_to_tensor(values)
+
+
+def _synchronize(device: Any) -> None:
+    import torch
+
+    torch.cuda.current_stream(device).synchronize()
+
+
+_CONVERTERS: dict[str, Callable[[NDArray[Any]], Any]] = {
+    "numpy": lambda values: values,
+    "scalar": lambda values: values[()],
+    "torch": _to_torch,
+    "tensorflow": _to_tensorflow,
+}

@@ -1,0 +1,101 @@
+"""Forks the ranks of several jobs in turn, so that torch is imported once: python -m tests.api.ranks_job DIRECTORY."""
+
+import multiprocessing
+import signal
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch._dynamo
+import torch.distributed as dist
+import torch.distributed.checkpoint
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
+
+import ckptfs
+from ckptfs.errors import CkptfsError
+
+DIRECTORY = sys.argv[1]
+
+
+def build(kind, seed):
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(torch.nn.Linear(6, 7), torch.nn.Tanh(), torch.nn.Linear(7, 1))
+    if kind == "ddp":
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    else:
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        fully_shard(model[0], mesh=mesh, shard_placement_fn=lambda parameter: Shard(parameter.ndim - 1))
+        fully_shard(model, mesh=mesh)
+    return {"model": model, "optimizer": torch.optim.Adam(model.parameters(), 0.1 + seed)}
+
+
+def train(model, optimizer):
+    optimizer.zero_grad()
+    model(torch.ones(2, 6)).square().sum().backward()
+    optimizer.step()
+
+
+def whole(model, optimizer):
+    moments = [optimizer.state[parameter]["exp_avg"] for parameter in model.parameters()]
+    return [getattr(each, "full_tensor", each.detach)().detach() for each in (*model.parameters(), *moments)]
+
+
+def part(rank, world):
+    keys = np.arange(rank, 50, world)
+    return ckptfs.Table((keys, keys[:, None] * 2.0), worker=rank, workers=world)
+
+
+def first_job(rank, world, open_run):
+    for kind in ("ddp", "fsdp"):
+        objects, run = build(kind, 0), open_run(kind)
+        own = {"seed": np.array([rank]), "position": rank}
+        with pytest.raises(SystemExit), ckptfs.Checkpointer(run, **objects, own=own, table=part(rank, world)) as saver:
+            for step in range(5):
+                train(**objects)
+                if (rank, step) == (1, 2):  # one rank's signal stops them all
+                    signal.raise_signal(signal.SIGTERM)
+                saver.save(step, metadata={"epoch": 1})
+        assert run.steps() == [2]
+        torch.save(whole(**objects), f"{DIRECTORY}/{kind}-{rank}.pt")
+        run.load(own=(own := {}))
+        assert (own["seed"].tolist(), own["position"]) == ([rank], rank)
+    with pytest.raises(CkptfsError, match=r"cannot save 'own\.0'"):
+        run.save(3, own=[object() if rank else 0])
+    with pytest.raises(CkptfsError, match="different steps"):
+        run.save(3 + rank, own=[0])
+
+
+def second_job(rank, world, open_run):
+    for kind, source in (("fsdp", "fsdp"), ("ddp", "fsdp"), ("fsdp", "ddp")):
+        objects, table = build(kind, 1), ckptfs.Table(worker=rank, workers=world)
+        open_run(source).load(**objects, table=table)
+        assert all(map(torch.equal, whole(**objects), torch.load(f"{DIRECTORY}/{source}-0.pt")))
+        assert objects["optimizer"].param_groups[0]["lr"] == 0.1
+        assert all(map(np.array_equal, table.columns["rows"], part(rank, world).columns["rows"]))
+        train(**objects)
+    open_run("again").save(1, **objects)
+    assert open_run("again").steps() == [1]
+    torch.save(whole(**objects), f"{DIRECTORY}/again-{rank}.pt")
+
+
+def main(job, rank, world):
+    dist.init_process_group("gloo", f"file://{DIRECTORY}/{job.__name__}", rank=rank, world_size=world)
+    job(
+        rank, world, lambda name: ckptfs.open(f"{DIRECTORY}/store", name, cache_dir=f"{DIRECTORY}/cache-{world}-{rank}")
+    )
+    dist.barrier()
+
+
+if __name__ == "__main__":
+    for job, world in ((first_job, 2), (second_job, 3)):
+        context = multiprocessing.get_context("fork")
+        ranks = [context.Process(target=main, args=(job, rank, world)) for rank in range(world)]
+        for process in ranks:
+            process.start()
+        for process in ranks:
+            process.join(40)
+            process.kill()
+        assert [process.exitcode for process in ranks] == [0] * world

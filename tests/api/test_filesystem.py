@@ -1,0 +1,93 @@
+import gc
+import pickle
+import zipfile
+
+import fsspec
+import numpy as np
+import pytest
+
+from ckptfs.errors import Unavailable, UsageError
+from ckptfs.tree.pruning import set_pin
+from tests.api.inspecting import head
+
+
+@pytest.fixture
+def files(store):
+    return fsspec.filesystem("ckptfs", store=str(store), skip_instance_cache=True)
+
+
+def test_a_file_saved_by_url_is_a_step(run, store, monkeypatch):
+    monkeypatch.delenv("CKPTFS_STORE", raising=False)
+    with pytest.raises(UsageError, match="CKPTFS_STORE"):
+        fsspec.open("ckptfs://m/step-3.npz")
+    monkeypatch.setenv("CKPTFS_STORE", str(store))
+    with fsspec.open("ckptfs://m/step-3.npz", "wb") as file:
+        np.savez(file, w=np.arange(4))  # seeks back
+    assert run.tensor("w", 3).tolist() == [0, 1, 2, 3]
+    with fsspec.open("ckptfs://m/step-3.npz") as file:
+        assert zipfile.ZipFile(file).testzip() is None
+
+
+def test_it_behaves_as_a_local_directory_does(files, tmp_path):
+    def script(files, root):
+        files.makedirs(f"{root}/empty")
+        files.makedirs(f"{root}/a/b")
+        files.pipe({f"{root}/a/b/x": b"hello", f"{root}/a/y [1]": b""})
+        for line in ("one\n", "two\n"):
+            with files.open(f"{root}/log", "a") as file:
+                file.write(line)
+        files.cp(f"{root}/a/b", f"{root}/copy", recursive=True)
+        files.mv(f"{root}/a", f"{root}/moved", recursive=True)
+        files.mv(f"{root}/log", f"{root}/copy")
+        files.rm(f"{root}/moved/b", recursive=True)
+        yield files.cat_file(f"{root}/copy/x", 1, -1), files.size(f"{root}/copy/log"), files.exists(f"{root}/a")
+        yield {
+            path.removeprefix(root): files.isdir(path) or files.cat_file(path)
+            for path in files.find(root, withdirs=True)
+        }
+        for call in (
+            lambda: files.open(f"{root}/none"),
+            lambda: files.open(f"{root}/copy", "wb"),
+            lambda: files.open(f"{root}/copy/x", "xb"),
+            lambda: files.open(f"{root}/copy/x/y", "wb"),
+            lambda: files.rmdir(f"{root}/copy"),
+            lambda: files.rm_file(f"{root}/none"),
+            lambda: files.makedirs(f"{root}/empty"),
+        ):
+            with pytest.raises(OSError) as caught:
+                call()
+            yield caught.value.errno
+
+    assert list(script(files, "top")) == list(script(fsspec.filesystem("file"), str(tmp_path / "local")))
+    files.get("top/copy", str(tmp_path / "got"), recursive=True)
+    files.put(str(tmp_path / "got"), "back", recursive=True)
+    assert pickle.loads(pickle.dumps(files)).cat("back/x") == b"hello"
+
+
+def test_a_write_that_is_not_finished_stores_nothing(files, run):
+    with pytest.raises(KeyError), files.open("m/a", "wb") as file:
+        file.write(b"half")
+        raise KeyError
+    with pytest.raises(KeyError), files.transaction:
+        files.pipe("m/b", b"whole")
+        raise KeyError
+    files.open("m/c", "wb").write(b"dropped")
+    gc.collect()
+    assert head(run).number == 0
+
+
+def test_a_pin_holds(files, run):
+    run.save(1, model={"w": np.ones(1)})
+    set_pin(run.connection.saver.store, run.connection.models, "m", 1, True)
+    for call in (lambda: files.rm("m", recursive=True), lambda: files.pipe("m/step-1/model.safetensors", b"")):
+        with pytest.raises(PermissionError):
+            call()
+
+
+def test_an_outage_is_not_taken_for_a_missing_file(files, monkeypatch):
+    def get(*arguments, **options):
+        raise Unavailable("down")
+
+    monkeypatch.setattr(files._connection.saver.store.backend, "get", get)
+    with pytest.raises(Unavailable):
+        files.exists("m/last.ckpt")

@@ -1,0 +1,214 @@
+import signal
+
+import numpy as np
+import pytest
+
+import ckptfs
+from ckptfs.adapters.translation.translate import Unsettled
+from ckptfs.errors import NotFound, UsageError
+from tests.api.inspecting import assert_same, download, step_of
+
+X, Y = np.random.default_rng(0).random((2, 16, 3), np.float32)
+
+
+@pytest.fixture
+def keras():
+    import keras
+
+    return keras
+
+
+@pytest.fixture
+def tf():
+    import tensorflow
+
+    return tensorflow
+
+
+def network(keras, seed, width=3, **adam):
+    keras.utils.set_random_seed(seed)
+    layers = keras.layers
+    model = keras.Sequential(
+        [keras.Input((3,)), layers.Dense(width), layers.Dropout(0.3), layers.BatchNormalization(), layers.Dense(3)]
+    )
+    model.compile(keras.optimizers.Adam(**adam), "mse", metrics=["mae"], run_eagerly=True)
+    return model
+
+
+def values(*owners):
+    return [variable.numpy() for owner in owners for variable in owner.variables]
+
+
+def test_training_continues_bit_for_bit_in_a_new_optimizer(keras, run):
+    first, second = network(keras, 0, learning_rate=0.1, beta_1=0.5, amsgrad=True), network(keras, 1)
+    first.train_on_batch(X, Y)
+    run.save(1, model=first, optimizer=first.optimizer)
+    run.load(model=second, optimizer=second.optimizer)
+    for model in (first, second):
+        model.train_on_batch(X, Y)
+    assert_same(values(second, second.optimizer), values(first, first.optimizer))
+    assert list(step_of(run, 1).arrays())[:2] == [f"{first.layers[0].name}.{name}" for name in ("kernel", "bias")]
+
+
+def test_a_misfit_is_named_and_changes_nothing(keras, run):
+    first, wide = network(keras, 0), network(keras, 1, width=5)
+    first.train_on_batch(X, Y)
+    run.save(1, model=first, optimizer=first.optimizer)
+    before = values(wide)
+    with pytest.raises(UsageError, match=r"'model.dense\w*.kernel' has the shape \(3, 5\)"):
+        run.load(model=wide)
+    with pytest.raises(UsageError, match=r"'optimizer\..*momentum' has the shape \(3, 5\)"):
+        run.load(optimizer=wide.optimizer, model=wide)
+    with pytest.raises(UsageError, match="not saved from a Keras SGD"):
+        run.load(optimizer=keras.optimizers.SGD())
+    assert_same(values(wide), before)
+    assert not wide.optimizer.built
+
+
+def test_a_subset_of_named_layers_loads_by_name(keras, run):
+    def named(names):
+        return keras.Sequential([keras.Input((3,)), *(keras.layers.Dense(3, name=name) for name in names)])
+
+    whole, part = named("abc"), named("cb")
+    run.save(1, model=whole)
+    run.load(model=part)
+    assert_same(values(*part.layers), values(whole.layers[2], whole.layers[1]))
+    with pytest.raises(NotFound, match=r"model\.d\.kernel"):
+        run.load(model=named("ad"))
+
+
+def subclassed(keras):
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.blocks = [[keras.layers.Dense(4, dtype="bfloat16")], [keras.layers.GRU(4, return_sequences=True)]]
+            self.attention = keras.layers.MultiHeadAttention(2, 2)
+
+        def call(self, x):
+            x = self.blocks[1][0](self.blocks[0][0](x))
+            return self.attention(x, x)
+
+    (model := Net())(X[None])
+    return model
+
+
+def test_keras_own_files_load(keras, run, natively):
+    first, second = network(keras, 0), network(keras, 1)
+    first.train_on_batch(X, Y)
+    natively(lambda directory: first.save(directory / "step-1.keras"))
+    run.load(model=second, optimizer=second.optimizer)
+    assert_same(second.get_weights() + values(second.optimizer), first.get_weights() + values(first.optimizer))
+    first = subclassed(keras)
+    natively(lambda directory: first.save_weights(directory / "step-2.weights.h5"))
+    run.save(3, model=first)
+    for step in (2, 3):
+        run.load(step, model=(second := subclassed(keras)))
+        assert_same(second.get_weights(), first.get_weights())
+
+
+def test_torch_and_keras_load_each_others_steps(keras, run):
+    import torch
+
+    nn, layers = torch.nn, keras.layers
+
+    def in_torch():
+        return nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(36, 2))
+
+    images = np.random.default_rng(0).random((2, 5, 5, 3), np.float32)
+    first, last = in_torch(), in_torch()
+    middle = keras.Sequential(
+        [keras.Input((5, 5, 3)), layers.Conv2D(4, 3, activation="relu"), layers.Flatten(), layers.Dense(2)]
+    )
+    run.save(1, model=first)
+    run.load(model=middle)
+    assert np.allclose(middle(images), first(torch.tensor(images).permute(0, 3, 1, 2)).detach(), atol=1e-5)
+    run.save(2, model=middle)
+    run.load(model=last)
+    assert_same(last.state_dict(), first.state_dict())
+
+
+def test_an_open_translation_asks_and_takes_a_mapping(keras, run):
+    import torch
+
+    source = torch.nn.ModuleDict({"left": torch.nn.Linear(3, 3), "right": torch.nn.Linear(3, 3)})
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3, name="only")])
+    run.save(1, model=source)
+    with pytest.raises(Unsettled, match="mapping=") as caught:
+        run.load(model=model)
+    assert "-> only" in caught.value.proposal
+    run.load(model=model, mapping="right -> only\ndrop left")
+    assert np.array_equal(model.get_weights()[0], source["right"].weight.detach().T)
+
+
+def module(tf, keras, seed):
+    root = tf.Module()
+    root.weights = [tf.Variable(tf.fill([2], seed * 1.0)), tf.Variable(tf.cast([seed], tf.bfloat16))]
+    root.inner = tf.Module()
+    root.inner.dense = keras.layers.Dense(2)
+    root.inner.dense.build((None, 3))
+    root.inner.table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, [0.0, 0.0])
+    root.inner.table.insert(tf.constant([seed], tf.int64), [[seed, seed * 1.0]])
+    return root
+
+
+def contents(root):
+    return [each.numpy() for each in (*root.weights, *root.inner.dense.weights, *root.inner.table.export())]
+
+
+def test_modules_variables_and_tables_load_from_both_kinds_of_step(tf, keras, run, natively):
+    first, step = module(tf, keras, 1), tf.Variable(9, dtype=tf.int64)
+    run.save(1, net=first, counter=step)
+    natively(lambda directory: tf.train.Checkpoint(net=first, counter=step).write(str(directory / "ckpt-2")))
+    for number in (1, 2):
+        second, counter = module(tf, keras, 2), tf.Variable(0, dtype=tf.int64)
+        run.load(number, net=second, counter=counter)
+        assert_same([*contents(second), counter.numpy()], [*contents(first), np.int64(9)])
+    second.more = tf.Variable(1)
+    with pytest.raises(NotFound, match=r"net\.more"):
+        run.load(1, net=second)
+
+
+def test_tensorflow_strings_and_generators_come_back(tf, run):
+    def make(seed):
+        words = tf.lookup.experimental.DenseHashTable(tf.string, tf.int64, -1, "", "$")
+        words.insert(tf.constant([f"word{seed}"]), tf.constant([seed], tf.int64))
+        return {"rng": tf.random.Generator.from_seed(seed), "words": words, "name": tf.Variable(f"n{seed}")}
+
+    first, second = make(1), make(2)
+    run.save(1, **first)
+    run.load(**second)
+    assert second["words"].lookup(tf.constant(["word1", "word2"])).numpy().tolist() == [1, -1]
+    assert (second["name"].numpy(), float(second["rng"].normal(()))) == (b"n1", float(first["rng"].normal(())))
+
+
+@pytest.mark.parametrize("batches", [4, 6])  # at the end of an epoch, and inside one
+def test_fit_that_is_terminated_and_resumed_ends_with_the_same_weights(keras, machine, batches):
+    def fit(name, seed, stop=None):
+        model = network(keras, seed, learning_rate=0.1)
+
+        def terminate(batch, logs):
+            if int(model.optimizer.iterations) == stop:
+                signal.raise_signal(signal.SIGTERM)
+
+        callbacks = [ckptfs.KerasCallback(machine(name)), keras.callbacks.LambdaCallback(on_train_batch_end=terminate)]
+        model.fit(X, Y, batch_size=4, epochs=3, shuffle=False, verbose=0, callbacks=callbacks)
+        return values(model, model.optimizer)
+
+    handler = signal.getsignal(signal.SIGTERM)
+    with pytest.raises(SystemExit, match="143"):
+        fit("stopped", 0, stop=batches)
+    assert (machine("stopped").steps(), signal.getsignal(signal.SIGTERM)) == ([batches], handler)
+    assert_same(fit("stopped", 1), fit("whole", 0))
+    assert machine("stopped").steps() == [batches, 12]
+    assert "mae" in machine("stopped").metadata()["metrics"]
+
+
+def test_the_callback_keeps_the_best_epoch_and_exports_a_saved_model(tf, keras, run, tmp_path):
+    model = network(keras, 0, learning_rate=0.1)
+    callback = ckptfs.KerasCallback(run, keep_best=1, metric="loss", mode="max")
+    history = model.fit(X, Y, batch_size=8, epochs=3, verbose=0, callbacks=[callback]).history
+    assert run.steps() == sorted({2 + 2 * int(np.argmax(history["loss"])), 6})
+    run.export(6, model)
+    assert step_of(run, 6, "m/serving").complete
+    served = tf.saved_model.load(str(download(run, "m/serving/6", tmp_path / "served")))
+    assert np.allclose(served.serve(X), model(X), atol=1e-6)
