@@ -6,6 +6,7 @@ import pytest
 
 from ckptfs.store.store import open_store
 from tests.mounting import Mount
+from tests.proxy import Proxy, serving
 from tests.servers import minio_server, use_test_credentials
 
 use_test_credentials()
@@ -24,6 +25,12 @@ def server(tmp_path_factory):
     with minio_server(directory) as running:
         yield running
     shutil.rmtree(directory)
+
+
+@pytest.fixture
+def proxy(server):
+    with serving(Proxy(server.port)) as running:
+        yield running
 
 
 @pytest.fixture

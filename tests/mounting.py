@@ -51,7 +51,7 @@ class Mount:
 
     @property
     def log(self):
-        return (self.cache / "mount.log").read_text()
+        return "".join(path.read_text() for path in self.cache.glob("mount.log"))
 
     def start(self):
         endpoint = ["--endpoint-url", self.endpoint] if self.endpoint else []

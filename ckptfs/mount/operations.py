@@ -72,11 +72,11 @@ class Operations(pyfuse3.Operations):
         entry.entry_timeout = entry.attr_timeout = _REMEMBERED_SECONDS if attributes.current else 0
         return entry
 
-    def _opened(self, handle: Handle, flags: int) -> FileInfo:
+    def _opened(self, handle: Handle) -> FileInfo:
         number = next(self._numbers)
         self._files[number] = handle
         # Writing past the page cache saves a copy, but such a handle cannot be mapped. A write-only one never can.
-        uncached = handle.fresh and flags & os.O_ACCMODE == os.O_WRONLY
+        uncached = handle.fresh and handle.flags & os.O_ACCMODE == os.O_WRONLY
         uncached |= handle.inode.derived and handle.inode.path[0] == CONTROL
         return FileInfo(FileHandleT(number), direct_io=uncached, keep_cache=True)
 
@@ -151,13 +151,13 @@ class Operations(pyfuse3.Operations):
         except FUSEError as error:
             # Another machine made it since the lookup. ESTALE has the kernel look again, and open that file.
             raise FUSEError(errno.ESTALE) if error.errno == errno.EEXIST and not flags & os.O_EXCL else error from None
-        return self._opened(handle, flags), await self.getattr(handle.inode.number, ctx)
+        return self._opened(handle), await self.getattr(handle.inode.number, ctx)
 
     async def open(self, inode: int, flags: int, ctx: RequestContext) -> FileInfo:
         # After ESTALE the kernel looks the name up and tries again, but only once: the second answer has to be yes.
         insist = self._retrying.pop(ctx.pid, None) is not None
         try:
-            return self._opened(await self._call(self._fs.handles.open, inode, flags, insist), flags)
+            return self._opened(await self._call(self._fs.handles.open, inode, flags, insist))
         except FUSEError as error:
             if error.errno == errno.ESTALE:
                 self._retrying[ctx.pid] = inode

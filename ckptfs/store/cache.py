@@ -101,9 +101,9 @@ class Cache:
             size = os.stat(path).st_blocks * 512
             if size <= self.limit:
                 with self._lock:
-                    self._evict(size + self._segment_size)
                     segment = self._new_segment(path)
                     segment.size = size
+                    self._evict(0)
                 self._record(segment, chunks)
 
     def clear(self) -> None:

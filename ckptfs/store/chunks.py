@@ -29,7 +29,7 @@ class _Request:
     """Chunks that one read brings. Whoever comes first runs it, so a reader never waits behind read-ahead."""
 
     digests: list[bytes]
-    run: Sequence[Location] = ()  # empty for chunks that are in the disk cache
+    run: Sequence[Location] = ()  # empty for one chunk, from wherever it is
     lock: threading.Lock = field(default_factory=threading.Lock)
     done: bool = False
     error: CkptfsError | None = None
@@ -72,7 +72,9 @@ class Chunks:
             return data
 
     def get(self, digest: bytes) -> Bytes:
-        if request := self._requests.get(digest):
+        with self._lock:
+            request = None if digest in self._memory else self._requests.setdefault(digest, _Request([digest]))
+        if request:
             self._serve(request)
             if request.error:
                 raise request.error
@@ -119,8 +121,8 @@ class Chunks:
                     for location, stored in zip(request.run, self.fetch(request.run), strict=True):
                         if data := self.decode(location, stored):
                             self._keep(location.digest, data)
-                elif data := self._cache.get(request.digests[0]):
-                    self._keep(request.digests[0], data)
+                else:
+                    self._load(request.digests[0])
             except CkptfsError as error:
                 request.error = error
             finally:

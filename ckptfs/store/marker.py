@@ -20,11 +20,13 @@ class _Marker(msgspec.Struct):
     id: str = ""
 
 
-def read_id(backend: Backend, deadline: float | None = None) -> str:
+def read_id(backend: Backend, expected: str = "", deadline: float | None = None) -> str:
     """The store's identity, or "" if nothing was ever written to it."""
     seen: set[bytes] = set()
-    # It has no hash of its own, so it counts when it has come twice.
+    # It has no hash of its own, so news in it counts when it has come twice.
     while (data := backend.get(MARKER, deadline=deadline)) and data not in seen and len(seen) <= READ_ATTEMPTS:
+        if expected and expected.encode() in data:
+            return expected
         seen.add(data)
     if data is None:
         return ""

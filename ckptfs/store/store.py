@@ -4,7 +4,9 @@ import itertools
 import os
 import secrets
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import cachetools
 
@@ -22,6 +24,7 @@ from ckptfs.store.state import Commit, State
 from ckptfs.store.upload import Sender, Upload
 
 _FIRST_CONTACT = 4.0  # a mistyped endpoint should not take the whole deadline to show
+_TRUSTED_SECONDS = 1.0
 _CACHED_PIECES = 250_000
 
 
@@ -49,26 +52,41 @@ class Store:
         self.backend = backend
         self.cache = cache
         self.cache_dir = cache_dir
-        self.id = marker.read_id(backend, min(backend.deadline, _FIRST_CONTACT))
+        self.id = marker.read_id(backend, deadline=min(backend.deadline, _FIRST_CONTACT))
         self.log = CommitLog(backend)
         self.chunks = Chunks(backend, self.log, cache)
         self.sender = Sender(backend, self.log, cache, self.prepare_to_write)
         self.prepared = False
-        self._preparing = threading.Lock()
+        self._preparer = ThreadPoolExecutor(1, "prepare")
+        self._preparing: Future[None] | None = None
+        self._identified = 0.0
         self._lock = threading.Lock()
         self._piece_lists = cachetools.LRUCache[bytes, PieceList](_CACHED_PIECES, lambda found: len(found.starts) + 4)
 
     def prepare_to_write(self) -> None:
-        """Check, once, that the store will keep what is written, and create it if it is new."""
-        with self._preparing:
-            if not self.prepared:
-                self.id = marker.prepare_to_write(self.backend, self.id)
-                self.prepared = True
+        """Check that the store will keep what is written, and create it if it is new."""
+        if not self.prepared:
+            # Callers that come together share one attempt and its outcome, so that none waits out two deadlines.
+            with self._lock:
+                if self._preparing is None or self._preparing.done():
+                    self._preparing = self._preparer.submit(self._prepare)
+                attempt = self._preparing
+            attempt.result()
+        elif time.monotonic() - self._identified > _TRUSTED_SECONDS:
+            self._check_identity()
 
-    def check_identity(self) -> None:
-        """Refuse to go on with a store that was emptied or replaced: commits to it would name chunks that it lacks."""
-        if self.id and marker.read_id(self.backend) != self.id:
+    def _prepare(self) -> None:
+        if not self.prepared:
+            if self.id:
+                self._check_identity()
+            self.id = marker.prepare_to_write(self.backend, self.id)
+            self.prepared, self._identified = True, time.monotonic()
+
+    def _check_identity(self) -> None:
+        """A commit to a store that was emptied would succeed, and name chunks that are gone."""
+        if marker.read_id(self.backend, self.id) != self.id:
             raise Refused(f"{self.backend.url} was emptied or replaced while it was open: bring it back, or remount")
+        self._identified = time.monotonic()
 
     def open(self, content: Content) -> Reader:
         return Reader(self.chunks, content.size, lambda: self.pieces(content))
@@ -115,5 +133,6 @@ class Store:
     def close(self) -> None:
         self.chunks.close()
         self.log.close()
+        self._preparer.shutdown(wait=False)
         self.sender.encoders.shutdown(wait=False)
         self.sender.connections.shutdown(wait=False)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ckptfs.store.edits import Edit, MakeDirectory, Move, Put, Remove, SetAttributes
 from ckptfs.store.entries import Directory, Entry, File, Path, find, pack_path, unpack_path, version_of
+from ckptfs.store.records import digest_of
 from ckptfs.tree.save import Save
 
 NAME_MAX = 255
@@ -38,9 +39,9 @@ def resolve(root: Directory, change: Change, delayed: bool) -> Edit | None:
                 return edit
             taken = isinstance(current, Directory) or is_pinned(current)
             taken |= delayed and overtaken and current is not None
-            return replace(edit, path=_free(root, path, edit.at_ns, taken))
+            return replace(edit, path=_free(root, path, edit, taken))
         case MakeDirectory():
-            return edit if _free(root, path, edit.at_ns, False) == edit.path else None
+            return edit if _free(root, path, edit, False) == edit.path else None
         case Remove():
             kept = overtaken or is_pinned(current) or (isinstance(current, Directory) and current.children)
             return None if kept else edit
@@ -55,7 +56,7 @@ def resolve(root: Directory, change: Change, delayed: bool) -> Edit | None:
             if delayed and overtaken:
                 return None
             taken = delayed and occupant is not None and bool(problem or version_of(occupant) != change.seen_target)
-            return replace(edit, target=_free(root, target, edit.at_ns, taken))
+            return replace(edit, target=_free(root, target, edit, taken))
 
 
 def is_pinned(entry: object) -> bool:
@@ -77,21 +78,22 @@ def move_problem(source: Entry | None, target: Entry | None) -> int:
     return errno.ENOTEMPTY if target.children else 0
 
 
-def _free(root: Directory, path: Path, stamp: int, taken: bool) -> bytes:
+def _free(root: Directory, path: Path, edit: Edit, taken: bool) -> bytes:
     """`path`, with a conflict name for a parent that is no directory, and for the last name if it is `taken`."""
     names = list(path)
     parent: Entry | None = root
     for depth, name in enumerate(path[:-1]):
         parent = parent.children.get(name) if isinstance(parent, Directory) else None
         if parent is not None and not isinstance(parent, Directory):
-            names[depth] = _conflict_name(name, stamp)
+            names[depth] = _conflict_name(name, edit)
     if taken:
-        names[-1] = _conflict_name(path[-1], stamp)
+        names[-1] = _conflict_name(path[-1], edit)
     return pack_path(tuple(names))
 
 
-def _conflict_name(name: str, stamp: int) -> str:
+def _conflict_name(name: str, edit: Edit) -> str:
     """The suffix stays last, because loaders go by it."""
     stem, suffix = os.path.splitext(name)
-    ending = f".conflict-{stamp:x}{suffix[:16]}"
+    cause = b"%d %b" % (edit.at_ns, version_of(edit.entry) if isinstance(edit, Put) else edit.path)
+    ending = f".conflict-{digest_of(cause)[:6].hex()}{suffix[:16]}"
     return os.fsdecode(os.fsencode(stem)[: NAME_MAX - len(os.fsencode(ending))]) + ending

@@ -12,6 +12,7 @@ from ckptfs.tree.spool import Spool, SpoolFile
 from ckptfs.tree.waiting import about_to_wait
 
 MAX_FILE_SIZE = 4 << 40
+_MAX_COMPARED = 1 << 20
 
 
 @dataclass(eq=False)
@@ -64,6 +65,17 @@ class Revision:
     appended: bool = False  # all that changed was appended through O_APPEND
     unfilled: RangeMap[bool] = field(default_factory=RangeMap)  # reserved by truncate, and not written yet
     count: int = 0  # of the draft's changes
+
+    def changes_nothing(self) -> bool:
+        """HDF5 rewrites a few bytes of a file that it opens for writing, and puts them back when it closes it."""
+        origin = next((layer for _, _, layer in self.data.layers if isinstance(layer, Origin)), None)
+        return bool(
+            origin
+            and origin.content is self.previous
+            and origin.content.size == self.data.size
+            and sum(end - start for start, end, _ in self.changed) <= _MAX_COMPARED
+            and all(self.data.read(at, end - at) == origin.read(at, end - at) for at, end, _ in self.changed)
+        )
 
 
 class Draft:

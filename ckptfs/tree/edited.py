@@ -149,6 +149,9 @@ class EditedFiles:
         if not edited.dirty or edited.inode.unlinked:
             return None
         revision = edited.draft.freeze()
+        if revision.changes_nothing():
+            edited.saved_count = revision.count
+            return None
         layout = _layout(revision)
         empty_checkpoint = not revision.data.size and steps.names_a_checkpoint(edited.inode.name)
         if (layout.truncated or empty_checkpoint) and not unfinished_too:
@@ -165,15 +168,16 @@ class EditedFiles:
 
     @staticmethod
     def _change(inode: Inode, mtime_ns: int, save: Save) -> Change:
-        assert isinstance(inode.entry, File)
+        assert isinstance(inode.entry, File) and inode.parent
         file = replace(inode.entry, content=save.content, mtime_ns=mtime_ns, last_whole=None)
         appended = save.revision.appended and not save.layout.format
-        return Change(Put(pack_path(inode.path), time.time_ns(), file, appended), inode.seen, save=save)
+        created_ns = inode.parent.attributes().mtime_ns  # the directory changed when the name appeared, not now
+        return Change(Put(pack_path(inode.path), created_ns, file, appended), inode.seen, save=save)
 
     @staticmethod
     def _saved(edited: Edited, save: Save, ticket: Ticket | None) -> None:
         inode = edited.inode
-        assert isinstance(inode.entry, File) and inode.parent
+        assert isinstance(inode.entry, File)
         inode.entry = replace(inode.entry, content=save.content, mtime_ns=edited.mtime_ns)
         inode.seen = save.content.id
         edited.draft.became(save.content)

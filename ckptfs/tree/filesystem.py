@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from ckptfs.errors import CkptfsError, Damaged, Refused
+from ckptfs.errors import CkptfsError, Damaged
 from ckptfs.store.collector import DEFAULT_GRACE, UnattendedCollector
 from ckptfs.store.store import Store
 from ckptfs.tree.contents import StoredContents
@@ -80,7 +80,6 @@ class Filesystem:
         self.every(1, self.handles.save_lazy)
         self.every(1, self.handles.hold_deleted)
         self.every(1, lambda: self.publisher.sync_journal(self.publisher.pending()))
-        self.every(10, self._check_identity)
 
     def every(self, seconds: float, job: Callable[[], object]) -> None:
         """Each job has a thread, because any of them may wait out an outage."""
@@ -131,13 +130,6 @@ class Filesystem:
         self._closed.set()
         self.publisher.close()
         self.store.close()
-
-    def _check_identity(self) -> None:
-        if not self.freshness.problem:
-            try:
-                self.store.check_identity()
-            except Refused as error:
-                self.publisher.fail(error)
 
     def _top_child(self, name: str) -> Node | None:
         return self.models.root(self.publisher.view) if name == "models" else self.unlisted.get(name)

@@ -36,10 +36,23 @@ _LOG_BACKLOG = 30.0  # seconds between a log's saves while the one before is sti
 @dataclass(eq=False)
 class Handle:
     inode: Inode
-    writable: bool
-    append: bool
+    flags: int
     source: Source | None  # None if the file had a draft when it was opened
     fresh: bool = False  # it began with an empty file that nobody else had open
+    released: bool = False
+
+    @property
+    def writable(self) -> bool:
+        return self.flags & os.O_ACCMODE != os.O_RDONLY and not self.released
+
+    @property
+    def append(self) -> bool:
+        return bool(self.flags & os.O_APPEND)
+
+    @property
+    def saves_on_close(self) -> bool:
+        """A reader's close is no moment to save, unless opening it made the file."""
+        return not self.append and (self.fresh or self.flags & os.O_ACCMODE != os.O_RDONLY)
 
 
 class Handles:
@@ -152,7 +165,7 @@ class Handles:
     def flush(self, handle: Handle) -> None:
         """Each `close` of each duplicate comes here, so this is not the end of the file."""
         edited = self._edited.get(handle.inode)
-        if edited and handle.writable and not handle.append:
+        if edited and handle.saves_on_close:
             self._edited.save(edited, unfinished_too=False, wait=not self._edited.write_back)
 
     def fsync(self, handle: Handle) -> None:
@@ -166,13 +179,12 @@ class Handles:
         """The last duplicate and the last mapping are gone. Nobody hears of an error here."""
         inode = handle.inode
         edited = self._edited.get(inode)
-        with self._lock:
-            last_writer = handle.writable and not any(h.writable for h in self._open[inode] if h is not handle)
+        handle.released = True
         try:
-            if edited and edited.dirty and last_writer and not handle.append:
-                about_to_wait()
-                edited.lazy = True  # if this fails, `save_lazy` tries again
-                self._edited.save(edited, unfinished_too=True, wait=False)
+            if edited and edited.dirty and not self._has_writers(inode):
+                edited.lazy = True  # from here on, a flush does not miss it
+                if handle.saves_on_close:
+                    self._edited.save(edited, unfinished_too=True, wait=False)
         except (CkptfsError, OSError) as error:
             log.error("runs/%r is not saved yet: %s", "/".join(inode.path), error)
         with self._lock:
@@ -180,7 +192,6 @@ class Handles:
             if not self._open[inode]:
                 del self._open[inode]
             if edited:
-                edited.lazy |= handle.append
                 self._end_if_closed(edited)
             self._inodes.release(inode)
 
@@ -188,12 +199,10 @@ class Handles:
         """Queue the logs that have grown, and whatever else no `close` is going to save."""
         failures: list[Exception] = []
         for edited in self._edited.all():
-            with self._lock:
-                closed = not any(handle.writable for handle in self._open.get(edited.inode, ()))
             behind = edited.ticket and not edited.ticket.done and time.monotonic() - edited.saved_at < _LOG_BACKLOG
             try:
                 if edited.dirty and edited.lazy and (now or not behind):
-                    self._edited.save(edited, unfinished_too=closed, wait=False)
+                    self._edited.save(edited, unfinished_too=not self._has_writers(edited.inode), wait=False)
             except (CkptfsError, OSError) as error:
                 failures.append(error)
             self._end_if_closed(edited)
@@ -218,6 +227,10 @@ class Handles:
                 for user in users:
                     user.source = copy
 
+    def _has_writers(self, inode: Inode) -> bool:
+        with self._lock:
+            return any(handle.writable for handle in self._open.get(inode, ()))
+
     def _is_gone(self, inode: Inode) -> bool:
         if inode.derived or not self._edited.unsaved(inode):
             return not self._names.is_current(inode)
@@ -231,11 +244,11 @@ class Handles:
         return Frozen(size, RangeMap[Layer]([(0, size, file)]))
 
     def _add(self, inode: Inode, flags: int, source: Source | None, fresh: bool = False) -> Handle:
-        handle = Handle(inode, flags & os.O_ACCMODE != os.O_RDONLY, bool(flags & os.O_APPEND), source, fresh)
+        handle = Handle(inode, flags, source, fresh)
         self._open.setdefault(inode, set()).add(handle)
         inode.holds += 1
         if fresh and (edited := self._edited.get(inode)):
-            edited.lazy = handle.append or not handle.writable
+            edited.lazy = handle.append
         return handle
 
     def _truncate(self, inode: Inode, size: int) -> Edited:

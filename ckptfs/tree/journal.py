@@ -25,6 +25,7 @@ from ckptfs.tree.spool import Spool, SpoolFile
 
 log = logging.getLogger(__name__)
 
+_RESERVE = 1 << 20
 _LENGTH = struct.Struct("<I")
 
 
@@ -77,12 +78,21 @@ class Journal:
         self._store = store
         self._boot = _boot_id()
         self._fd = os.open(os.path.join(spool.path, "journal"), os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+        # Room that is given up when the disk is full, so that a close or a delete can still be recorded.
+        self._reserve = os.open(os.path.join(spool.path, "reserve"), os.O_RDWR | os.O_CREAT, 0o600)
+        self._fill_reserve()
         self._lock = threading.Lock()
         self._sequence = self._synced = 0
 
     def accept(self, changes: list[Change], delayed: bool) -> Ticket:
         rows = [(c.edit, c.seen, c.seen_target, _describe(c.save) if c.save else None) for c in changes]
-        self._append(_Accepted(self._sequence + 1, self._address(), self._boot, rows))
+        record = _Accepted(self._sequence + 1, self._address(), self._boot, rows)
+        try:
+            self._append(record)
+        except OSError:
+            self._store.cache.clear()
+            os.ftruncate(self._reserve, 0)
+            self._append(record)
         self._sequence += 1
         return Ticket(self, self._sequence, changes, delayed)
 
@@ -102,9 +112,11 @@ class Journal:
     def clear(self) -> None:
         with self._lock:
             os.ftruncate(self._fd, 0)
+        self._fill_reserve()
 
     def close(self, keep: bool) -> None:
         os.close(self._fd)
+        os.close(self._reserve)
         self.spool.close(keep)
 
     def recover(self) -> list[Ticket] | None:
@@ -130,6 +142,11 @@ class Journal:
                 break
             tickets.append(Ticket(self, record.sequence, changes, delayed=True))
         return tickets
+
+    def _fill_reserve(self) -> None:
+        with suppress(OSError):
+            if os.fstat(self._reserve).st_size < _RESERVE:
+                os.posix_fallocate(self._reserve, 0, _RESERVE)
 
     def _address(self) -> tuple[str, str]:
         return self._store.id, f"{self._store.backend.endpoint} {self._store.backend.url}"

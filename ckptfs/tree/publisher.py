@@ -237,8 +237,6 @@ class Publisher:
                 upload.finish()
             return self._store.checked_commit(state, edits, list(uploads), tickets[-1].sequence)
 
-        if self.failure:
-            self._store.check_identity()
         self._store.append(plan, batch[0].journal.writer)
         for ticket in batch:
             for change in ticket.changes:

@@ -1,0 +1,147 @@
+"""A daemon that dies, a machine that stops, and a disk that fills."""
+
+import errno
+import os
+import random
+import signal
+import subprocess
+import threading
+from contextlib import suppress
+
+import pytest
+
+from ckptfs.store.verification import verify
+from ckptfs.tree import journal
+from ckptfs.tree.filesystem import Filesystem, Options
+from tests.mount.test_faults import write
+from tests.mounting import ckptfs
+from tests.servers import wait_until
+from tests.storing import SOAK, read_all, save
+
+
+def work_until_it_fails(runs, rng, files):
+    """Each state that the directory has been in, and how far the acknowledged saves and renames reach in that list."""
+    states, durable = [files], 0
+    with suppress(OSError):
+        while True:
+            files, name, action = dict(files), rng.choice("abcde"), rng.random()
+            if name not in files or action < 0.5:
+                files[name] = rng.randbytes(rng.choice([1, 1000, 1000, 100_000, 100_000, 100_000, 5 << 20]))
+                states.append(files)
+                (runs / name).write_bytes(files[name])
+            elif action < 0.75:
+                target = rng.choice([other for other in "abcde" if other != name])
+                files[target] = files.pop(name)
+                states.append(files)
+                os.rename(runs / name, runs / target)
+            else:
+                del files[name]
+                states.append(files)
+                os.unlink(runs / name)
+                continue
+            durable = len(states) - 1
+    return states, durable
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("seed", range(8 * SOAK))
+def test_a_daemon_killed_at_random_moments_loses_no_acknowledged_change(mount, connect, url, tmp_path, seed):
+    rng, write_back, files = random.Random(seed), seed % 2, {}
+    store = url if seed % 8 < 2 else str(tmp_path / "store")
+    here, observer = mount(*["--write-back"] * write_back, store=store), connect(store)
+    for _ in range(25):
+        killer = threading.Timer(rng.uniform(0, 0.35), os.kill, [here.pid, signal.SIGKILL])
+        killer.start()
+        states, durable = work_until_it_fails(here.runs, rng, files)
+        killer.join()
+        here.kill()
+        # As if the machine were lost: the store alone has a state that the directory was really in.
+        assert read_all(observer) in states[0 if write_back else durable :]
+        here.start().flush()
+        files = read_all(observer)
+        assert files in states[-2:]
+    assert verify(connect(store)).files == []
+    here.unmount()
+    assert os.listdir(here.cache / "spool") == []
+
+
+def test_recovery_publishes_no_half_written_file_and_overwrites_no_newer_save(mount, proxy, connect):
+    other = connect()
+    save(other, last=b"old", half=b"whole")
+    here = mount("--write-back", endpoint=proxy.endpoint, expect=["changed elsewhere first"])
+    proxy.fault = lambda request: "503" if request.kind == "PUT log" else None
+    (here.runs / "last").write_bytes(b"mine")
+    with suppress(OSError), open(here.runs / "half", "wb", buffering=0) as file:
+        file.write(b"ha")
+        here.kill()
+    assert "has died" in ckptfs("status", here.path, check=False).stderr
+    save(other, last=b"newer")
+    proxy.recover()
+    here.start().flush()
+    found = {name.partition("-")[0]: data for name, data in read_all(other).items()}
+    assert found == {"last": b"newer", "last.conflict": b"mine", "half": b"whole"}
+
+
+def test_after_a_reboot_only_what_had_reached_the_disk_is_published(connect, proxy, tmp_path, monkeypatch, caplog):
+    save(connect(), old=b"old")
+    proxy.fault = lambda request: "403" if request.kind == "PUT log" else None
+    before = Filesystem(connect(endpoint=proxy.endpoint, cache_dir=tmp_path / "cache"), Options(write_back=True))
+    write(before, "synced", b"synced", os.O_TRUNC)
+    before.publisher.sync_journal(before.publisher.pending())
+    write(before, "torn", b"torn", os.O_TRUNC)
+    before.runs.remove(2, "old")
+    monkeypatch.setattr(journal.Journal, "sync", lambda *arguments: None)
+    before.close()
+    monkeypatch.setattr(journal, "_boot_id", lambda: "another boot")
+    after = Filesystem(connect(cache_dir=tmp_path / "cache"), Options())
+    after.start()
+    after.flush()
+    after.close()
+    assert read_all(connect()) == {"old": b"old", "synced": b"synced"}
+    assert "did not reach its disk" in caplog.text
+
+
+def test_daemons_that_share_a_cache_take_up_only_dead_spools_of_their_own_store(mount, proxy, connect, tmp_path):
+    shared = ("--cache-dir", tmp_path / "machine-0/cache")
+    stuck = mount("--write-back", endpoint=proxy.endpoint)
+    proxy.fault = lambda request: "503" if request.kind == "PUT log" else None
+    (stuck.runs / "pending").write_bytes(b"pending")
+    beside = mount(*shared)
+    (beside.runs / "other").write_bytes(b"other")
+    assert read_all(connect()) == {"other": b"other"}
+    stuck.kill()
+    unrelated = mount(*shared, store=tmp_path / "unrelated")
+    assert os.listdir(unrelated.runs) == []
+    mount(*shared).flush()
+    assert read_all(connect()) == {"other": b"other", "pending": b"pending"}
+
+
+def test_sigterm_stores_what_is_pending_and_unmounts(mount, proxy, connect):
+    here = mount("--write-back", endpoint=proxy.endpoint)
+    proxy.fault = lambda request: "503" if request.kind == "PUT log" else None
+    (here.runs / "a").write_bytes(b"data")
+    os.kill(here.pid, signal.SIGTERM)
+    wait_until(lambda: not os.path.ismount(here.path))
+    proxy.recover()
+    wait_until(lambda: read_all(connect()) == {"a": b"data"})
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (tmp_path / "small").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", tmp_path / "small"], check=True)
+    yield tmp_path / "small"
+    subprocess.run(["umount", "-l", tmp_path / "small"], check=True)
+
+
+def test_a_full_disk_empties_the_cache_then_fails_the_write_and_loses_nothing_earlier(small_disk, mount, connect):
+    here, files = mount(home=small_disk), {name: os.urandom(20 << 20) for name in "ab"}
+    for name, data in files.items():
+        (here.runs / name).write_bytes(data)
+    with pytest.raises(OSError) as raised:
+        (here.runs / "too large").write_bytes(os.urandom(40 << 20))
+    assert raised.value.errno == errno.ENOSPC
+    (here.runs / "too large").unlink()
+    (here.runs / "after").write_bytes(b"after")
+    assert (here.runs / "a").read_bytes() == files["a"]
+    assert read_all(connect()) == {**files, "after": b"after"}
