@@ -1,0 +1,31 @@
+"""Installs what the tests and benchmarks run beside ckptfs: MinIO and rclone from conda-forge, and MXNet."""
+
+import asyncio
+import subprocess
+import sys
+from pathlib import Path
+
+import rattler
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def from_conda_forge(prefix: Path, *names: str) -> None:
+    async def install() -> None:
+        found = await rattler.solve(["conda-forge"], names, virtual_packages=rattler.VirtualPackage.detect())
+        await rattler.install(found, prefix, show_progress=False)
+
+    asyncio.run(install())
+
+
+if not all((ROOT / ".tools/bin" / name).exists() for name in ("minio", "rclone")):
+    from_conda_forge(ROOT / ".tools", "minio-server", "rclone")
+
+# MXNet needs an old NumPy, which needs an old Python.
+mxnet = ROOT / ".venv-mxnet"
+if not (mxnet / "bin/python").exists():
+    if sys.version_info < (3, 12):
+        subprocess.run([sys.executable, "-m", "venv", mxnet], check=True)
+    else:
+        from_conda_forge(mxnet, "python 3.11.*", "pip")
+subprocess.run([mxnet / "bin/python", "-m", "pip", "install", "-q", "mxnet==1.9.1", "numpy<1.24"], check=True)
