@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ckptfs.adapters import registry, safetensors
 from ckptfs.daemon.ledger import Ledger, Record
 from ckptfs.daemon.local_files import BEING_WRITTEN, LocalFile, NotReady, is_log
-from ckptfs.daemon.local_tree import local_entry
+from ckptfs.daemon.local_tree import LocalContent, local_entry
 from ckptfs.daemon.scanner import Scanner, Version
 from ckptfs.store.edits import Put, Remove, apply
 from ckptfs.store.entries import Directory, Entry, File, Path, find, pack_path, walk
@@ -162,6 +162,10 @@ class Backlog:
         self._show(path, pending.version, layout.format)
 
     def _show(self, path: Path, version: Version, format: str) -> None:
+        shown = find(self.root, path)
+        content = shown.content if isinstance(shown, File) else None
+        if isinstance(content, LocalContent) and (content.version, content.format) == (version, format):
+            return
         with suppress(NotReady):
             self.root = apply(self.root, Put(pack_path(path), 0, local_entry(self.scanner, path, version, format)))
 

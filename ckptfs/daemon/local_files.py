@@ -2,6 +2,7 @@
 
 import ctypes
 import fcntl
+import functools
 import os
 import re
 import signal
@@ -15,6 +16,7 @@ from ckptfs.tree.catalog import POINTERS
 BEING_WRITTEN = "is being written"
 
 _LOG = re.compile(r".*\.tfevents\..*|.*\.(log|out|err|txt|csv|tsv|jsonl|ndjson|wandb)|log|stdout|stderr", re.DOTALL)
+_HEAD = 4096
 _ZFS = 0x2FC12FC1
 # Only this machine writes to these: ext4, XFS, Btrfs, F2FS, bcachefs, tmpfs, overlayfs.
 _LOCAL = {0xEF53, 0x58465342, 0x9123683E, 0xF2F52010, 0xCA451A4E, 0x01021994, 0x794C7630, _ZFS}
@@ -60,10 +62,9 @@ class LocalFile:
             raise NotReady(path)
 
     def read(self, offset: int, length: int) -> bytes:
-        data = self._read(offset, length)
-        if not self._is_unchanged():
-            raise NotReady(self.path)
-        return data
+        if min(offset + length, self.size) <= _HEAD:
+            return self._head[offset : offset + length]
+        return self._checked(self._read(offset, length))
 
     def close(self) -> None:
         self._close()
@@ -72,7 +73,7 @@ class LocalFile:
         """Raise NotReady unless all that was read is of one version."""
         with suppress(OSError):  # makes NFS ask its server
             os.close(os.open(self._place, os.O_RDONLY | os.O_NONBLOCK))
-        self.read(0, 0)
+        self._checked(b"")
 
     @property
     def is_local(self) -> bool:
@@ -95,6 +96,16 @@ class LocalFile:
         with suppress(OSError):
             return self._filesystem() != _ZFS and os.lseek(self._fd, self.size - 1, os.SEEK_HOLE) < self.size
         return False
+
+    @functools.cached_property
+    def _head(self) -> bytes:
+        """Every adapter looks at this."""
+        return self._checked(self._read(0, _HEAD))
+
+    def _checked(self, data: bytes) -> bytes:
+        if not self._is_unchanged():
+            raise NotReady(self.path)
+        return data
 
     def _read(self, offset: int, length: int) -> bytes:
         wanted = max(0, min(length, self.size - offset))

@@ -176,7 +176,8 @@ def test_a_file_that_changes_while_it_is_read_is_not_published(job, monkeypatch)
             file.write(newer)
 
     job.while_uploading(monkeypatch, overwrite)
-    job.once(settle=30)
+    push = job.start()
+    wait_until(lambda: push.work() and job.stored())
     assert job.stored() == {"last.pt": newer}
     assert len(job.commits()) == 1
 
