@@ -37,12 +37,13 @@ def scratch():
 
 
 @contextmanager
-def ckptfs(server, bucket, *flags):
+def ckptfs(server, bucket, *flags, make_directory=True):
     with scratch() as home:
         mount = Mount(f"s3://{bucket}", server.endpoint, home, flags)
         try:
             mount.start()
-            (mount.runs / "model").mkdir(exist_ok=True)
+            if make_directory:
+                (mount.runs / "model").mkdir(exist_ok=True)
             yield Mounted(mount.runs / "model", lambda name: mount.flush(), mount)
             mount.unmount()
         finally:

@@ -35,9 +35,11 @@ class Timings:
         self._seconds = defaultdict(lambda: defaultdict(list))
 
     @contextmanager
-    def of(self, row, contender):
+    def of(self, row, contender, touch=4 << 30):
         gc.collect()
         os.sync()  # nobody pays for the dirty pages of the one before
+        # A virtual machine gives free memory back to its host, and touching it again costs whoever comes first.
+        bytearray(b"x") * touch
         began = time.perf_counter()
         yield
         self.add(row, contender, time.perf_counter() - began)

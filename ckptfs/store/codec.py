@@ -21,6 +21,7 @@ SAMPLE = 16 << 10
 _HEADER = struct.Struct("<BBI")  # whether it is a delta, width, size; then each plane's length, the planes, the rest
 _WIDTHS = (1, 2, 4, 8)
 _WORTHWHILE = 0.95
+_PROBE = 2 << 10
 
 
 class _Zstd(threading.local):
@@ -96,6 +97,12 @@ def _plane(numbers: Bytes, width: int, count: int, k: int) -> Bytes:
 
 
 def _smaller(plane: Bytes, compress: Callable[[Bytes], bytes]) -> Bytes:
+    if len(plane) >= 16 * _PROBE:
+        # Most planes are noise, and a few samples tell so at a hundredth of the cost.
+        step = len(plane) // 4
+        probe = b"".join(plane[start : start + _PROBE] for start in range(step // 2, len(plane) - _PROBE, step))
+        if len(compress(probe)) >= len(probe):
+            return plane
     packed = compress(plane)
     # The copy frees the rest of the buffer that zstandard wrote into.
     return bytes(memoryview(packed)) if len(packed) < _WORTHWHILE * len(plane) else plane

@@ -21,6 +21,7 @@ PACK_SIZE = 8 << 20
 SMALL = 64 << 10  # below this, handing a chunk to another thread costs more than encoding it
 
 _CONNECTIONS = 8
+_FIRST_PACK_SIZE = 1 << 20  # so that the link is busy early, and a small save uses several connections
 _OPEN_PACK_MEMORY = 32 << 20
 
 
@@ -59,6 +60,7 @@ class Upload:
         self._chunks: list[PackedChunk] = []
         self._parts: list[Bytes] = []
         self._size = 0
+        self._pack_size = _FIRST_PACK_SIZE
         self.packs: list[Pack] = []
         self.error: BaseException | None = None
 
@@ -101,7 +103,7 @@ class Upload:
             self._chunks.append(PackedChunk(digest, size, base))
             self._parts += [b"".join(parts)] if size < SMALL else parts
             self._size += size
-            full = self._size >= min(PACK_SIZE, _OPEN_PACK_MEMORY // (len(self._sender.filling) or 1))
+            full = self._size >= min(self._pack_size, _OPEN_PACK_MEMORY // (len(self._sender.filling) or 1))
         if full:
             self._send()
 
@@ -162,6 +164,7 @@ class Upload:
         with self._lock:
             chunks, parts, size = self._chunks, self._parts, self._size
             self._chunks, self._parts, self._size = [], [], 0
+            self._pack_size = min(2 * self._pack_size, PACK_SIZE)
         if not chunks:
             return
         sender = self._sender
