@@ -1,4 +1,4 @@
-"""Installs what the tests and benchmarks run beside ckptfs: MinIO and rclone from conda-forge, and MXNet."""
+"""Installs what the tests and benchmarks run beside ckptfs: MinIO and rclone from conda-forge, MXNet, matorage."""
 
 import asyncio
 import subprocess
@@ -29,3 +29,11 @@ if not (mxnet / "bin/python").exists():
     else:
         from_conda_forge(mxnet, "python 3.11.*", "pip")
 subprocess.run([mxnet / "bin/python", "-m", "pip", "install", "-q", "mxnet==1.9.1", "numpy<1.24"], check=True)
+
+# matorage needs a MinIO client too old for ckptfs, so it is kept where only its own process looks.
+matorage = ROOT / ".tools/matorage"
+if not (matorage / "matorage").exists():
+    packages = ["matorage==0.3.0", "minio==5.0.10", "tables", "numexpr", "py-cpuinfo", "pytz"]
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", matorage, *packages], check=True
+    )

@@ -17,7 +17,7 @@ _COMPACT, _CONTIGUOUS, _CHUNKED, _VIRTUAL = range(4)
 _OLD_TREE, _SINGLE, _IMPLICIT, _FIXED_ARRAY, _EXTENSIBLE_ARRAY, _NEW_TREE = range(6)
 _PLAIN_EDGES, _FILTERED_SINGLE = 1, 2
 _NEVER_FILL = 1
-_FILTER_NAMES = {4: "szip", 5: "nbit", 6: "scaleoffset", 305: "lzo", 32001: "blosc", 32004: "lz4", 32015: "zstd"}
+_FILTER_NAMES = {4: "szip", 5: "nbit", 6: "scaleoffset", 32004: "lz4", 32015: "zstd", 32026: "blosc2"}
 _PART_COST = 512  # counted as metadata, which keeps the number of chunks within the memory limit
 
 _Shape = tuple[int, ...]
@@ -110,8 +110,9 @@ def _chunked(
     if not shape or len(chunk) != len(shape) or 0 in chunk or sizes[-1] != width:
         raise damaged("chunk shape")
     size, strides = math.prod(chunk) * width, c_strides(chunk)
-    if pipeline and size > filters.MAX_CHUNK_BYTES:
-        raise Unsupported(f"has filtered chunks of more than {filters.MAX_CHUNK_BYTES >> 20} MiB")
+    most = filters.MAX_LZO_CHUNK_BYTES if filters.LZO in pipeline else filters.MAX_CHUNK_BYTES
+    if pipeline and size > most:
+        raise Unsupported(f"has filtered chunks of more than {most >> 20} MiB")
 
     def box(place: _Shape) -> tuple[_Shape, _Shape]:
         file.spend(_PART_COST)

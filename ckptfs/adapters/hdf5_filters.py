@@ -1,6 +1,7 @@
 """Decodes the parts of an HDF5 dataset that are not plain elements: filtered chunks and fill values."""
 
 import bz2
+import struct
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,11 @@ FILTERED = "hdf5-chunk"  # detail: the chunk's size, its element size, and the f
 FILLED = "hdf5-fill"  # detail: the size, and one element in hexadecimal
 MAX_CHUNK_BYTES = 128 << 20  # a filtered chunk is decoded whole
 
+MAX_LZO_CHUNK_BYTES = 1 << 20  # its decoder takes no limit, and a chunk can grow 255 times
+
 SHUFFLE = 2
+LZO = 305
+_BLOSC_HEADER = struct.Struct("<4xI4xI")  # the plain size, and the stored size
 
 
 def _bad_chunk() -> FormatError:
@@ -66,13 +71,39 @@ def _expand_lzf(data: bytes, limit: int) -> bytes:
     return bytes(plain)
 
 
+def _expand_lzo(data: bytes) -> bytes:
+    import lzallright
+
+    try:
+        return lzallright.LZOCompressor.decompress(data)
+    except lzallright.LZOError:
+        raise _bad_chunk() from None
+
+
+def _expand_blosc(data: bytes, limit: int) -> bytes:
+    import blosc  # type: ignore[import-untyped]
+
+    if len(data) < _BLOSC_HEADER.size:
+        raise _bad_chunk()
+    size, stored = _BLOSC_HEADER.unpack_from(data)
+    if size > limit or stored > len(data):
+        raise _bad_chunk()
+    try:
+        plain: bytes = blosc.decompress(data[:stored])
+    except blosc.blosc_extension.error:
+        raise _bad_chunk() from None
+    return plain
+
+
 # By filter number. Each takes the data, the most that it may grow to, and the element size.
 FILTERS: dict[int, Callable[[bytes, int, int], bytes]] = {
     1: lambda data, limit, _: _decompress(zlib.decompressobj(), data, limit),
     SHUFFLE: lambda data, _, width: _unshuffle(data, width),
     3: lambda data, *_: _check_fletcher32(data),
+    LZO: lambda data, *_: _expand_lzo(data),
     307: lambda data, limit, _: _decompress(bz2.BZ2Decompressor(), data, limit),
     32000: lambda data, limit, _: _expand_lzf(data, limit),
+    32001: lambda data, limit, _: _expand_blosc(data, limit),
 }
 
 

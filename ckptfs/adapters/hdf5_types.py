@@ -14,6 +14,7 @@ _INTEGER, _FLOAT, _STRING, _BITS, _OPAQUE, _RECORD, _ENUM, _VARIABLE, _COMPLEX =
 # Bits of exponent and of mantissa. HDF5 describes any float with IEEE's rules, and h5py widens those that NumPy lacks.
 _FLOATS = {"float16": (5, 10), "float32": (8, 23), "float64": (11, 52), "bfloat16": (8, 7), "float8_e5m2": (5, 2)}
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_ONE_BIT = struct.pack("<2H", 0, 1)  # an offset and a precision; padded with zeros, it is PyTables' bool
 _COMPLEXES = {"float32": "complex64", "float64": "complex128"}
 
 
@@ -49,7 +50,10 @@ def decode(body: Cursor, nested: bool = False) -> tuple[str, bool]:
     big_endian = bool(bits & 1) and size > 1
     if kind in (_INTEGER, _BITS):
         name = f"{'int' if kind == _INTEGER and bits & 8 else 'uint'}{8 * size}"
-        if name in _INTEGERS and body.take(4) == encode(name)[8:]:
+        fields = body.take(4)
+        if kind == _BITS and size == 1 and not bits & 6 and fields == _ONE_BIT:
+            return "bool", False
+        if name in _INTEGERS and fields == encode(name)[8:]:
             return name, big_endian
     elif kind == _FLOAT:
         fields = body.take(12)

@@ -14,7 +14,7 @@ from ckptfs.adapters import registry
 from ckptfs.adapters.layout import MODEL, OPTIMIZER, Checkpoint, Member, Tensor
 from ckptfs.adapters.metadata import read_json
 from ckptfs.errors import FormatError
-from ckptfs.tree import steps
+from ckptfs.tree import matorage_layers, steps
 from ckptfs.tree.escapes import SHORTENED, escape, free_name, unescape
 
 LAYERS = "layers"
@@ -92,6 +92,10 @@ def is_training_state(name: str) -> bool:
 def _checkpoints(given: Mapping[str, Member]) -> Iterator[Checkpoint]:
     layout = functools.lru_cache(4)(lambda name: given[name].layout())  # several rules ask for the same one
     members = {name: replace(given[name], layout=functools.partial(layout, name)) for name in sorted(given)}
+    for save in matorage_layers.join(given):
+        yield save
+        for name in save.files:
+            del members[name]
     found = list(_layer_directories(members))
     layers = {name for checkpoint in found for name in checkpoint.files}
     found += registry.gather({name: member for name, member in members.items() if name not in layers})
