@@ -91,7 +91,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fraction", type=float, default=1.0)
     parser.add_argument("--device", default="cpu", help="where the tensors are, such as cuda")
-    parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--repeat", type=int, default=2)
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     first, second = (tensors(state, options.fraction, options.device) for state in training_states())

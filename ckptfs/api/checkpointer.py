@@ -80,10 +80,9 @@ class Checkpointer:
     def __enter__(self) -> "Checkpointer":
         if self.enabled:
             self.run.connection.require_writable()
-            if steps := self.run.steps():
-                self._last_step = steps[-1]
-                self.run.load(steps[-1], **self._objects)
-                self.next_step, self.metadata = steps[-1] + 1, self.run.metadata(steps[-1])
+            if (step := self.run.latest()) is not None:
+                self.run.load(step, **self._objects)
+                self._last_step, self.next_step, self.metadata = step, step + 1, self.run.metadata(step)
             self._collect = UnattendedCollector(self.run.connection.saver.store, DEFAULT_GRACE)
             self._saves.restart()
             self._exports.restart()
@@ -97,7 +96,8 @@ class Checkpointer:
         if self._pid != os.getpid():
             return
         try:
-            self._upload.wait()
+            # Other ranks may not get here if this one has failed.
+            (self._upload.wait if kind else self.wait)()
         finally:
             self._pid, self._buffers = 0, Buffers()
             self._sigterm.release()

@@ -15,7 +15,7 @@ from ckptfs.adapters.sources import FileSource, SourceFile, blocks
 from ckptfs.api.connection import Address, Connection, split_path
 from ckptfs.errors import UsageError
 from ckptfs.store.edits import Edit, MakeDirectory, Move, Put, Remove
-from ckptfs.store.entries import Directory, Entry, File, Path, find, pack_path, walk
+from ckptfs.store.entries import Content, Directory, Entry, File, Path, find, pack_path, walk
 from ckptfs.store.state import State
 from ckptfs.tree.conflicts import is_pinned, move_problem
 from ckptfs.tree.saver import NewFile
@@ -146,7 +146,7 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             if isinstance(entry, Directory):
                 raise _error(errno.EISDIR, names)
             saver.lineage.note(names, entry.content)
-            return _Reading(SourceFile(saver.contents.open_whole(entry.content)), entry.content.size)
+            return _Reading(self._connection, entry.content)
 
         def check(state: State) -> list[Edit]:
             _check_writable(state.root, names)
@@ -158,7 +158,7 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         check(saver.store.log.state)
 
         def store(source: FileSource) -> None:
-            saver.save({names: NewFile(source, growing=mode == "ab")}, check)
+            self._connection.saver.save({names: NewFile(source, growing=mode == "ab")}, check)
 
         file = _Writing(saver.store.cache_dir, store, autocommit)
         if mode == "ab" and isinstance(before := follow(root, names), File):
@@ -189,9 +189,10 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
 
 
 class _Reading(io.BufferedReader):
-    def __init__(self, raw: SourceFile, size: int) -> None:
-        super().__init__(raw)
-        self.size = size
+    def __init__(self, connection: Connection, content: Content) -> None:
+        super().__init__(SourceFile(connection.saver.contents.open_whole(content)))
+        self.size = content.size
+        self._connection = connection  # the store is closed when nothing holds this
 
 
 class _Writing(io.BufferedWriter):

@@ -1,17 +1,29 @@
 """Tells whose an object is without importing anything: it cannot be of a framework that is not loaded."""
 
-import functools
 import sys
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+_OLDER_SHARDS = "torch.distributed._shard.sharded_tensor"
 
 
 def is_a(value: object, module: str, *classes: str) -> bool:
     """Whether `value` is of one of `module`'s classes, such as "nn.Module"."""
     loaded = sys.modules.get(module)
-    return bool(loaded) and any(isinstance(value, functools.reduce(getattr, at.split("."), loaded)) for at in classes)  # type: ignore[arg-type]
+    return loaded is not None and isinstance(value, attrgetter(*classes)(loaded))
 
 
 def is_sharded(value: object) -> bool:
-    return is_a(value, "torch.distributed.tensor", "DTensor")
+    return is_a(value, "torch.distributed.tensor", "DTensor") or is_a(value, _OLDER_SHARDS, "ShardedTensor")
+
+
+def shards(tensor: Any) -> list[tuple[Any, Sequence[int]]]:
+    """This rank's parts of a sharded tensor, each with its corner."""
+    if is_a(tensor, _OLDER_SHARDS, "ShardedTensor"):
+        return [(shard.tensor, shard.metadata.shard_offsets) for shard in tensor.local_shards()]
+    local = tensor.detach().to_local()
+    return [(local, tensor.__create_chunk_list__()[0].offsets)] if local.numel() else []
 
 
 def is_variable(value: object) -> bool:

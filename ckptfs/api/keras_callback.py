@@ -31,7 +31,8 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._checkpoints = self._block.enter_context(Checkpointer(self._run, **self._objects, **self._options))
         saved = self._checkpoints.metadata
         self._step = self._saved_step = max(self._checkpoints.next_step - 1, 0)
-        self._epoch, self._skip = saved.get("epoch", 0), saved.get("batch", 0)
+        self._epoch = saved.get("epoch", 0)
+        self._resume_at: int | None = saved.get("batch")  # in that epoch
         self._metrics: dict[str, Any] = {}
         self._train = self.model.train_function
         self.model._initial_epoch = self._epoch  # as Keras' own BackupAndRestore does
@@ -39,37 +40,46 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._block.callback(setattr, self.model, "train_function", self._train)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._epoch, self._batch = epoch, self._skip
+        self._epoch, self._batch = epoch, self._resume_at or 0
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        """Here all that other callbacks do after a batch or an epoch is done."""
-        if batch < self._skip:
-            # The last batch before the saved one is trained and then undone, so that the epoch has metrics to report.
-            is_last = batch + self.model.steps_per_execution >= self._skip
+        """Here all that other callbacks do after a batch or before an epoch is done."""
+        if self._resume_at is None:
+            if self._is_unsaved:
+                is_ranked = bool(self._metrics and self._checkpoints.policy.keep_best)
+                self._save(is_ranked, epoch=self._epoch, batch=batch)
+        elif batch >= self._resume_at:
+            self._resume()
+        else:  # the last batch before the saved one is trained and then undone, so that the epoch has metrics
+            is_last = batch + self.model.steps_per_execution >= self._resume_at
             self.model.train_function = self._train if is_last else self._pass_over
-        elif self._step > self._saved_step:
-            is_ranked = bool(self._metrics and self._checkpoints.policy.keep_best)
-            self._save(self._epoch, batch, force=is_ranked)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if batch >= self._skip:
+        if self._resume_at is None:
             self._step, self._batch, self._metrics = self._step + batch + 1 - self._batch, batch + 1, {}
-        elif batch + 1 >= self._skip:
-            self._run.load(self._step, **self._objects)
-            self._skip = 0
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._skip, self._metrics = 0, dict(logs or {})
+        if self._resume_at is not None:
+            self._resume()
+        self._metrics = dict(logs or {})
 
     def on_train_end(self, logs: Any = None) -> None:
         with self._block:
-            if self._step > self._saved_step or self._metrics:
-                self._save(self._epoch + 1, 0, force=True)
+            if self._is_unsaved:
+                self._save(True, epoch=self._epoch + 1)
 
-    def _save(self, epoch: int, batch: int, force: bool) -> None:
-        metadata = {"epoch": epoch, "batch": batch, "metrics": self._metrics}
+    @property
+    def _is_unsaved(self) -> bool:
+        return self._step > self._saved_step or bool(self._metrics)
+
+    def _resume(self) -> None:
+        """Loads again, since reaching the place has changed things: a callback may have lowered the learning rate."""
+        self._run.load(self._step, **self._objects)
+        self.model.train_function, self._resume_at = self._train, None
+
+    def _save(self, force: bool, **place: int) -> None:
         try:
-            if self._checkpoints.save(self._step, force=force, metadata=metadata):
+            if self._checkpoints.save(self._step, force=force, metadata={**place, "metrics": self._metrics}):
                 self._saved_step = self._step
         except BaseException:
             self._block.__exit__(*sys.exc_info())

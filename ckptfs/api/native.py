@@ -13,6 +13,7 @@ from ckptfs.adapters.pickled_tensors import Compound, Embedded, View, meaning, n
 from ckptfs.adapters.sources import Slice
 from ckptfs.adapters.training_state import name_tensors
 from ckptfs.adapters.unpickle import Blob, Global, Record
+from ckptfs.api import object_graph
 from ckptfs.api.fetching import Stored, locate
 from ckptfs.api.values import ORIGIN, Unreadable
 from ckptfs.errors import NotFound
@@ -61,7 +62,7 @@ def distributed_tensors(step: Step, checkpoint: Checkpoint) -> dict[tuple[str, .
     def read(shape: Any, chunks: Any) -> Any:
         for file, offset, length, _ in chunks:
             if shape is None:
-                return _embedded(Slice(_open(step, prefix + file), offset, length))
+                return _embedded(Slice(step.open_file(prefix + file), offset, length))
             at = bisect.bisect_left(places, (prefix + file, offset))
             if at < len(places) and places[at] < (prefix + file, offset + length):
                 return locate(step, placed[places[at]], "torch")
@@ -76,7 +77,9 @@ def _weights(step: Step, group: Group) -> dict[str, Any]:
     found: dict[str, Any] = {name: locate(step, tensor) for name, tensor in group.tensors.items()}
     if framework := _FRAMEWORKS.get(checkpoint.format):
         found[ORIGIN] = {"framework": framework}
-    if framework == "keras":
+    if framework == "tensorflow":
+        found[ORIGIN]["graph"] = functools.partial(object_graph.read, step, checkpoint)
+    elif framework == "keras":
         layouts = {name: _layout(step, name) for name in checkpoint.files if step.files[name].content.format}
         found[ORIGIN]["detail"] = (layouts.get(checkpoint.path) or keras_shards.describe(layouts)).detail
     return found
@@ -118,7 +121,7 @@ def _subtree(items: Mapping[tuple[str, ...], Thunk], key: str) -> Any:
 
 def _torch_file(step: Step, name: str) -> Any:
     layout = _layout(step, name)
-    return _unpickled(_open(step, name), layout, lambda it: locate(step, registry.in_file(it, name), "torch"))
+    return _unpickled(step.open_file(name), layout, lambda it: locate(step, registry.in_file(it, name), "torch"))
 
 
 def _embedded(archive: Source) -> Any:
@@ -172,7 +175,3 @@ def _unpickled(source: Source, layout: Layout, store: Callable[[Tensor], Stored]
 
 def _layout(step: Step, name: str) -> Layout:
     return step.reader.contents.layout(step.files[name].content)
-
-
-def _open(step: Step, name: str) -> Source:
-    return step.reader.contents.open(step.files[name].content)

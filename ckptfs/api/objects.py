@@ -10,7 +10,7 @@ from ckptfs.api import hash_tables, tensors
 from ckptfs.api.fetching import Stored
 from ckptfs.api.frameworks import is_a, is_hash_table, is_variable
 from ckptfs.api.loading import Finish, Loading, collect, missing, origin, require_mapping
-from ckptfs.api.values import Sparse, Strings
+from ckptfs.api.values import ORIGIN, Sparse, Strings
 from ckptfs.errors import UsageError
 
 _Accessors = tuple[Callable[[], Any], Callable[[Any], object]]
@@ -106,7 +106,7 @@ def _restore_tensor(live: Any, saved: Any, path: str, loading: Loading) -> Finis
 def _restore_mapping(live: MutableMapping[Any, Any], saved: Mapping[Any, Any], path: str, loading: Loading) -> Finish:
     if lacking := [f"{path}.{key}" for key, value in live.items() if key not in saved and _holds_state(value)]:
         raise missing(lacking)
-    planned = {key: restore(live.get(key), value, f"{path}.{key}", loading) for key, value in saved.items()}
+    planned = {key: restore(live.get(key), saved[key], f"{path}.{key}", loading) for key in saved if key != ORIGIN}
 
     def finish() -> Any:
         for key, value in planned.items():

@@ -74,7 +74,7 @@ class Run:
             captured.store()
 
     def load(self, step: Which = None, *, mapping: str = "", **objects: Any) -> int | str:
-        """Restores the objects in place, and gives the step. `mapping` settles a translation, as for `convert --map`."""
+        """Restores the objects in place, and gives the step. `mapping` is the text of a `convert --map` file."""
         saving.check_names(objects)
         saved = self._saved(step)
         loading = Loading(self._fetch(), objects, parse(mapping))
@@ -143,6 +143,10 @@ class Run:
             for step in self._steps()
             if step.number is not None and step.complete and (not wanted or _has(SavedStep(step).metadata, wanted))
         ]
+
+    def latest(self) -> int | None:
+        """The last of `steps()`, found without looking into the others."""
+        return next((step.number for step in self._steps()[::-1] if step.number is not None and step.complete), None)
 
     def metadata(self, step: Which = None) -> dict[str, Any]:
         """What `save` was given, or what the files of a step that was saved in another way record."""

@@ -13,7 +13,7 @@ from ckptfs.api import objects as live
 from ckptfs.api import step_format, table, table_log, tensors
 from ckptfs.api.connection import Connection
 from ckptfs.api.fetching import Fetch, Stored
-from ckptfs.api.frameworks import is_a, is_sharded
+from ckptfs.api.frameworks import is_a, is_sharded, shards
 from ckptfs.api.saved_step import SavedStep
 from ckptfs.api.values import Encoder
 from ckptfs.errors import Damaged, NotFound, UsageError
@@ -25,6 +25,7 @@ from ckptfs.tree.pruning import has_pin
 from ckptfs.tree.saver import NewFile
 
 _OBJECT_NAME = re.compile(r"\w[\w-]{0,63}")
+_RESERVED = (step_format.RANKS, "step", "mapping")  # the last two are keywords of `Run.load`
 _ABANDONED_NS = 86400 * 10**9
 
 
@@ -143,13 +144,13 @@ def capture(
     if world > 1:
         from ckptfs.api import distributed
 
-        shards = distributed.shards(_distributed_state(encoders, rank), stage, target.step)
+        written = distributed.shards(_distributed_state(encoders, rank), stage, target.step)
         # Beside tables, it takes this name for models/ to tell which of them all is the model.
         place = f"{MODEL}/" * any(isinstance(value, table.Table) for value in objects.values())
-        files |= {place + name: NewFile(source) for name, source in shards.files.items()}
+        files |= {place + name: NewFile(source) for name, source in written.files.items()}
         if not rank:  # the format has no place for metadata
             files[step_format.SUMMARY] = step_format.safetensors_file([], about)
-        return Capture(target, about, files, tables, world, shards.token)
+        return Capture(target, about, files, tables, world, written.token)
     holders = [name for name, encoder in encoders.items() if encoder.tensors]
     # A directory with no checkpoint in it would be no step.
     for name in holders if holders or tables else list(encoders)[:1]:
@@ -178,9 +179,11 @@ def check_names(objects: Mapping[str, Any]) -> None:
     if not objects:
         raise UsageError("name at least one object, such as model=model")
     for name in objects:
-        is_reserved = name == step_format.RANKS or steps.is_temporary(step_format.tensors_file(name))
+        is_reserved = name in _RESERVED or steps.is_temporary(step_format.tensors_file(name))
         if is_reserved or not _OBJECT_NAME.fullmatch(name) or not name.isascii():
-            raise UsageError(f"an object cannot be called {name[:80]!r}: its name is also that of a file")
+            raise UsageError(
+                f"an object cannot be called {name[:80]!r}: take a word that is not reserved, as for a file"
+            )
 
 
 def _staged(found: Mapping[str, Any], stage: tensors.Stage) -> list[Array]:
@@ -194,9 +197,10 @@ def _prepare_tensors(encoder: Encoder, world: int) -> None:
     """One process saves whole tensors, and several save torch's."""
     for name, tensor in encoder.tensors.items():
         if world == 1 and is_sharded(tensor):
-            if tensor.to_local().shape != tensor.shape:
+            whole = [local for local, _ in shards(tensor) if local.shape == tensor.shape]
+            if not whole:
                 raise UsageError(f"cannot save {f'{encoder.name}.{name}'!r} from one rank: it is sharded")
-            encoder.tensors[name] = tensor.to_local()
+            encoder.tensors[name] = whole[0]
         elif world > 1 and not is_a(tensor, "torch", "Tensor"):
             encoder.tensors[name] = tensors.as_torch(tensor)
 

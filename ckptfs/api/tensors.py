@@ -1,8 +1,8 @@
 """The tensors of each framework, as bytes to save and as memory to load into."""
 
 import functools
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from ckptfs.adapters.arrays import nbytes
 from ckptfs.adapters.dtypes import dtype_name, numpy_dtype
 from ckptfs.adapters.layout import Array, Source
 from ckptfs.api.fetching import Fetch, Stored, raw_bytes
-from ckptfs.api.frameworks import is_a, is_sharded, is_variable
+from ckptfs.api.frameworks import is_a, is_sharded, is_variable, shards
 from ckptfs.errors import FormatError, UsageError
 
 Stage = Callable[[str, Any], Array]  # gives a tensor's bytes, under a name
@@ -46,21 +46,23 @@ def dtype_of(tensor: Any) -> str:
         return dtype_name(np.dtype(tensor.dtype))
     import torch
 
-    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
-        raise FormatError("it has no values yet")
-    is_wrapper = hasattr(tensor, "__tensor_flatten__") and not is_sharded(tensor)
-    if tensor.layout != torch.strided or tensor.is_nested or is_wrapper:
-        raise FormatError("it is not a dense tensor")
+    for part in [local for local, _ in shards(tensor)] if is_sharded(tensor) else [tensor]:
+        if part.is_meta or torch.nn.parameter.is_lazy(part):
+            raise FormatError("it has no values yet")
+        if part.layout != torch.strided or part.is_nested or hasattr(part, "__tensor_flatten__"):
+            raise FormatError("it is not a dense tensor")
     return dtype_name(numpy_dtype(str(tensor.dtype).removeprefix("torch.")))
 
 
 def identity(tensor: Any) -> Hashable:
     """Equal for tied weights."""
+    if kind_of(tensor) != "torch":
+        return id(tensor)
     if is_sharded(tensor):
-        return tensor.shape, identity(tensor.to_local())
-    if is_a(tensor, "torch", "Tensor") and tensor.numel() and not (tensor.is_conj() or tensor.is_neg()):
-        return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-    return id(tensor) if kind_of(tensor) != "torch" else object()
+        return tuple(identity(local) for local, _ in shards(tensor)) or object()
+    if tensor.is_conj() or tensor.is_neg() or not tensor.data_ptr():
+        return object()
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def borrow(name: str, tensor: Any) -> Array:
@@ -149,7 +151,8 @@ def fill(tensor: Any, stored: Stored, fetch: Fetch) -> None:
         else:
             fetch.then(stored, lambda values: np.copyto(tensor, values, casting="unsafe"))
     elif is_sharded(tensor):
-        _fill_shard(tensor.detach(), stored, fetch)
+        for local, corner in shards(tensor):
+            _fill_shard(local, corner, stored, fetch)
     elif tensor.is_cpu and tensor.is_contiguous() and dtype == stored.dtype and not tensor.is_complex():
         fetch.into(stored, _torch_bytes(tensor).numpy())
     else:
@@ -179,16 +182,12 @@ def is_kept_as_bytes(dtype: str) -> bool:
     return dtype.startswith(("S", "U", "complex128", "float4", "float6_")) or dtype.lstrip("u") in ("int2", "int4")
 
 
-def _fill_shard(tensor: Any, stored: Stored, fetch: Fetch) -> None:
+def _fill_shard(local: Any, corner: Sequence[int], stored: Stored, fetch: Fetch) -> None:
     """Reads the rows that this rank's part lies in."""
-    local = tensor.to_local()
-    if not local.numel():
-        return
-    (chunk,) = tensor.__create_chunk_list__()
-    box = [slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True)]
+    box = [slice(start, start + size) for start, size in zip(corner, local.shape, strict=True)]
     rows = stored.rows(box[0].start, box[0].stop) if box else stored
     if rows.shape == tuple(local.shape):
-        fill(local, replace(rows, kind="torch"), fetch)
+        fill(local, rows, fetch)
     else:
         fetch.then(rows, lambda values: local.copy_(_to_torch(values)[(slice(None), *box[1:])]))
 

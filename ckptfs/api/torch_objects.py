@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ckptfs.api import tensors
+from ckptfs.api import fsdp_wrapper, tensors
 from ckptfs.api.fetching import Stored
-from ckptfs.api.frameworks import is_a
+from ckptfs.api.frameworks import is_sharded
 from ckptfs.api.loading import Finish, Loading, missing, origin, require_mapping
 from ckptfs.errors import UsageError
 
@@ -22,19 +22,20 @@ _ELEMENTWISE = frozenset(
 
 def unwrapped(module: Any) -> Any:
     """The module inside DDP and torch.compile, so that its names do not depend on how it is run."""
-    if is_a(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
-        raise UsageError("the FullyShardedDataParallel wrapper is not supported: shard the model with fully_shard")
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
     return unwrapped(module._orig_mod) if "_orig_mod" in module._modules else module
 
 
 def module_state(module: Any) -> dict[str, Any]:
-    return {_bare(name): value for name, value in unwrapped(module).state_dict().items()}
+    return {_bare(name): value for name, value in _state_dict(unwrapped(module)).items()}
 
 
 def optimizer_state(optimizer: Any, objects: Mapping[str, Any]) -> dict[str, Any]:
     """Its state dict, with names in place of the parameters' numbers where the model is saved with it."""
+    if (model := fsdp_wrapper.model_of(optimizer, objects)) is not None:
+        with fsdp_wrapper.sharded(model) as wrapper:
+            return dict(wrapper.optim_state_dict(model, optimizer))
     state: dict[str, Any] = optimizer.state_dict()
     names = _parameter_names(optimizer, objects)
     if not names or not {"state", "param_groups"} <= state.keys():
@@ -51,7 +52,7 @@ def optimizer_state(optimizer: Any, objects: Mapping[str, Any]) -> dict[str, Any
 
 def restore_module(wrapper: Any, saved: Any, path: str, loading: Loading) -> Finish:
     module, saved = unwrapped(wrapper), require_mapping(saved, path, "a model")
-    state = module.state_dict()
+    state = _state_dict(module)
     weights = {name: value for name, value in state.items() if _is_weight(name, value)}
     if origin(saved).get("framework") in ("keras", "mxnet"):
         saved = loading.translated(saved, [tensors.borrow(*each) for each in weights.items()], None)
@@ -61,7 +62,7 @@ def restore_module(wrapper: Any, saved: Any, path: str, loading: Loading) -> Fin
                 saved = {name.removeprefix(prefix): value for name, value in saved.items()}
     saved = {_bare(str(name)): value for name, value in saved.items()}
     # safetensors writers keep one name of tied weights.
-    places = {name: tensors.identity(value) for name, value in weights.items() if not value.is_meta}
+    places = {name: tensors.identity(value) for name, value in weights.items()}
     covered = {place for name, place in places.items() if _bare(name) in saved}
     if lacking := [name for name in state if _bare(name) not in saved and places.get(name) not in covered]:
         raise missing([f"{path}.{name}" for name in lacking])
@@ -77,7 +78,8 @@ def restore_module(wrapper: Any, saved: Any, path: str, loading: Loading) -> Fin
     def finish() -> Any:
         # The weights are in place by now, which torch notices. This is for hooks, extra state and lazy modules.
         state.update({name: value() for name, value in others.items()})
-        module.load_state_dict(state)
+        with fsdp_wrapper.sharded(module):
+            module.load_state_dict(state)
         return wrapper
 
     return finish
@@ -95,6 +97,9 @@ def restore_optimizer(optimizer: Any, saved: Any, path: str, loading: Loading) -
     settings = [key for key, value in optimizer.defaults.items() if isinstance(value, float | tuple)]
     if lacking := [key for key in settings if any(key not in group for group in groups)]:
         raise UsageError(f"{path!r} was saved from another kind of optimizer: it lacks the setting {lacking[0]!r}")
+    if (model := fsdp_wrapper.model_of(optimizer, loading.objects)) is not None:
+        whole = loading.rebuild({**saved, "state": saved.get("state", {}), "param_groups": groups}, path)
+        return lambda: _load_flattened(optimizer, model, whole())
     keys = _match(optimizer, groups, path, _parameter_names(optimizer, loading.objects))
     saved_state = {str(key): values for key, values in saved.get("state", {}).items()}
     state = {
@@ -121,6 +126,17 @@ def restore_optimizer(optimizer: Any, saved: Any, path: str, loading: Loading) -
         return optimizer
 
     return finish
+
+
+def _load_flattened(optimizer: Any, model: Any, state: dict[str, Any]) -> Any:
+    with fsdp_wrapper.sharded(model) as wrapper:
+        optimizer.load_state_dict(wrapper.optim_state_dict_to_load(model, optimizer, state))
+    return optimizer
+
+
+def _state_dict(module: Any) -> Any:
+    with fsdp_wrapper.sharded(module):
+        return module.state_dict()
 
 
 def _restore_state(ours: Any, theirs: Any, parameter: Any, path: str, loading: Loading) -> dict[str, Finish]:
@@ -175,7 +191,7 @@ def _is_weight(name: str, value: Any) -> bool:
     """Whether a value is a tensor whose shape the checkpoint must have."""
     if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
         return False
-    return not value.is_sparse and not name.endswith("_extra_state")
+    return (is_sharded(value) or not value.is_sparse) and not name.endswith("_extra_state")
 
 
 def _bare(name: str) -> str:

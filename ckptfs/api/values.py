@@ -83,7 +83,7 @@ class Encoder:
             return {"complex": repr(value)}
         if is_a(value, "torch", "dtype", "device"):
             return {f"torch.{type(value).__name__}": str(value).removeprefix("torch.")}
-        raise self._refusal(path, f"it is a {type(value).__name__}, which only a pickle could hold")
+        raise self._refusal(path, f"its class, {type(value).__name__}, is not one that can be stored there")
 
     def _key(self, key: Any, path: tuple[Any, ...]) -> Any:
         key = key.item() if isinstance(key, np.generic) else key
@@ -95,7 +95,7 @@ class Encoder:
 
     def _tensor(self, value: Any, path: tuple[Any, ...], shared: bool) -> Any:
         kind = tensors.kind_of(value)
-        if kind == "torch" and value.is_sparse:
+        if kind == "torch" and not is_sharded(value) and value.is_sparse:
             parts = value._indices(), value._values(), tuple(value.shape), value.is_coalesced()
             return {"sparse": self.encode(vars(Sparse(*parts)), path, shared)["dict"]}
         tensor = tensors.value_of(value)

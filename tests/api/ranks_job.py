@@ -11,7 +11,7 @@ import torch._dynamo
 import torch.distributed as dist
 import torch.distributed.checkpoint
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Shard
 
 import ckptfs
@@ -25,6 +25,8 @@ def build(kind, seed):
     model = torch.nn.Sequential(torch.nn.Linear(6, 7), torch.nn.Tanh(), torch.nn.Linear(7, 1))
     if kind == "ddp":
         model = torch.nn.parallel.DistributedDataParallel(model)
+    elif kind == "wrapper":
+        model = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
     else:
         mesh = init_device_mesh("cpu", (dist.get_world_size(),))
         fully_shard(model[0], mesh=mesh, shard_placement_fn=lambda parameter: Shard(parameter.ndim - 1))
@@ -39,6 +41,9 @@ def train(model, optimizer):
 
 
 def whole(model, optimizer):
+    if isinstance(model, FullyShardedDataParallel):
+        state = FullyShardedDataParallel.optim_state_dict(model, optimizer)["state"]
+        return [*model.state_dict().values(), *(state[name]["exp_avg"] for name in model.state_dict())]
     moments = [optimizer.state[parameter]["exp_avg"] for parameter in model.parameters()]
     return [getattr(each, "full_tensor", each.detach)().detach() for each in (*model.parameters(), *moments)]
 
@@ -49,7 +54,7 @@ def part(rank, world):
 
 
 def first_job(rank, world, open_run):
-    for kind in ("ddp", "fsdp"):
+    for kind in ("ddp", "fsdp", "wrapper"):
         objects, run = build(kind, 0), open_run(kind)
         own = {"seed": np.array([rank]), "position": rank}
         with pytest.raises(SystemExit), ckptfs.Checkpointer(run, **objects, own=own, table=part(rank, world)) as saver:
@@ -64,12 +69,14 @@ def first_job(rank, world, open_run):
         assert (own["seed"].tolist(), own["position"]) == ([rank], rank)
     with pytest.raises(CkptfsError, match=r"cannot save 'own\.0'"):
         run.save(3, own=[object() if rank else 0])
+    with pytest.raises(CkptfsError, match="only with that model"):
+        run.save(3, optimizer=objects["optimizer"])
     with pytest.raises(CkptfsError, match="different steps"):
         run.save(3 + rank, own=[0])
 
 
 def second_job(rank, world, open_run):
-    for kind, source in (("fsdp", "fsdp"), ("ddp", "fsdp"), ("fsdp", "ddp")):
+    for kind, source in (("fsdp", "fsdp"), ("ddp", "fsdp"), ("wrapper", "fsdp"), ("fsdp", "wrapper"), ("fsdp", "ddp")):
         objects, table = build(kind, 1), ckptfs.Table(worker=rank, workers=world)
         open_run(source).load(**objects, table=table)
         assert all(map(torch.equal, whole(**objects), torch.load(f"{DIRECTORY}/{source}-0.pt")))

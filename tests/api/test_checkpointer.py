@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import ckptfs
-from ckptfs.errors import Unavailable, UsageError
+from ckptfs.errors import Refused, UsageError
 from tests.api.inspecting import assert_same, download, head
 
 
@@ -80,14 +80,14 @@ def test_save_returns_before_the_upload_and_later_changes_do_not_reach_it(run, g
 
 def test_a_background_error_is_raised_by_the_next_save_or_on_exit(run, monkeypatch):
     def put(*arguments):
-        raise Unavailable("the store is down")
+        raise Refused("access is denied")
 
     monkeypatch.setattr(run.connection.saver.store.backend, "put", put)
-    with pytest.raises(Unavailable), ckptfs.Checkpointer(run, state=[1]) as checkpoints:
+    with pytest.raises(Refused), ckptfs.Checkpointer(run, state=[1]) as checkpoints:
         checkpoints.save(1, force=True)
     with ckptfs.Checkpointer(run, state=[1]) as checkpoints:
         checkpoints.save(1, force=True)
-        with pytest.raises(Unavailable):
+        with pytest.raises(Refused):
             while True:
                 checkpoints.save(2)  # not due
         monkeypatch.undo()

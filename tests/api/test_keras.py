@@ -106,6 +106,16 @@ def test_keras_own_files_load(keras, run, natively):
         assert_same(second.get_weights(), first.get_weights())
 
 
+def test_a_tensorflow_checkpoint_of_a_compiled_model_loads(tf, keras, run, natively):
+    first, second = network(keras, 0), network(keras, 1)
+    first.train_on_batch(X, Y)
+    natively(lambda directory: tf.train.Checkpoint(model=first).write(str(directory / "ckpt-1")))
+    run.load(model=second)
+    assert_same(second.get_weights(), first.get_weights())
+    with pytest.raises(NotFound, match="has no 'ema'"):
+        run.load(ema=second)
+
+
 def test_torch_and_keras_load_each_others_steps(keras, run):
     import torch
 
@@ -163,6 +173,9 @@ def test_modules_variables_and_tables_load_from_both_kinds_of_step(tf, keras, ru
         second, counter = module(tf, keras, 2), tf.Variable(0, dtype=tf.int64)
         run.load(number, net=second, counter=counter)
         assert_same([*contents(second), counter.numpy()], [*contents(first), np.int64(9)])
+    first.batches = iter(tf.data.Dataset.range(3))
+    with pytest.raises(UsageError, match=r"cannot save 'net\.batches'"):
+        run.save(3, net=first)
     second.more = tf.Variable(1)
     with pytest.raises(NotFound, match=r"net\.more"):
         run.load(1, net=second)
@@ -191,6 +204,7 @@ def test_fit_that_is_terminated_and_resumed_ends_with_the_same_weights(keras, ma
                 signal.raise_signal(signal.SIGTERM)
 
         callbacks = [ckptfs.KerasCallback(machine(name)), keras.callbacks.LambdaCallback(on_train_batch_end=terminate)]
+        callbacks.append(keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2))
         model.fit(X, Y, batch_size=4, epochs=3, shuffle=False, verbose=0, callbacks=callbacks)
         return values(model, model.optimizer)
 

@@ -225,7 +225,8 @@ def test_the_mount_and_the_api_see_each_other(server, url, mount):
 MXNET_JOB = """
 import json, sys, mxnet as mx
 symbol, args, auxes = mx.model.load_checkpoint(sys.argv[1] + "/model", 3)
-print(json.dumps(symbol.bind(mx.cpu(), {**args, "data": mx.nd.ones((1, 2))}, aux_states=auxes).forward()[0].asnumpy().tolist()))
+bound = symbol.bind(mx.cpu(), {**args, "data": mx.nd.ones((1, 2))}, aux_states=auxes)
+print(json.dumps(bound.forward()[0].asnumpy().tolist()))
 mx.model.save_checkpoint(sys.argv[2] + "/net", 4, symbol, args, auxes)
 """
 
