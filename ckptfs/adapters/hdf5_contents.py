@@ -11,11 +11,11 @@ from ckptfs.adapters.hdf5_datasets import read_dataset
 from ckptfs.adapters.hdf5_file import File, Unsupported
 from ckptfs.adapters.hdf5_filters import FILTERED
 from ckptfs.adapters.hdf5_objects import Attributes, Message, attribute_reader, walk
-from ckptfs.adapters.hdf5_types import OPAQUE16
+from ckptfs.adapters.hdf5_types import OPAQUE16, is_bit_field
 from ckptfs.adapters.layout import MAX_TENSORS, Source, Span, Tensor
 from ckptfs.errors import FormatError
 
-_ATTRIBUTES = re.compile(r"name|dtype|keras_version|model_config|(layer|weight)_names[0-9]*")
+_ATTRIBUTES = re.compile(r"name|dtype|keras_version|model_config|PYTABLES_FORMAT_VERSION|(layer|weight)_names[0-9]*")
 _NAMED_PROBLEMS = 3
 _SMALLEST_CHUNK_SPAN = 64 << 10  # smaller chunks cost more to list than they could save
 
@@ -48,6 +48,9 @@ def read_contents(source: Source) -> Contents:
                 if attributes(header).get("dtype") != ["bfloat16"] and "keras_version" not in groups.get("", ()):
                     raise Unsupported("does not hold plain numbers")
                 tensor = replace(tensor, dtype="bfloat16")
+            by_pytables = "PYTABLES_FORMAT_VERSION" in groups.get("", ())
+            if by_pytables and tensor.dtype == "uint8" and is_bit_field(header.require(Message.DATATYPE)):
+                tensor = replace(tensor, dtype="bool")  # its older versions give a bool all eight bits
             tensors.append(tensor)
         except Unsupported as reason:
             left_out.append(f"{path[:200]!r} {reason}")

@@ -82,6 +82,10 @@ def decode(body: Cursor, nested: bool = False) -> tuple[str, bool]:
     raise Unsupported("holds items of varying length" if kind == _VARIABLE else "does not hold plain numbers")
 
 
+def is_bit_field(body: Cursor) -> bool:
+    return body.data[0] % 16 == _BITS
+
+
 def _label(body: Cursor, version: int) -> bytes:
     length = body.data.find(b"\0", body.position) + 1 - body.position
     return body.take(length + (-length % 8 if version < 3 and length > 0 else 0)).partition(b"\0")[0]

@@ -6,7 +6,6 @@ An object has no record of its tensor's name. In an arranged tree its file name 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
 from msgspec import structs
@@ -24,7 +23,6 @@ _NAME = re.compile(
     r"(?:.*/)?(?P<save>[^/=]+)=(?P<layer>[^/=]+)\.matorage-(?P<kind>model|optimizer)(?P<unlisted>-unlisted)?\.h5"
 )
 _TORCH_STATE = re.compile(r"([0-9]+)/([^/]+)")
-_THREADS = 8  # each header is a request of its own
 _NAMED_FAULTS = 3
 
 
@@ -50,11 +48,10 @@ def join(members: Mapping[str, Member]) -> Iterator[Checkpoint]:
 
 def _checkpoint(directory: str, matches: list[re.Match[str]], members: Mapping[str, Member]) -> Checkpoint:
     names = tuple(match[0] for match in matches)
-    with ThreadPoolExecutor(_THREADS) as pool:
-        files = list(pool.map(lambda name: registry.single(name, members[name]), names))
     tensors: list[Tensor] = []
     faults = [f"{METADATA} does not list this save"] if matches[0]["unlisted"] else []
-    for match, file in zip(matches, files, strict=True):
+    for match in matches:
+        file = registry.single(match[0], members[match[0]])
         kind, layer = match["kind"], unescape(match["layer"])
         tensor = next((tensor for tensor in file.tensors if tensor.name == kind), None)
         if tensor is None:

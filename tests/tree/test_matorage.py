@@ -170,6 +170,19 @@ def test_other_objects_stay_and_an_unfinished_save_is_incomplete():
     assert runs.index("net_/unlisted:" + "f" * 32)["incomplete"] == ["metadata.json does not list this save"]
 
 
+@pytest.mark.parametrize(("attribute", "dtype"), [("PYTABLES_FORMAT_VERSION", bool), ("other", np.uint8)])
+def test_a_byte_of_bits_is_a_bool_only_from_pytables(attribute, dtype):
+    import h5py
+
+    files, image, mask = imitation([{}]), io.BytesIO(), np.array([1, 0, 1], dtype)
+    with h5py.File(image, "w") as file:
+        file.attrs[attribute] = np.bytes_("2.1")
+        dataset = h5py.h5d.create(file.id, b"model", h5py.h5t.STD_B8LE, h5py.h5s.create_simple((3,)))
+        dataset.write(h5py.h5s.ALL, h5py.h5s.ALL, mask, h5py.h5t.STD_B8LE)
+    runs = arranged({**files, next(iter(files)): image.getvalue()})
+    np.testing.assert_array_equal(runs.array("net/default/layers/w.npy"), mask, strict=True)
+
+
 def test_blosc_and_lzo_chunks_decode_and_damage_is_an_error():
     import blosc
     import lzallright
