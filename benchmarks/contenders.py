@@ -1,21 +1,22 @@
 """ckptfs and its peers behind one interface. Each context is one machine with an empty cache."""
 
+import json
 import os
 import shutil
 import subprocess
 import tempfile
+import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from minio.error import S3Error
 
 from tests.mounting import Mount
-from tests.servers import PASSWORD, TOOLS, USER, wait_until
+from tests.servers import PASSWORD, TOOLS, USER, free_port, wait_until
 
 
 class Mounted:
-    def __init__(self, directory, wait=lambda name: None, mount=None):
+    def __init__(self, directory, wait=lambda: None, mount=None):
         self.directory = directory
         self.wait_until_stored = wait
         self.mount = mount
@@ -44,7 +45,7 @@ def ckptfs(server, bucket, *flags, make_directory=True):
             mount.start()
             if make_directory:
                 (mount.runs / "model").mkdir(exist_ok=True)
-            yield Mounted(mount.runs / "model", lambda name: mount.flush(), mount)
+            yield Mounted(mount.runs / "model", mount.flush, mount)
             mount.unmount()
         finally:
             mount.remove()
@@ -86,20 +87,22 @@ RCLONE = [
 @contextmanager
 def rclone(server, bucket):
     with scratch() as home:
+        control = f"127.0.0.1:{free_port()}"
 
-        def wait(name):
-            def stored():
-                try:
-                    return server.client.stat_object(bucket, name).size == os.path.getsize(home / "mnt" / name)
-                except S3Error:
-                    return False
-
-            wait_until(stored, 600)
+        def stored():
+            request = urllib.request.Request(f"http://{control}/vfs/stats", method="POST")
+            cache = json.load(urllib.request.urlopen(request))["diskCache"]
+            if cache["uploadsInProgress"] or cache["uploadsQueued"]:
+                return False
+            # A file joins the queue a moment after it is closed.
+            saved = {os.path.join(top, name) for top, _, names in os.walk(home / "mnt") for name in names}
+            return saved <= {f"{home}/mnt/{o.object_name}" for o in server.client.list_objects(bucket, recursive=True)}
 
         command = [*RCLONE, "mount", rclone_remote(server, bucket), home / "mnt", f"--cache-dir={home}/cache"]
         command += ["--vfs-cache-mode=full", "--vfs-write-back=1ms", "--vfs-read-ahead=256M", "--use-server-modtime"]
+        command += ["--transfers=8", "--rc", f"--rc-addr={control}"]
         with _served_by(command, home / "mnt", {}):
-            yield Mounted(home / "mnt", wait)
+            yield Mounted(home / "mnt", lambda: wait_until(stored, 600))
 
 
 class _Connector:
@@ -113,7 +116,7 @@ class _Connector:
         with self._checkpoint.writer(f"s3://{self._bucket}/{name}") as writer:
             torch.save(value, writer)
 
-    def wait_until_stored(self, name):
+    def wait_until_stored(self):
         """`save` has."""
 
     def load(self, name):

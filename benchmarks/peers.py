@@ -34,12 +34,12 @@ def run_once(server, contender, link, work, steps, timings, sizes):
 
     with contender(server, bucket) as machine:
         machine.save(steps[0], "step-0.pt")
-        machine.wait_until_stored("step-0.pt")
+        machine.wait_until_stored()
         with timings.of(f"{link}, {work}: save, until stored", name):
             began = time.perf_counter()
             machine.save(steps[1], "step-1.pt")
             blocked = time.perf_counter() - began
-            machine.wait_until_stored("step-1.pt")
+            machine.wait_until_stored()
         sizes[work, name] = server.stored_bytes(bucket)
     with contender(server, bucket) as machine:
         if "cold load" in measures:
@@ -56,7 +56,7 @@ def run_once(server, contender, link, work, steps, timings, sizes):
         if contender is contenders.ckptfs:
             with contender(server, server.new_bucket(), "--write-back") as machine:
                 machine.save(steps[0], "step-0.pt")
-                machine.wait_until_stored("step-0.pt")
+                machine.wait_until_stored()
                 with timings.of(row, name):
                     machine.save(steps[1], "step-1.pt")
         else:

@@ -48,7 +48,10 @@ def mount(
 
     if len(paths) > 2:
         raise click.UsageError("Give at most a store and a mountpoint.")
-    store = paths[0] if len(paths) == 2 else os.path.join(platformdirs.user_data_dir("ckptfs"), "store")
+    store = paths[0]
+    if len(paths) == 1:
+        os.makedirs(data := platformdirs.user_data_dir("ckptfs"), mode=0o700, exist_ok=True)
+        store = os.path.join(data, "store")
     store = store if "://" in store or not store else os.path.abspath(os.path.expanduser(store))
     path, cache_dir = os.path.abspath(paths[-1]), os.path.abspath(access.cache_dir or default_cache_dir())
     refuse_mountpoint(store)

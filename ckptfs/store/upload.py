@@ -2,11 +2,13 @@
 
 import secrets
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+from ckptfs.errors import Unavailable
 from ckptfs.store import codec
 from ckptfs.store.backend import Backend, Bytes
 from ckptfs.store.cache import Cache
@@ -21,6 +23,7 @@ PACK_SIZE = 8 << 20
 SMALL = 64 << 10  # below this, handing a chunk to another thread costs more than encoding it
 
 _CONNECTIONS = 8
+_OUTAGE_ECHO = 0.5
 _FIRST_PACK_SIZE = 1 << 20  # so that the link is busy early, and a small save uses several connections
 _OPEN_PACK_MEMORY = 32 << 20
 
@@ -42,6 +45,7 @@ class Sender:
     slots: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_CONNECTIONS))
     filling: "weakref.WeakSet[Upload]" = field(default_factory=weakref.WeakSet)
     sent_bytes: int = 0
+    outage: tuple[float, str] | None = None  # when a request last gave up, and why
 
 
 class Upload:
@@ -172,9 +176,16 @@ class Upload:
         def send() -> None:
             try:
                 self._raise_error()
+                # It may have waited for its turn behind requests that took a whole deadline to fail.
+                if sender.outage and time.monotonic() - sender.outage[0] < _OUTAGE_ECHO:
+                    raise Unavailable(sender.outage[1])
                 sender.prepare()
                 pack = Pack(f"{sender.log.state.epoch}-{secrets.token_hex(16)}", tuple(chunks))
-                sender.backend.put(PACKS + pack.name, parts)
+                try:
+                    sender.backend.put(PACKS + pack.name, parts)
+                except Unavailable as error:
+                    sender.outage = (time.monotonic(), str(error))
+                    raise
                 sender.sent_bytes += size
                 self.packs.append(pack)
             finally:
