@@ -11,6 +11,7 @@ from contextlib import suppress
 import pyfuse3
 import trio
 
+from ckptfs.adapters import registry
 from ckptfs.errors import MountError
 from ckptfs.mount import control
 from ckptfs.mount.answers import control_folder
@@ -74,6 +75,7 @@ async def _run(filesystem: Filesystem, mountpoint: str, ready: Callable[[], None
         await trio.to_thread.run_sync(_widen_read_ahead, mountpoint)
         log.info("mounted %s on %s", filesystem.store.backend.url, mountpoint)
         ready()
+        await trio.to_thread.run_sync(registry.all_adapters)  # or the first save would wait for their import
 
     async def stop_on_signal() -> None:
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:

@@ -12,6 +12,7 @@ from ckptfs.store.entries import Content, Piece
 
 _MAX_AHEAD = 64 << 20
 _MAX_PIECES_AHEAD = 4096
+_WHOLE = 16 << 20  # a file up to this size is fetched at its first read: round trips would cost more
 
 
 class PieceList:
@@ -84,11 +85,13 @@ class Reader:
         return parts[0] if len(parts) == 1 else b"".join(parts)
 
     def _read_ahead(self, found: PieceList, needed: range, end: int) -> None:
-        """The window is twice what was read so far: a glance stays cheap, and a full load runs in parallel."""
+        """The window is four times what was read so far: a glance stays cheap, and a full load runs in parallel."""
         if not needed:
             return
+        if self.size <= _WHOLE and not self.limit and len(found.pieces) <= _MAX_PIECES_AHEAD and not self._consumed:
+            needed, end = range(len(found.pieces)), self.size
         limit = self.limit or self.size
-        window = _MAX_AHEAD if self.limit else min(2 * self._consumed, _MAX_AHEAD)
+        window = _MAX_AHEAD if self.limit else min(4 * self._consumed, _MAX_AHEAD)
         horizon = max(min(end + window, limit), end)
         stop = min(found.covering(found.starts[needed.start], horizon).stop, needed.start + _MAX_PIECES_AHEAD)
         start = needed.start
