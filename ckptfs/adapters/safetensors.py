@@ -1,9 +1,11 @@
 """safetensors: the length of a JSON header, the header, and the tensors' bytes without gaps."""
 
+import json
 import math
 import re
 import struct
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -126,7 +128,16 @@ def _read(stream: Stream) -> tuple[Layout, int]:
         if part.length:
             spans.append(Span(part.offset, part.length, number_width(tensor.dtype), tensor.name))
         end += part.length
-    return Layout(FORMAT, tensors, tuple(spans), metadata.with_counters(metadata.scalars(values.items()))), end
+    return Layout(FORMAT, tensors, tuple(spans), _metadata(values)), end
+
+
+def _metadata(values: dict[str, str]) -> dict[str, Any]:
+    """A header holds only text, so "metrics" is JSON."""
+    found = metadata.scalars(values.items())
+    with suppress(ValueError, RecursionError):
+        if isinstance(metrics := json.loads(values.get("metrics", "")), dict):
+            found["metrics"] = metadata.scalars(metrics.items())
+    return metadata.with_counters(found)
 
 
 def _tensor(name: str, entry: _Entry, base: int) -> Tensor:

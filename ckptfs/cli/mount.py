@@ -126,7 +126,7 @@ def status(path: str, as_json: bool) -> None:
     rows = [
         ("store", f"{found['store']} at {found['endpoint']}" if found["endpoint"] else found["store"]),
         ("commit", str(found["commit"])),
-        ("pending", f"{found['pending_changes']} changes, {text.size(found['pending_bytes'])}"),
+        ("pending", f"{text.count(found['pending_changes'], 'change')}, {text.size(found['pending_bytes'])}"),
         *(("writing", f"runs/{name}") for name in found["being_written"]),
         ("cache", f"{text.size(found['cache_bytes'])} of {text.size(found['cache_limit'])}"),
         ("traffic", f"{text.size(found['sent_bytes'])} sent, {text.size(found['fetched_bytes'])} fetched"),

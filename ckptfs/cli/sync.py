@@ -164,7 +164,7 @@ def _keep_pushing(push: "Push", metrics_port: int | None) -> None:
 def _push_once(push: "Push") -> None:
     with progress("Storing") as push.progress:
         push.finish()
-    lines = [f"Stored {push.stored_files} files ({text.size(push.stored_bytes)}) in runs/{push.model}."]
+    lines = [f"Stored {text.count(push.stored_files, 'file')} ({text.size(push.stored_bytes)}) in runs/{push.model}."]
     if count := push.left_out():
         lines.append(f"Left out {count} files that were pruned or removed from the store.")
     print_lines(lines)
@@ -199,7 +199,7 @@ def _keep_pulling(pull: "Pull", directory: str, metrics_port: int | None) -> Non
 def _pull_once(pull: "Pull") -> None:
     with progress("Pulling") as pull.progress:
         pull.pull(pull.store.log.state.root)
-    print_lines([f"Pulled {pull.pulled_steps} steps ({text.size(pull.pulled_bytes)}) of {pull.model}."])
+    print_lines([f"Pulled {text.count(pull.pulled_steps, 'step')} ({text.size(pull.pulled_bytes)}) of {pull.model}."])
     if pull.problems:
         print_lines((f"not pulled: {name}: {error}" for name, error in pull.problems.items()), err=True)
         raise click.exceptions.Exit(max(getattr(error, "exit_code", 1) for error in pull.problems.values()))

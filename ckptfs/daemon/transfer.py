@@ -43,9 +43,11 @@ class Transfer:
             elif stat.S_ISLNK(version.mode):
                 self._links[path] = local_entry(self._scanner, path, version)
             else:
-                record = backlog.ledger.records.get(path)
-                unchanged = record and record.version.matches(entry := find(stored, path)) and not is_pinned(entry)
-                self._add(path, version, record.version if record and unchanged else None)
+                record, entry = backlog.ledger.records.get(path), find(stored, path)
+                ours = record.version if record and record.version.matches(entry) else None
+                if not ours and isinstance(entry, File) and entry.mtime_ns > version.mtime_ns:
+                    raise NotReady(path, "is older than the store's: fetch that with --pull, or touch this to send it")
+                self._add(path, version, None if is_pinned(entry) else ours)
 
     @property
     def bytes_read(self) -> int:

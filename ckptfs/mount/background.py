@@ -2,9 +2,9 @@
 
 import json
 import os
+import signal
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 
 from ckptfs import errors
 from ckptfs.errors import CkptfsError, MountError
@@ -24,7 +24,11 @@ def run_in_background(daemon: Callable[[Callable[[], None]], None], log_path: st
         return
 
     def tell(kind: str = "", message: str = "") -> None:
-        os.write(writing, json.dumps([kind, message]).encode() + b"\n")
+        try:
+            os.write(writing, json.dumps([kind, message]).encode() + b"\n")
+        except BrokenPipeError:
+            if not kind:  # the command was interrupted, so nobody expects a mount
+                os.kill(os.getpid(), signal.SIGTERM)
 
     os.setsid()
     os.close(reading)
@@ -35,7 +39,6 @@ def run_in_background(daemon: Callable[[Callable[[], None]], None], log_path: st
         daemon(tell)
     except CkptfsError as error:
         print(f"ckptfs: {error}", file=sys.stderr, flush=True)
-        with suppress(BrokenPipeError):
-            tell(type(error).__name__, str(error))
+        tell(type(error).__name__, str(error))
         sys.exit(error.exit_code)
     sys.exit(0)

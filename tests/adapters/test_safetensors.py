@@ -98,3 +98,10 @@ def test_a_rendered_file_loads(state, data, tmp_path):
 def test_what_the_format_cannot_hold_is_refused(name, dtype):
     with pytest.raises(FormatError, match="safetensors"):
         rendered(".safetensors", [from_numpy(name, np.zeros(1, dtype))])
+
+
+@pytest.mark.parametrize(("text", "metrics"), [('{"loss": 0.5, "nan": NaN}', {"loss": 0.5}), ("good", "good")])
+def test_metrics_in_the_header_are_read_as_json(text, metrics):
+    from safetensors.numpy import save
+
+    assert layout_of(save({"w": np.zeros(1)}, {"metrics": text})).metadata == {"metrics": metrics}

@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 import numpy as np
 import pytest
 
+from ckptfs.adapters.sources import BytesSource
 from ckptfs.daemon import backlog, local_files, schedule
 from ckptfs.daemon.push import Options, Push
 from ckptfs.errors import UsageError
@@ -19,6 +20,7 @@ from ckptfs.store.entries import find
 from ckptfs.store.state import Commit
 from ckptfs.tree import pruning
 from ckptfs.tree.retention import Policy
+from ckptfs.tree.saver import NewFile, Saver
 from ckptfs.tree.view import view_of
 from tests import syncing
 from tests.servers import wait_until
@@ -360,4 +362,15 @@ def test_any_changes_end_in_a_mirror(job, seed, monkeypatch):
         if chance.random() < 0.4:
             work_a_while(push, 0.03)
     push.finish()
+    job.assert_mirrored()
+
+
+def test_a_stale_directory_does_not_overwrite_a_newer_save(job):
+    job.write({"last.pt": weights(1)})
+    Saver(job.store).save({("m", "last.pt"): NewFile(BytesSource(weights(2)))})
+    assert "is older than the store's" in job.once().problems()["m", "last.pt"]
+    assert job.stored() == {"last.pt": weights(2)}
+    time.sleep(0.02)
+    os.utime(job.dir / "last.pt")
+    job.once()
     job.assert_mirrored()
