@@ -103,7 +103,7 @@ def mount_paths(view: "View", typed: str) -> Iterable[str]:
 @_from_store
 def logged_paths(view: "View", typed: str) -> Iterable[str]:
     """Deleted files too."""
-    from ckptfs.tree.history import versions
+    from ckptfs.tree.history import stored_versions
     from ckptfs.tree.view import mount_path, shown
 
     parent = typed.rpartition("/")[0]
@@ -111,4 +111,4 @@ def logged_paths(view: "View", typed: str) -> Iterable[str]:
         return ["runs/"]
     top = mount_path(parent, ("runs",))[1:]
     depth = len(top) + 1
-    return [shown(path[:depth]) + "/" * (len(path) > depth) for path in versions(view.store.log.state, top)]
+    return [shown(path[:depth]) + "/" * (len(path) > depth) for path in stored_versions(view.store, top)]

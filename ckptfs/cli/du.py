@@ -28,10 +28,10 @@ def du(access: Access, store: str, model: str | None, as_json: bool) -> None:
         only = view.model(model) if model else None
         found = usage(view)
     models = {name: use for name, use in found.models.items() if only in (None, name)}
-    unneeded = found.stored - found.current - found.history
+    unneeded = found.stored - found.current - found.history - found.hidden
     if as_json:
         steps = {name: [{"step": k, **dataclasses.asdict(v)} for k, v in found.steps[name].items()] for name in models}
-        totals = {name: getattr(found, name) for name in ("size", "stored", "current", "history")}
+        totals = {name: getattr(found, name) for name in ("size", "stored", "current", "history", "plain", "hidden")}
         listed = [{"model": name, **dataclasses.asdict(use), "steps": steps[name]} for name, use in models.items()]
         return print_json({**totals, "unneeded": unneeded, "models": listed, "other": dataclasses.asdict(found.other)})
     rows = []
@@ -41,6 +41,7 @@ def du(access: Access, store: str, model: str | None, as_json: bool) -> None:
     rows += [("(other files)", found.other)] if found.other.size and not only else []
     print_table("~STEP >SIZE >STORED >FREES", [[name, *map(text.size, dataclasses.astuple(use))] for name, use in rows])
     parts = {"for files": found.current, "for earlier versions": found.history, "unneeded": unneeded}
+    parts["in hidden plain objects, which `ckptfs gc --delete-hidden` deletes"] = found.hidden
     split = ", ".join(f"{text.size(size)} {what}" for what, size in parts.items() if size)
     summary = f"The store holds {text.size(found.size)} of files in {text.size(found.stored)}"
     print_lines([*[""] * bool(rows), f"{summary}.", *([f"Of that: {split}."] if found.stored > found.current else [])])

@@ -27,5 +27,5 @@ def latest(access: Access, store: str, model: str) -> None:
         from ckptfs.tree.models import Models
 
         with access.reading(store) as opened:
-            path = os.path.join("runs", *Models(StoredContents(opened)).latest(opened.log.state.root, model))
+            path = os.path.join("runs", *Models(StoredContents(opened)).latest(opened.runs(), model))
     click.echo(text.printable(path) if sys.stdout.isatty() else os.fsencode(path))

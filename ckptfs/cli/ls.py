@@ -12,6 +12,7 @@ from ckptfs.cli.tables import json_option, print_json, print_lines, print_table
 from ckptfs.errors import NotFound
 
 if TYPE_CHECKING:
+    from ckptfs.store.entries import Content
     from ckptfs.tree.step import Step
     from ckptfs.tree.view import View
 
@@ -81,12 +82,16 @@ def _steps(view: "View", model: str, as_json: bool) -> None:
 def _files(step: "Step", as_json: bool) -> None:
     from ckptfs.tree.view import shown
 
+    def format_of(content: "Content") -> str:
+        return step.reader.contents.layout(content).format if content.key else content.format
+
+    described = descriptions.describe_step(step)  # this parses plain objects side by side
     files: list[dict[str, Any]] = [
-        {"path": shown((*step.collected.base, name)), "size": file.content.size, "format": file.content.format}
+        {"path": shown(step.path_of(name)), "size": file.content.size, "format": format_of(file.content)}
         for name, file in step.files.items()
     ]
     if as_json:
-        return print_json({**descriptions.describe_step(step), "files": files})
+        return print_json({**described, "files": files})
     print_table("~FILE >SIZE FORMAT", [[each["path"], text.size(each["size"]), each["format"]] for each in files])
     descriptions.warn_of_gaps(step)
 

@@ -72,7 +72,7 @@ class Access:
     def _opened(self, store: str, endpoint: str | None, existing: bool) -> Iterator["Store"]:
         opened = self.open(store, endpoint)
         try:
-            if existing and not opened.id:
+            if existing and not opened.id and not opened.plain.probe():
                 raise NotFound(f"{store} is neither a store nor a mountpoint: nothing was ever saved there")
             yield opened
         finally:

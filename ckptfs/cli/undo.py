@@ -24,12 +24,12 @@ def log(access: Access, store: str, path: str, as_json: bool) -> None:
     PATH is as in the mount: runs/... The last to change come first. Replaced and deleted files are listed until they
     are collected, and `ckptfs restore` brings them back.
     """
-    from ckptfs.tree.history import versions
+    from ckptfs.tree.history import stored_versions
     from ckptfs.tree.view import RUNS, mount_path
 
     below = mount_path(path, (RUNS,))[1:]
     with access.reading(store) as opened:
-        lines = sorted(versions(opened.log.state, below).items())
+        lines = sorted(stored_versions(opened, below).items())
     lines.sort(key=lambda pair: pair[1][-1].until or pair[1][-1].since or 0, reverse=True)
     found = [_describe(version) for _, line in lines for version in reversed(line)]
     if as_json:

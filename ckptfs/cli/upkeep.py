@@ -10,13 +10,22 @@ from ckptfs.errors import Damaged
 @click.command()
 @click.argument("store")
 @click.option("--grace", type=DURATION, default="1h", help="Keep what was deleted or replaced within this time.")
+@click.option(
+    "--delete-hidden",
+    is_flag=True,
+    help="Also delete, for good and whatever the grace, the plain objects that were deleted, replaced or imported.",
+)
 @store_options
-def gc(access: Access, store: str, grace: float) -> None:
+def gc(access: Access, store: str, grace: float, delete_hidden: bool) -> None:
     """Free the space that no file needs. Safe beside writers and readers."""
+    from ckptfs.store import hidden
     from ckptfs.store.collector import collect
 
     with access.writing(store) as opened:
         done = collect(opened, grace)
+        if delete_hidden:
+            sizes = [mark.file.content.size for mark in hidden.delete_hidden(opened)]
+            click.echo(f"Deleted {len(sizes):,} hidden object{'s' * (len(sizes) != 1)} ({text.size(sum(sizes))}).")
     click.echo(f"Freed {text.size(done.freed_bytes)}; {text.size(done.stored_bytes)} is stored.")
 
 
@@ -35,6 +44,7 @@ def verify(access: Access, store: str) -> None:
     with access.reading(store) as opened, progress("Verifying") as advance:
         found = verification.verify(opened, advance)
         steps = damaged_steps(opened, found.files)
+        has_plain = opened.plain.probe()
     lines = [
         *(f"damaged file: runs/{'/'.join(path)}" for path in found.files),
         *(f"damaged step: models/{step}" for step in steps),
@@ -47,3 +57,5 @@ def verify(access: Access, store: str) -> None:
         cure = "save the same data again to heal it, or delete the files" if found.files else "see docs/failures.md"
         raise Damaged(f"the store is damaged: {found.unrecorded or cure}")
     click.echo(f"Checked {text.size(found.checked_bytes)}; every file is whole.")
+    if has_plain:
+        click.echo("Plain objects have no hash in ckptfs, and were not checked.")

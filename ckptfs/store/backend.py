@@ -1,6 +1,7 @@
 """What ckptfs needs of an object store, and how a STORE argument names one."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -11,13 +12,17 @@ Bytes = bytes | memoryview
 
 ROOT = ".ckptfs/"
 DEFAULT_DEADLINE = 120.0
+BUCKET_NAME = re.compile(r"[\w.-]{3,255}", re.ASCII)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Listed:
     key: str
     size: int
     modified: float  # by the store's clock
+    etag: str = ""  # empty for a folder that is only the start of other keys
+    mode: int = 0o644
+    target: bytes = b""  # of a symbolic link
 
 
 class Backend(Protocol):
@@ -40,6 +45,15 @@ class Backend(Protocol):
 
     def list(self, prefix: str, after: str = "") -> Iterator[Listed]:
         """The objects in the folder `prefix`, which ends in a slash, in order of key."""
+
+    def list_plain(self, prefix: str, deep: bool) -> Iterator[Listed]:
+        """The objects and folders in the folder `prefix`, or if `deep` all objects below it. It may skip ROOT."""
+
+    def get_plain(self, key: str, etag: str, span: tuple[int, int]) -> bytes | None:
+        """As `get`, and None if the object has another ETag."""
+
+    def delete_plain(self, key: str, etag: str) -> bool:
+        """Delete an object if it still has this ETag, and say whether it had."""
 
     def now(self) -> float:
         """The store's clock."""

@@ -1,6 +1,7 @@
 """The edits that a commit can make to the tree. Each applies to any tree, so replaying the log cannot fail."""
 
 from collections.abc import Callable
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -36,7 +37,14 @@ class SetAttributes(_Edit, frozen=True, tag="set"):
     pinned: bool | None = None
 
 
-Edit = Put | MakeDirectory | Remove | Move | SetAttributes
+class Mark(_Edit, frozen=True, tag="mark"):
+    """Hides one version of a plain object, gives it the attributes of `file`, or undoes either. The tree stays."""
+
+    file: File
+    kind: Literal["hidden", "changed", "none"]
+
+
+Edit = Put | MakeDirectory | Remove | Move | SetAttributes | Mark
 Displaced = Callable[[Path, Entry], None]
 
 
@@ -46,6 +54,8 @@ def apply(root: Directory, edit: Edit, time: float = 0.0, displaced: Displaced |
     old = find(root, path)
     entry: Entry | None = None
     match edit:
+        case Mark():
+            return root
         case SetAttributes():
             return _place(root, path, with_attributes(old, edit), edit.at_ns) if old else root
         case MakeDirectory():

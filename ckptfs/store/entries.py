@@ -12,6 +12,8 @@ from rpds import HashTrieMap
 
 Path = tuple[str, ...]  # below runs/
 
+NAME_MAX = 255
+
 
 class Piece(Struct, frozen=True, array_like=True, gc=False):
     """A run of a file's bytes: the chunk with this digest, these literal bytes, or with neither, zeros."""
@@ -31,6 +33,9 @@ class Content(Struct, frozen=True, array_like=True, gc=False):
     pieces: tuple[Piece, ...] = ()
     indirect: bool = False  # `pieces` hold the list of the file's pieces, not its bytes
     layout: tuple[Piece, ...] = ()  # the tensor index
+    # Of a plain object, which has no pieces, and whose format is not known before it is parsed.
+    key: bytes = b""
+    etag: str = ""
 
 
 class File(Struct, frozen=True, array_like=True, gc=False, tag=0):
@@ -75,6 +80,10 @@ def walk(entry: Entry, path: Path = ()) -> Iterator[tuple[Path, Entry]]:
         yield path, entry
         if isinstance(entry, Directory):
             stack.extend(((*path, name), child) for name, child in entry.children.items())
+
+
+def is_plain(entry: object) -> bool:
+    return isinstance(entry, File) and bool(entry.content.key)
 
 
 def version_of(entry: Entry | None) -> bytes:

@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import re
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from urllib.parse import unquote_plus
@@ -11,7 +10,7 @@ from xml.etree import ElementTree
 from zlib_ng.zlib_ng import crc32
 
 from ckptfs.errors import Refused, Unavailable, UsageError
-from ckptfs.store.backend import ROOT, Bytes, Listed
+from ckptfs.store.backend import BUCKET_NAME, ROOT, Bytes, Listed
 from ckptfs.store.s3_requests import S3Requests
 
 _CHECKSUM = "x-amz-checksum-crc32"
@@ -22,7 +21,7 @@ class S3Backend:
     def __init__(self, url: str, endpoint: str | None, deadline: float) -> None:
         bucket, _, prefix = url.removeprefix("s3://").partition("/")
         folders = [name for name in prefix.split("/") if name]
-        if not re.fullmatch(r"[\w.-]{3,255}", bucket, re.ASCII) or {".", ".."} & set(folders):
+        if not BUCKET_NAME.fullmatch(bucket) or {".", ".."} & set(folders):
             raise UsageError("a store in S3 must look like s3://bucket or s3://bucket/prefix")
         self._prefix = "".join(f"{name}/" for name in folders)
         self._requests = S3Requests(bucket, endpoint)
@@ -32,12 +31,7 @@ class S3Backend:
         self.deadline = deadline
 
     def get(self, key: str, span: tuple[int, int] | None = None, deadline: float | None = None) -> bytes | None:
-        headers = {"Range": f"bytes={span[0]}-{sum(span) - 1}"} if span else {}
-        deadline = deadline or self.deadline
-        response = self._requests.send("GET", self._prefix + key, deadline, headers=headers, accept=(404, 416))
-        if response.status >= 300:
-            return None if response.status == 404 else b""
-        return response.data[span[0] : sum(span)] if span and response.status == 200 else response.data
+        return self._get(key, span, deadline or self.deadline)
 
     def put(self, key: str, parts: Sequence[Bytes]) -> None:
         self._put(key, parts, {})
@@ -59,6 +53,34 @@ class S3Backend:
                 return
             query["continuation-token"] = token
 
+    def list_plain(self, prefix: str, deep: bool) -> Iterator[Listed]:
+        first = {"list-type": "2", "encoding-type": "url", "prefix": self._prefix + prefix}
+        query = first = first if deep else {**first, "delimiter": "/"}
+        while True:
+            listed, token = self._list_page(query)
+            yield from listed
+            if not token:
+                return
+            # A store's own objects can be most of the bucket.
+            above, ours, _ = f"/{listed[-1].key if deep and listed else ''}".partition(f"/{ROOT}")
+            after = self._prefix + f"{above}/{ROOT}\U0010ffff"[1:]
+            is_new = ours and query.get("start-after") != after
+            query = {**first, "start-after": after} if is_new else {**query, "continuation-token": token}
+
+    def get_plain(self, key: str, etag: str, span: tuple[int, int]) -> bytes | None:
+        return self._get(key, span, self.deadline, etag)
+
+    def delete_plain(self, key: str, etag: str) -> bool:
+        """Not every server heeds If-Match on a DELETE, so the ETag is looked at just before it too."""
+        listed, _ = self._list_page(
+            {"list-type": "2", "encoding-type": "url", "prefix": self._prefix + key, "max-keys": "1"}
+        )
+        if not any((item.key, item.etag) == (key, etag) for item in listed):
+            return False
+        headers = {"If-Match": f'"{etag}"'}
+        response = self._requests.send("DELETE", self._prefix + key, self.deadline, headers=headers, accept=(404, 412))
+        return response.status != 412
+
     def now(self) -> float:
         return self._requests.now()
 
@@ -77,6 +99,16 @@ class S3Backend:
                     f"the bucket's lifecycle rule {rule.findtext('{*}ID')!r} would expire or archive "
                     f"{self.url}/{ROOT}: narrow the rule's prefix, or use another prefix"
                 )
+
+    def _get(self, key: str, span: tuple[int, int] | None, deadline: float, etag: str = "") -> bytes | None:
+        headers = {"Range": f"bytes={span[0]}-{sum(span) - 1}"} if span else {}
+        headers |= {"If-Match": f'"{etag}"'} if etag else {}
+        response = self._requests.send("GET", self._prefix + key, deadline, headers=headers, accept=(404, 412, 416))
+        if response.status >= 300:
+            return b"" if response.status == 416 else None
+        if etag and _bare(response.headers.get("ETag", etag)) != etag:  # a server that ignores the condition
+            return None
+        return response.data[span[0] : sum(span)] if span and response.status == 200 else response.data
 
     def _put(self, key: str, parts: Sequence[Bytes], headers: dict[str, str]) -> int:
         """The server checks the body: by MD5 until it shows that it checks CRC32, which costs a twentieth."""
@@ -99,20 +131,31 @@ class S3Backend:
         for _ in range(3):
             try:
                 page = ElementTree.fromstring(self._requests.send("GET", "", self.deadline, query=query).data)
-                encoded = page.findtext("{*}EncodingType") == "url"
-                listed = [
-                    Listed(
-                        (unquote_plus if encoded else str)(item.findtext("{*}Key", "")).removeprefix(self._prefix),
-                        int(item.findtext("{*}Size", "")),
-                        datetime.fromisoformat(item.findtext("{*}LastModified", "")[:19] + "+00:00").timestamp(),
-                    )
-                    for item in page.findall("{*}Contents")
-                ]
+                listed = list(_items(page, self._prefix))
             except (ElementTree.ParseError, ValueError):
                 continue
             if page.tag.endswith("ListBucketResult"):
                 return listed, page.findtext("{*}NextContinuationToken")
         raise Unavailable(f"{self.endpoint or self.url} does not answer as S3 does: check --endpoint-url and its port")
+
+
+def _items(page: ElementTree.Element, prefix: str) -> Iterator[Listed]:
+    decode = unquote_plus if page.findtext("{*}EncodingType") == "url" else str
+    space = page.tag.removesuffix("ListBucketResult")  # spelled out, since a wildcard is ten times as slow
+    for item in page.findall(f"{space}CommonPrefixes"):
+        yield Listed(decode(item.findtext(f"{space}Prefix", "")).removeprefix(prefix), 0, 0)
+    for item in page.findall(f"{space}Contents"):
+        date = item.findtext(f"{space}LastModified", "")
+        yield Listed(
+            decode(item.findtext(f"{space}Key", "")).removeprefix(prefix),
+            int(item.findtext(f"{space}Size", "")),
+            datetime.fromisoformat(date[:19] + "+00:00").timestamp() + float("0" + date[19:].rstrip("Z").split("+")[0]),
+            _bare(item.findtext(f"{space}ETag", "")),
+        )
+
+
+def _bare(etag: str) -> str:
+    return etag.removeprefix("W/").strip('"')
 
 
 def _endangers(rule: ElementTree.Element, ours: str) -> bool:

@@ -1,23 +1,26 @@
 """Signed S3 requests, retried until a deadline.
 
-minio's client sends no conditional header, hashes each body twice and has retries of its own. So it only signs here.
+botocore's client is slow to build, hashes each body and has retries of its own. So it only finds credentials and signs.
 """
 
+import functools
 import os
 import random
+import re
 import time
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timezone
 from email.utils import parsedate_to_datetime
+from typing import Any
 from urllib.parse import SplitResult, quote, unquote, urlencode, urlsplit
 from xml.etree import ElementTree
 
 import botocore.exceptions
 import botocore.session
 import urllib3
-from minio.credentials.credentials import Credentials
-from minio.signer import sign_v4_s3
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
 
 from ckptfs.errors import Refused, Unavailable, UsageError
 from ckptfs.store.backend import Bytes
@@ -37,6 +40,8 @@ _CREDENTIAL_CODES = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToke
 _CREDENTIALS_CURE = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
 # Python's timeout covers a whole send, so a large body on a slow link has to go out in blocks.
 _SEND_BLOCK = 1 << 20
+# In a key these are names like any other. Unescaped, urllib3 would resolve them, and reach another object.
+_DOTS = re.compile(r"(?<=/)\.\.?(?=/|$)")
 
 
 class S3Requests:
@@ -118,7 +123,7 @@ class S3Requests:
         self, method: str, url: SplitResult, extra: Mapping[str, str], body: Sequence[Bytes], timeout: float
     ) -> Response:
         date = datetime.fromtimestamp(self.now(), timezone.utc)
-        headers: dict[str, str | list[str] | tuple[str]] = {
+        headers = {
             **extra,
             "Host": url.netloc,
             "x-amz-date": date.strftime("%Y%m%dT%H%M%SZ"),
@@ -127,20 +132,14 @@ class S3Requests:
         if method == "PUT":
             headers["Content-Length"] = str(sum(map(len, body)))
         if credentials := self._credentials():
-            if credentials.session_token:
-                headers["x-amz-security-token"] = credentials.session_token
-            sign_v4_s3(
-                method=method,
-                url=url,
-                region=self._region,
-                headers=headers,
-                credentials=credentials,
-                content_sha256="UNSIGNED-PAYLOAD",
-                date=date,
+            if credentials.token:
+                headers["x-amz-security-token"] = credentials.token
+            headers["Authorization"] = _authorization(
+                method, url, headers, S3SigV4Auth(credentials, "s3", self._region)
             )
         response = self._pool.urlopen(
             method,
-            url.geturl(),
+            _DOTS.sub(lambda dots: "%2E" * len(dots[0]), url.geturl()),
             body=_blocks(body) if body else None,
             headers=headers,
             timeout=timeout,
@@ -151,14 +150,17 @@ class S3Requests:
         self._set_clock(response.headers.get("Date", ""))
         return response
 
-    def _credentials(self) -> Credentials | None:
+    @functools.cached_property
+    def _provider(self) -> Any:
+        """Looked for once: with none to find, as for a public bucket, each search waits for the instance's service."""
+        return self._session.get_credentials()
+
+    def _credentials(self) -> Any:
         """Asked for at each request, because botocore renews those that expire. None makes the request anonymous."""
         try:
-            found = self._session.get_credentials()
-            frozen = found and found.get_frozen_credentials()
+            return self._provider and self._provider.get_frozen_credentials()
         except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError, RuntimeError) as error:
             raise Refused(f"cannot get credentials ({' '.join(str(error).split())}): {_CREDENTIALS_CURE}") from error
-        return Credentials(frozen.access_key, frozen.secret_key, frozen.token) if frozen else None
 
     def _set_clock(self, date: str) -> None:
         """Date is cut to whole seconds and arrives late, so a small difference from it is no reason to adjust."""
@@ -183,9 +185,12 @@ class S3Requests:
     def _refusal(self, method: str, status: int, code: str) -> str:
         if code == "NoSuchBucket":
             return f"the bucket {self.bucket} does not exist at {self._server}: create it, or check its name"
+        if code == "InvalidObjectState":
+            return f"an object in the bucket {self.bucket} is archived: restore it from its storage class first"
         if code in _CREDENTIAL_CODES:
             return f"{self._server} rejects the credentials ({code}): {_CREDENTIALS_CURE}"
         if status == 403 and not self._credentials():
+            vars(self).pop("_provider", None)  # they may be there at the next try
             return f"no credentials were found for the bucket {self.bucket}: {_CREDENTIALS_CURE}"
         if status == 403:
             action = "read and list" if method == "GET" else "write to"
@@ -193,6 +198,15 @@ class S3Requests:
         if not code:
             return f"{self._server} answers {status} and is no S3 server: check --endpoint-url and its port"
         return f"{self._server} refuses a {method} in the bucket {self.bucket}: {status} {code}"
+
+
+def _authorization(method: str, url: SplitResult, headers: Mapping[str, str], signer: Any) -> str:
+    """Step by step, because `add_auth` would date the request by this machine's clock."""
+    request = AWSRequest(method, url.geturl(), headers)
+    request.context["timestamp"] = headers["x-amz-date"]
+    signature = signer.signature(signer.string_to_sign(request, signer.canonical_request(request)), request)
+    names = signer.signed_headers(signer.headers_to_sign(request))
+    return f"AWS4-HMAC-SHA256 Credential={signer.scope(request)}, SignedHeaders={names}, Signature={signature}"
 
 
 def _checked_endpoint(endpoint: str) -> str:

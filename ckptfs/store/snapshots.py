@@ -1,5 +1,6 @@
 """Snapshots: the state at one commit, so that opening a store need not replay its whole log."""
 
+import functools
 import logging
 import os
 
@@ -10,7 +11,9 @@ from ckptfs.errors import Damaged
 from ckptfs.store import records
 from ckptfs.store.backend import ROOT, Backend
 from ckptfs.store.chunk_index import IndexImage
+from ckptfs.store.edits import Mark
 from ckptfs.store.entries import Directory, Entry, File, Symlink
+from ckptfs.store.marks import NO_MARKS, Marks
 from ckptfs.store.state import Retired, State
 
 log = logging.getLogger(__name__)
@@ -35,6 +38,7 @@ class _Snapshot(Struct, forbid_unknown_fields=True):
     history: list[Retired]
     writers: dict[bytes, tuple[int, int]]
     index: IndexImage
+    marks: list[Mark] = []
 
 
 def read_newest(backend: Backend) -> tuple[State, IndexImage]:
@@ -44,9 +48,9 @@ def read_newest(backend: Backend) -> tuple[State, IndexImage]:
             if found := records.fetch(backend, listed.key, _Snapshot):
                 root = _build(found.folders)
                 history, writers = List(found.history), HashTrieMap(found.writers)
-                return State(
-                    found.number, found.time, found.epoch, found.collected, root, history, writers
-                ), found.index
+                marks = functools.reduce(Marks.adding, found.marks, NO_MARKS)
+                state = State(found.number, found.time, found.epoch, found.collected, root, history, writers, marks)
+                return state, found.index
         except Damaged:
             log.warning("the snapshot %s is damaged; reading the log in its place", listed.key)
     return State(), IndexImage()
@@ -55,6 +59,7 @@ def read_newest(backend: Backend) -> tuple[State, IndexImage]:
 def write(backend: Backend, state: State, index: IndexImage) -> None:
     folders, history, writers = _flatten(state.root), list(state.history), dict(state.writers.items())
     snapshot = _Snapshot(state.number, state.time, state.epoch, state.collected, folders, history, writers, index)
+    snapshot.marks = list(state.marks.all())
     backend.put(f"{SNAPSHOTS}{state.number:012}", [records.seal(snapshot)])
     for listed in list(backend.list(SNAPSHOTS))[:-_KEPT]:
         if listed.key.removeprefix(SNAPSHOTS).isdigit():

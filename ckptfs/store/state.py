@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 
 from msgspec import Struct
+from msgspec.structs import replace
 from rpds import HashTrieMap, List
 
 from ckptfs.store.chunk_index import Pack
-from ckptfs.store.edits import Edit, apply
+from ckptfs.store.edits import Edit, Mark, Remove, apply
 from ckptfs.store.entries import Content, Directory, Entry, File, Path, pack_path, walk
+from ckptfs.store.marks import NO_MARKS, Marks
 
 _MAX_WRITERS = 10_000
 
@@ -45,6 +47,7 @@ class State:
     root: Directory = field(default_factory=Directory)
     history: "List[Retired]" = field(default_factory=List)  # newest first
     writers: "HashTrieMap[bytes, tuple[int, int]]" = field(default_factory=HashTrieMap)  # last commit, last sequence
+    marks: Marks = NO_MARKS
 
     def sequence_of(self, writer: bytes) -> int:
         return self.writers.get(writer, (0, 0))[1]
@@ -55,7 +58,7 @@ def contents_of(file: File) -> list[Content]:
 
 
 def advance(state: State, commit: Commit) -> State:
-    root, history, collected = state.root, state.history, state.collected
+    root, history, collected, marks = state.root, state.history, state.collected, state.marks
     if commit.forget_before is not None:
         history = List([retired for retired in history if retired.until >= commit.forget_before])
         collected = commit.time
@@ -63,12 +66,16 @@ def advance(state: State, commit: Commit) -> State:
     def retire(path: Path, entry: Entry) -> None:
         nonlocal history
         for below, file in walk(entry, path):
-            if isinstance(file, File) and (file.content.size or file.last_whole):
+            if isinstance(file, File) and (removed or file.content.size or file.last_whole):
                 history = history.push_front(Retired(pack_path(below), file, commit.time))
 
     for edit in commit.edits:
+        removed = isinstance(edit, Remove)  # an empty file may be a marker; one that is replaced was only a beginning
         root = apply(root, edit, commit.time, retire)
+        if isinstance(edit, Mark):
+            marks = marks.adding(replace(edit, at_ns=int(commit.time * 1e9)))
     writers = state.writers.insert(commit.writer, (commit.number, commit.sequence))
     if len(writers) > 2 * _MAX_WRITERS:
         writers = HashTrieMap(sorted(writers.items(), key=lambda item: item[1])[-_MAX_WRITERS:])
-    return State(commit.number, commit.time, state.epoch + commit.raise_epoch, collected, root, history, writers)
+    epoch = state.epoch + commit.raise_epoch
+    return State(commit.number, commit.time, epoch, collected, root, history, writers, marks)

@@ -1,5 +1,6 @@
 """An open store: its log, its chunks, and the way to commit to it."""
 
+import dataclasses
 import itertools
 import os
 import secrets
@@ -7,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import cast
 
 import cachetools
 
@@ -16,9 +18,13 @@ from ckptfs.store.backend import DEFAULT_DEADLINE, Backend, connect
 from ckptfs.store.cache import DEFAULT_CACHE_SIZE, Cache
 from ckptfs.store.chunks import Chunks
 from ckptfs.store.commit_log import CommitLog
-from ckptfs.store.edits import Edit
-from ckptfs.store.entries import Content
+from ckptfs.store.edits import Edit, Mark, apply
+from ckptfs.store.entries import Content, Directory, Path
+from ckptfs.store.overlay import Overlay, with_marks
 from ckptfs.store.places import default_cache_dir, refuse_inside
+from ckptfs.store.plain_blocks import ObjectBlocks, PlainBlocks, blocks_of
+from ckptfs.store.plain_folders import Folder
+from ckptfs.store.plain_tree import PlainTree
 from ckptfs.store.reader import PieceList, Reader, read_pieces
 from ckptfs.store.state import Commit, State
 from ckptfs.store.upload import Sender, Upload
@@ -56,6 +62,9 @@ class Store:
         self.log = CommitLog(backend)
         self.chunks = Chunks(backend, self.log, cache)
         self.sender = Sender(backend, self.log, cache, self.prepare_to_write)
+        self.plain = PlainTree(backend, lambda: self.log.state)
+        self.plain_blocks = PlainBlocks(backend, cache, self.plain.expire)
+        self._overlay = Overlay()
         self.prepared = False
         self._preparer = ThreadPoolExecutor(1, "prepare")
         self._preparing: Future[None] | None = None
@@ -88,15 +97,24 @@ class Store:
             raise Refused(f"{self.backend.url} was emptied or replaced while it was open: bring it back, or remount")
         self._identified = time.monotonic()
 
+    def runs(self, below: Path = ()) -> Directory:
+        """The tree of runs/ as of the last look at the log. It has all plain objects `below`, and perhaps others."""
+        self.plain.look(below, deep=True)
+        return self.merged(self.log.state, self.plain.root).root
+
+    def merged(self, state: State, plain: Folder) -> State:
+        return dataclasses.replace(state, root=self._overlay.merge(state.root, plain, state.marks))
+
     def open(self, content: Content) -> Reader:
-        return Reader(self.chunks, content.size, lambda: self.pieces(content))
+        chunks = cast(Chunks, ObjectBlocks(self.plain_blocks, content)) if content.key else self.chunks
+        return Reader(chunks, content.size, lambda: self.pieces(content))
 
     def pieces(self, content: Content) -> PieceList:
         with self._lock:
             found = self._piece_lists.get(content.id)
         if found is None:
-            found = read_pieces(self.chunks, content)
-            if content.indirect and len(found.starts) + 4 <= _CACHED_PIECES:
+            found = blocks_of(content) if content.key else read_pieces(self.chunks, content)
+            if (content.indirect or content.key) and len(found.starts) + 4 <= _CACHED_PIECES:
                 with self._lock:
                     self._piece_lists[content.id] = found
         return found
@@ -119,6 +137,18 @@ class Store:
         self.log.refresh()  # or `plan` could find nothing to do in a state that is out of date
         return self.append(planned)
 
+    def commit_merged(self, plan: Callable[[State], Sequence[Edit]], uploads: Sequence[Upload] = ()) -> State:
+        """As `commit`, but the tree that `plan` gets and edits has the plain objects that have been listed."""
+        return self.commit(lambda state: self.edits_of_merged(state, plan), uploads)
+
+    def edits_of_merged(self, state: State, plan: Callable[[State], Sequence[Edit]]) -> list[Edit]:
+        plain, root, marks, edits = self.plain.root, state.root, state.marks, list[Edit]()
+        for planned in plan(self.merged(state, plain)):
+            for edit in with_marks(root, plain, marks, planned):
+                root, marks = apply(root, edit), marks.adding(edit) if isinstance(edit, Mark) else marks
+                edits.append(edit)
+        return edits
+
     def append(self, plan: Callable[[State], Commit | None], writer: bytes | None = None) -> State:
         self.prepare_to_write()
         return self.log.append(writer or secrets.token_bytes(12), plan)
@@ -132,6 +162,7 @@ class Store:
 
     def close(self) -> None:
         self.chunks.close()
+        self.plain_blocks.close()
         self.log.close()
         self._preparer.shutdown(wait=False)
         self.sender.encoders.shutdown(wait=False)

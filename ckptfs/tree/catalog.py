@@ -12,7 +12,7 @@ from typing import Any
 from rpds import HashTrieMap
 
 from ckptfs.adapters.layout import MAX_NESTING
-from ckptfs.store.entries import Directory, Entry, File, Path, Symlink
+from ckptfs.store.entries import Directory, Entry, File, Path, Symlink, is_plain
 from ckptfs.tree import steps
 from ckptfs.tree.escapes import free_name
 from ckptfs.tree.groups import INDEX, LAYER_SUFFIXES, LAYERS, SOURCE
@@ -284,6 +284,8 @@ def _name_steps(saves: list[_Save], models: list[str]) -> dict[str, _Save]:
 def _is_checkpoint_file(name: str, entry: Entry) -> bool:
     if isinstance(entry, Directory) or name == TRAINER_ARGUMENTS:
         return False
+    if is_plain(entry) and steps.suggests_a_checkpoint(name):
+        return True
     return (isinstance(entry, File) and bool(entry.content.format)) or steps.names_a_checkpoint(name)
 
 

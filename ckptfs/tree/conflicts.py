@@ -6,12 +6,11 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ckptfs.store.edits import Edit, MakeDirectory, Move, Put, Remove, SetAttributes
+from ckptfs.store.edits import Edit, MakeDirectory, Mark, Move, Put, Remove, SetAttributes
+from ckptfs.store.entries import NAME_MAX as NAME_MAX
 from ckptfs.store.entries import Directory, Entry, File, Path, find, pack_path, unpack_path, version_of
 from ckptfs.store.records import digest_of
 from ckptfs.tree.save import Save
-
-NAME_MAX = 255
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,8 @@ def resolve(root: Directory, change: Change, delayed: bool) -> Edit | None:
     current = find(root, path)
     overtaken = version_of(current) != change.seen
     match edit:
+        case Mark():
+            return edit
         case Put():
             if version_of(current) == version_of(edit.entry):
                 return edit

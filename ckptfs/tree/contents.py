@@ -8,9 +8,11 @@ from collections.abc import Sequence
 
 import cachetools
 
+from ckptfs.adapters import registry
 from ckptfs.adapters.layout import Layout, Source, Span
 from ckptfs.store import records
 from ckptfs.store.entries import Content
+from ckptfs.store.plain_blocks import HeaderSource
 from ckptfs.store.reader import Reader, read_blob
 from ckptfs.store.store import Store
 
@@ -47,15 +49,28 @@ class StoredContents:
     def layout(self, content: Content) -> Layout:
         if local := self.unpublished.get(content.id):
             return local[1]
-        if not content.layout:
+        if not (content.layout or content.key):
             return Layout()
         with self._lock:
             layout = self._layouts.get(content.id)
         if layout is None:
-            layout = records.load(read_blob(self.store.chunks, content.layout), Layout)
+            layout = self._parse(content) if content.key else self._load(content)
             with self._lock:
                 self._layouts[content.id] = layout
         return layout
+
+    def _load(self, content: Content) -> Layout:
+        return records.load(read_blob(self.store.chunks, content.layout), Layout)
+
+    def _parse(self, content: Content) -> Layout:
+        """A plain object's index is kept in the disk cache, unless it has a problem that a newer ckptfs may solve."""
+        blocks, name = self.store.plain_blocks, b"layout " + content.id
+        if not (kept := blocks.recall(name)):
+            layout = registry.inspect(HeaderSource(blocks, content))
+            kept = records.dump(layout)
+            if not layout.problem:
+                blocks.remember(name, kept)
+        return records.load(kept, Layout)  # so that its plain values have the types that stored ones have
 
 
 def _weight(layout: Layout) -> int:

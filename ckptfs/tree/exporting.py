@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 import shutil
 import threading
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from dataclasses import dataclass
 
 from ckptfs.adapters.sources import read_exactly
 from ckptfs.errors import UsageError
-from ckptfs.store.backend import ROOT
+from ckptfs.store.backend import BUCKET_NAME, ROOT
 from ckptfs.store.entries import Path
 from ckptfs.store.places import is_inside
 from ckptfs.tree.local_copy import Copy, Items, check_names, temporary_name, write_tree
@@ -100,7 +99,7 @@ def _to_bucket(items: Items, dest: str, endpoint: str, deadline: float, overwrit
     from ckptfs.store.s3_plain import PART_SIZE, PlainObjects, check_key
 
     bucket, *prefix = dest.removeprefix("s3://").split("/")
-    if not re.fullmatch(r"[\w.-]{3,255}", bucket, re.ASCII):
+    if not BUCKET_NAME.fullmatch(bucket):
         raise UsageError("DEST in S3 must look like s3://bucket or s3://bucket/prefix")
     files = {"/".join((*filter(None, prefix), *path)): item for path, item in items.items() if isinstance(item, Copy)}
     for key in files:

@@ -1,5 +1,6 @@
 """The whole filesystem: its parts put together, and the work that goes on between calls."""
 
+import functools
 import logging
 import os
 import threading
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 
 from ckptfs.errors import CkptfsError, Damaged
 from ckptfs.store.collector import DEFAULT_GRACE, UnattendedCollector
+from ckptfs.store.entries import Directory
 from ckptfs.store.store import Store
 from ckptfs.tree.contents import StoredContents
 from ckptfs.tree.derived import Folder, Node
@@ -25,6 +27,7 @@ from ckptfs.tree.runs import Runs
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.4
+_PROBE_SECONDS = 3.0
 DEFAULT_SPOOL_SIZE = 20 << 30
 
 
@@ -58,6 +61,7 @@ class Filesystem:
         self.store = store
         self.options = options
         self.unlisted: Mapping[str, Node] = {}  # more names for the root
+        store.plain.probe()
         contents = StoredContents(store)
         lock, lineage = threading.RLock(), Lineage(contents)
         inodes = InodeTable(Folder(time.time_ns(), lambda: ["models"], self._top_child))
@@ -77,6 +81,7 @@ class Filesystem:
             collector = UnattendedCollector(self.store, self.options.grace)
             self.every(collector.interval / 6, collector)
         self.every(POLL_SECONDS, self.freshness.poll)
+        self.every(_PROBE_SECONDS, self.freshness.probe_plain)
         self.every(1, self.handles.save_lazy)
         self.every(1, self.handles.hold_deleted)
         self.every(1, lambda: self.publisher.sync_journal(self.publisher.pending()))
@@ -116,7 +121,7 @@ class Filesystem:
             being_written=self.handles.being_written(),
             cache_bytes=store.cache.size,
             cache_limit=store.cache.limit,
-            fetched_bytes=store.chunks.fetched_bytes,
+            fetched_bytes=store.chunks.fetched_bytes + store.plain_blocks.fetched_bytes,
             sent_bytes=store.sender.sent_bytes,
             errors=[*problems, *publisher.lost],
         )
@@ -131,5 +136,14 @@ class Filesystem:
         self.publisher.close()
         self.store.close()
 
+    def _all_runs(self) -> Directory:
+        """The tree of runs/ with every plain object in it, as models/ needs it."""
+        self.freshness.list_plain((), deep=True)
+        return self.publisher.view
+
     def _top_child(self, name: str) -> Node | None:
-        return self.models.root(self.publisher.view) if name == "models" else self.unlisted.get(name)
+        if name != "models":
+            return self.unlisted.get(name)
+        # Only a look inside lists a whole bucket: `ls` of the mountpoint does not.
+        root = functools.cache(lambda: self.models.root(self._all_runs()))
+        return Folder(self.publisher.view.mtime_ns, lambda: root().names(), lambda name: root().child(name))

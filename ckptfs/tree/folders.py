@@ -100,13 +100,16 @@ def _directories(step: Step) -> dict[str, str]:
 
 def _source(step: Step) -> Folder:
     collected = step.collected
-    target = "../" * (step.model.count("/") + 4) + "/".join(("runs", *collected.base))
+    target = "../" * (step.model.count("/") + 4) + "/".join(("runs", *(step.home or collected.base)))
+    top = collected.top
+    if home := step.home:
+        top = tuple(sorted({at[len(home)] for at in map(step.path_of, step.files) if at[: len(home)] == home}))
 
     def child(name: str) -> Node | None:
-        index = bisect.bisect_left(collected.top, name)
-        return Link(collected.mtime_ns, f"{target}/{name}") if name in collected.top[index : index + 1] else None
+        index = bisect.bisect_left(top, name)
+        return Link(collected.mtime_ns, f"{target}/{name}") if name in top[index : index + 1] else None
 
-    return Folder(step.mtime_ns, lambda: collected.top, child)
+    return Folder(step.mtime_ns, lambda: top, child)
 
 
 def _layers(step: Step, group: str) -> Folder:

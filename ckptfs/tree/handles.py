@@ -12,7 +12,8 @@ from ckptfs.adapters.layout import Source
 from ckptfs.adapters.sources import blocks
 from ckptfs.errors import CkptfsError
 from ckptfs.store.backend import Bytes
-from ckptfs.store.entries import File, version_of
+from ckptfs.store.entries import File, is_plain, version_of
+from ckptfs.store.plain_blocks import Changed
 from ckptfs.store.reader import Reader
 from ckptfs.tree.conflicts import is_pinned
 from ckptfs.tree.contents import StoredContents
@@ -93,6 +94,8 @@ class Handles:
             self._runs.check_writable(inode, may_wait=not append)
         if not (append or insist or self._edited.unsaved(inode)):
             self._freshness.prefer()
+        if is_plain(inode.entry) and inode.parent and not insist:
+            self._names.list_plain_for(inode.parent, inode.name)
         if not (insist or inode.unlinked or self._names.is_current(inode)):
             raise failure(errno.ESTALE)
         if isinstance(inode.entry, Blob):
@@ -106,7 +109,8 @@ class Handles:
                 raise failure(errno.EPERM)
             content, others = inode.entry.content, self._open.get(inode, ())
             if flags & os.O_TRUNC:
-                if content.format and others and not insist and not any(handle.writable for handle in others):
+                may_be_mapped = content.format or content.key
+                if may_be_mapped and others and not insist and not any(handle.writable for handle in others):
                     # A loaded checkpoint may be mapped. Its readers keep this inode, and the writer gets another.
                     self._inodes.unname(inode.parent, inode.name)
                     raise failure(errno.ESTALE)
@@ -223,9 +227,10 @@ class Handles:
             users = [user for user in users if user.source and not isinstance(user.source, Frozen)]
             if users and self._is_gone(inode):
                 assert users[0].source
-                copy = self._copy(users[0].source)
-                for user in users:
-                    user.source = copy
+                with suppress(Changed):  # it is too late, as its reader will hear
+                    copy = self._copy(users[0].source)
+                    for user in users:
+                        user.source = copy
 
     def _has_writers(self, inode: Inode) -> bool:
         with self._lock:

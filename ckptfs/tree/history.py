@@ -3,9 +3,13 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
+from rpds import List
+
 from ckptfs.errors import NotFound
 from ckptfs.store.entries import Directory, File, Path, find, pack_path, unpack_path, walk
-from ckptfs.store.state import State
+from ckptfs.store.hidden import hidden_objects
+from ckptfs.store.state import Retired, State
+from ckptfs.store.store import Store
 from ckptfs.tree.view import nearest, shown
 
 
@@ -22,6 +26,19 @@ class Version:
         if self.since is None:
             return False
         return time == self.since or (self.since < time and (self.until is None or time < self.until))
+
+
+def with_hidden(store: Store, state: State) -> State:
+    """With the hidden plain objects in its history: they too were deleted or replaced, and can be restored."""
+    marks = (mark for mark in hidden_objects(store, state) if not mark.path.endswith(b"/"))
+    hidden = [Retired(mark.path, mark.file, mark.at_ns / 1e9) for mark in marks]
+    history = sorted([*state.history, *hidden], key=lambda retired: -retired.until) if hidden else state.history
+    return replace(state, history=List(history))
+
+
+def stored_versions(store: Store, path: Path) -> dict[Path, list[Version]]:
+    """`versions` in the store as it was last seen, plain objects included."""
+    return versions(with_hidden(store, replace(store.log.state, root=store.runs(path))), path)
 
 
 def versions(state: State, path: Path) -> dict[Path, list[Version]]:

@@ -1,14 +1,13 @@
 """The models in runs/, for the mount and for commands."""
 
-import difflib
 import threading
-from collections.abc import Iterable
 
 from ckptfs.errors import NotFound
 from ckptfs.store.entries import Directory, Path
-from ckptfs.tree import catalog, folders
+from ckptfs.tree import catalog, folders, matorage
 from ckptfs.tree.derived import Contents, Folder
 from ckptfs.tree.latest import latest_step
+from ckptfs.tree.nearest import nearest
 from ckptfs.tree.step import Reader, Step
 
 
@@ -18,6 +17,7 @@ class Models:
     def __init__(self, contents: Contents) -> None:
         self._reader = Reader(contents)
         self._scan: catalog.Scan | None = None
+        self._scanned: Directory | None = None
         self._lock = threading.Lock()
 
     def root(self, runs: Directory) -> Folder:
@@ -30,17 +30,17 @@ class Models:
 
     def steps(self, runs: Directory, model: str) -> list[Step]:
         """The numbered steps in order, then the others by name."""
-        name, scan = self._model(runs, model)
-        return [Step(self._reader, runs, name, listing) for listing in scan.steps.values()]
+        name, scan, tree = self._model(runs, model)
+        return [Step(self._reader, tree, name, listing) for listing in scan.steps.values()]
 
     def step(self, runs: Directory, model: str, step: str | int = catalog.LATEST) -> Step:
-        name, scan = self._model(runs, model)
+        name, scan, tree = self._model(runs, model)
         if step != catalog.LATEST:
             listing = scan.steps.get(scan.aliases.get(str(step), str(step)))
             if listing is None:
-                raise NotFound(f"the model {name!r} has no step {str(step)!r}{_nearest(str(step), scan.steps)}")
-            return Step(self._reader, runs, name, listing)
-        if found := latest_step(self._reader, runs, name, scan):
+                raise NotFound(f"the model {name!r} has no step {str(step)!r}{nearest(str(step), scan.steps)}")
+            return Step(self._reader, tree, name, listing)
+        if found := latest_step(self._reader, tree, name, scan):
             return found
         last = max(self.steps(runs, model), key=lambda each: (each.number or 0, each.mtime_ns))
         why = repr("; ".join(last.incomplete[:3]))[1:-1]  # file names may hold control characters
@@ -52,21 +52,20 @@ class Models:
 
     def _top(self, runs: Directory) -> catalog.Scan:
         with self._lock:
-            self._scan = catalog.scan(runs, self._scan)
+            if self._scan is None or self._scanned is not runs:
+                arranged = matorage.arrange(runs, self._reader.contents) if matorage.is_matorage(runs) else runs
+                self._scanned, self._scan = runs, catalog.scan(arranged, self._scan)
             return self._scan
 
-    def _model(self, runs: Directory, model: str) -> tuple[str, catalog.Scan]:
+    def _model(self, runs: Directory, model: str) -> tuple[str, catalog.Scan, Directory]:
+        """Its name, its steps, and the tree that they are in, which for a matorage bucket is not `runs`."""
         parts = [part for part in model.split("/") if part]
         name, top = "/".join(parts), self._top(runs)
         scan: catalog.Scan | None = top
         for part in parts:
             scan = scan.models.get(part) if scan else None
         if scan and parts and scan.steps:
-            return name, scan
+            return name, scan, top.directory
         names = self.names(runs)
         inside = [each for each in names if each.startswith(name + "/")]
-        raise NotFound(f"there is no model {name!r}{_nearest(name, inside or names) or ': runs/ has no checkpoints'}")
-
-
-def _nearest(name: str, names: Iterable[str]) -> str:
-    return "".join(f"; the nearest is {each!r}" for each in difflib.get_close_matches(name, list(names), 1, 0))
+        raise NotFound(f"there is no model {name!r}{nearest(name, inside or names) or ': runs/ has no checkpoints'}")

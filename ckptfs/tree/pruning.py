@@ -38,7 +38,8 @@ def carry_out(store: Store, models: Models, model: str, policy: Policy, nested: 
         verdicts[:] = plan(state.root, models, model, policy, nested)
         return _removals(verdict.step for verdict in verdicts if not verdict.reason)
 
-    store.commit(edits)
+    _list_plain(store, model)
+    store.commit_merged(edits)
     return verdicts
 
 
@@ -95,8 +96,13 @@ def set_pin(store: Store, models: Models, model: str, step: str | int, pinned: b
         changed = (path for path, file in files.items() if file.pinned != pinned)
         return [SetAttributes(pack_path(path), time.time_ns(), pinned=pinned) for path in changed]
 
-    store.commit(edits)
+    _list_plain(store, model)
+    store.commit_merged(edits)
     return found[0]
+
+
+def _list_plain(store: Store, model: str) -> None:
+    store.plain.look(tuple(filter(None, model.split("/"))), deep=True)
 
 
 def _candidates(steps: Sequence[Step], policy: Policy) -> Iterator[Candidate]:
@@ -138,6 +144,9 @@ def _without(runs: Directory, steps: Iterable[Step]) -> Directory:
 
 
 def _own(step: Step) -> Iterator[tuple[Path, Entry]]:
+    if step.home:
+        yield from ((step.path_of(name), file) for name, file in step.files.items())
+        return
     for name, entry in step.listing.entries:
         yield from walk(entry, (*step.listing.directory, name))
 

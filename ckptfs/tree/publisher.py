@@ -12,8 +12,10 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from ckptfs.errors import CkptfsError, Damaged, StoreError
-from ckptfs.store.edits import Edit, Move, Put, Remove, apply
+from ckptfs.store.edits import Edit, Mark, Move, Put, Remove, apply
 from ckptfs.store.entries import Content, Directory, File, Path, find, unpack_path, version_of
+from ckptfs.store.marks import NO_MARKS, Marks
+from ckptfs.store.overlay import Overlay, with_marks
 from ckptfs.store.state import Commit, State
 from ckptfs.store.upload import Stale, Upload
 from ckptfs.tree.conflicts import Change, resolve
@@ -51,7 +53,8 @@ class Publisher:
         self._pending_saves = 0
         self._hurry = self._closing = False
         self._failures = 0
-        self._view: tuple[State | None, Directory] = (None, Directory())
+        self._view: tuple[State | None, tuple[Directory, Marks]] = (None, (Directory(), NO_MARKS))
+        self._overlay = Overlay()
         self.pending_bytes = 0
         self.failure: CkptfsError | None = None  # of the last attempt
         self.lost: list[str] = []  # what could not be published at all
@@ -62,15 +65,38 @@ class Publisher:
 
     @property
     def view(self) -> Directory:
-        """The store's tree as it will be when the queue is empty."""
+        """runs/ as it will be when the queue is empty, with the plain objects that have been listed."""
+        with self._changed:
+            root, marks = self._future()
+            return self._overlay.merge(root, self._store.plain.root, marks)
+
+    @property
+    def own_view(self) -> Directory:
+        """`view` without the plain objects."""
+        return self._future()[0]
+
+    @property
+    def has_plain(self) -> bool:
+        return self._store.plain.present
+
+    def _future(self) -> tuple[Directory, Marks]:
         with self._changed:
             state = self._store.log.state
             if self._view[0] is not state:
-                root = state.root
+                future = state.root, state.marks
                 for ticket in self._uncommitted(self._pending, state):
-                    root = _preview(root, ticket)
-                self._view = (state, root)
+                    future = _preview(*future, ticket)
+                self._view = (state, future)
             return self._view[1]
+
+    def _with_marks(self, change: Change) -> list[Change]:
+        """A change touches a plain object only if that is the version which it saw."""
+        edit, plain = change.edit, self._store.plain.root
+        path, seen = (edit.target, change.seen_target) if isinstance(edit, Move) else (edit.path, change.seen)
+        if not self.has_plain or version_of(find(self.view, unpack_path(path))) != seen:
+            return [change]
+        root, marks = self._future()
+        return [change if each is edit else Change(each) for each in with_marks(root, plain, marks, edit, deep=False)]
 
     def pending(self) -> list[Ticket]:
         with self._changed:
@@ -83,7 +109,7 @@ class Publisher:
 
     def submit(self, changes: list[Change], delayed: bool) -> Ticket:
         with self._changed:
-            ticket = self._journal.accept(changes, delayed)
+            ticket = self._journal.accept([each for change in changes for each in self._with_marks(change)], delayed)
             self._enqueue(ticket)
             return ticket
 
@@ -161,7 +187,7 @@ class Publisher:
             journal.close(keep=any(ticket.journal is journal for ticket in tickets))
 
     def _enqueue(self, ticket: Ticket) -> None:
-        view = _preview(self.view, ticket)
+        view = _preview(*self._future(), ticket)
         self._view = (self._view[0], view)
         self._pending.append(ticket)
         for save in ticket.saves:
@@ -230,7 +256,7 @@ class Publisher:
                         edit = resolve(root, change, ticket.delayed)
                     except OSError as error:
                         ticket.error, edit = error, None
-                    if edit:
+                    if edit and not (ticket.error and isinstance(edit, Mark)):  # a failed rename hides nothing
                         edits.append(self._stage(ticket, change, edit, root, shared, uploads))
                         root = apply(root, edits[-1])
             for upload in uploads:
@@ -286,7 +312,7 @@ class Publisher:
         with self._changed:
             ticket.error = Damaged(self.lost[-1])
             for later in self._pending:
-                later.changes = [change for change in later.changes if not isinstance(change.edit, Remove)]
+                later.changes = [change for change in later.changes if not _deletes(change.edit)]
             self._view = (None, self._view[1])
             self._retire([ticket])
 
@@ -309,12 +335,16 @@ class Publisher:
         self._changed.notify_all()
 
 
-def _preview(root: Directory, ticket: Ticket) -> Directory:
+def _preview(root: Directory, marks: Marks, ticket: Ticket) -> tuple[Directory, Marks]:
     for change in ticket.changes:
         with suppress(OSError):
             if edit := resolve(root, change, ticket.delayed):
-                root = apply(root, edit)
-    return root
+                root, marks = apply(root, edit), marks.adding(edit) if isinstance(edit, Mark) else marks
+    return root, marks
+
+
+def _deletes(edit: Edit) -> bool:
+    return isinstance(edit, Remove) or (isinstance(edit, Mark) and edit.kind == "hidden")
 
 
 def _parent(edit: Edit) -> Path:

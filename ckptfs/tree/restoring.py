@@ -13,7 +13,7 @@ from ckptfs.store.store import Store
 from ckptfs.store.upload import Stale, Upload
 from ckptfs.tree import steps
 from ckptfs.tree.conflicts import is_pinned
-from ckptfs.tree.history import Version, is_cut_short, versions
+from ckptfs.tree.history import Version, is_cut_short, versions, with_hidden
 from ckptfs.tree.view import shown
 
 
@@ -30,7 +30,7 @@ def restore(store: Store, path: Path, at: int | None = None) -> Restored:
     def plan(state: State) -> list[Edit]:
         nonlocal done
         done, root, edits = Restored(), state.root, list[Edit]()
-        for version in _choose(state, path, at):
+        for version in _choose(with_hidden(store, state), path, at):
             if obstacle := _obstacle(root, version.path):
                 done.blocked.append(f"{shown(version.path)!r} is not restored: {obstacle}")
                 continue
@@ -40,8 +40,9 @@ def restore(store: Store, path: Path, at: int | None = None) -> Restored:
             done.versions.append(version)
         return edits
 
+    store.plain.look(path, deep=True)
     try:
-        store.commit(plan, [upload])
+        store.commit_merged(plan, [upload])
     except Stale:
         raise Damaged(f"nothing was restored: data of {shown(path)!r} was collected meanwhile; try again") from None
     if done.blocked and not done.versions:

@@ -8,7 +8,7 @@ import time
 from msgspec.structs import replace
 
 from ckptfs.store.edits import Edit, MakeDirectory, Move, Put, Remove, SetAttributes, with_attributes
-from ckptfs.store.entries import Content, Directory, Entry, File, Symlink, find, pack_path, version_of
+from ckptfs.store.entries import Content, Directory, Entry, File, Symlink, find, is_plain, pack_path, version_of
 from ckptfs.store.store import Store
 from ckptfs.tree.conflicts import Change, is_pinned, move_problem
 from ckptfs.tree.edited import EditedFiles
@@ -44,6 +44,8 @@ class Runs:
         """Refuse now what could only fail later."""
         if inode.derived or self._read_only:
             raise failure(errno.EROFS)
+        # A bucket that ckptfs has never written to may well be read-only, which an append should hear of too.
+        may_wait |= self._store.plain.present and not self._store.id
         if may_wait and not self._store.prepared and not self._freshness.problem:
             about_to_wait()
             self._store.prepare_to_write()
@@ -79,6 +81,8 @@ class Runs:
             raise failure(errno.EXDEV)
         if edited := self._edited.get(inode):
             self._edited.save(edited, unfinished_too=True, wait=not self._edited.write_back)
+        if is_plain(inode.entry):
+            raise failure(errno.EXDEV)
         assert isinstance(inode.entry, File | Symlink)
         return self._put(parent, name, inode.entry)
 
@@ -86,6 +90,7 @@ class Runs:
         """Both unlink and rmdir: the kernel has checked which of them fits."""
         directory = self._inodes[parent]
         self.check_writable(directory)
+        self._list_inside(directory, name)
         with self._lock:
             inode = self._existing(directory, name)
             entry = self._names.entry(inode)
@@ -104,6 +109,8 @@ class Runs:
         self.check_writable(source)
         self.check_writable(target)
         about_to_wait()
+        self._list_inside(source, name)
+        self._list_inside(target, new_name)
         wait = not self._edited.write_back
         with self._lock:
             inode = self._existing(source, name)
@@ -135,6 +142,10 @@ class Runs:
                 if edited := self._edited.get(inode):
                     edited.mtime_ns = mtime_ns
 
+    def _list_inside(self, directory: Inode, name: str) -> None:
+        if self._store.plain.present and isinstance(find(self._publisher.view, (*directory.path, name)), Directory):
+            self._freshness.list_plain((*directory.path, name))
+
     def _check_move(self, inode: Inode, target: Inode, name: str, replacing: bool) -> None:
         with self._lock:
             assert inode.parent and isinstance(inode.entry, Entry)
@@ -147,6 +158,10 @@ class Runs:
                 problem = move_problem(inode.entry, occupant.entry) if replacing else errno.EEXIST
                 if problem or self._edited.unsaved_below(occupant):
                     raise failure(problem or errno.ENOTEMPTY)
+            # A plain object stays at its key, so it has to be copied, which is what `mv` does on EXDEV.
+            entry = self._names.entry(inode)
+            if entry is not find(self._publisher.own_view, inode.path) and not _is_placeholder(inode):
+                raise failure(errno.EXDEV)
 
     def _move(self, inode: Inode, target: Inode, name: str, replacing: bool) -> list[Change]:
         self._check_move(inode, target, name, replacing)

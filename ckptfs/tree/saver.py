@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from ckptfs.adapters import registry
 from ckptfs.adapters.layout import Layout, Source
-from ckptfs.store.edits import Edit, Put, apply
-from ckptfs.store.entries import Content, File, Path, pack_path
-from ckptfs.store.state import State
+from ckptfs.store.edits import Edit, Put
+from ckptfs.store.entries import Content, File, Path, find, pack_path
+from ckptfs.store.state import Commit, State, advance
 from ckptfs.store.store import Store
 from ckptfs.store.upload import Stale
 from ckptfs.tree.conflicts import Change, resolve
@@ -24,6 +24,7 @@ class NewFile:
     mtime_ns: int = field(default_factory=time.time_ns)
     layout: Layout | None = None  # if the caller has inspected it already
     growing: bool = False  # a log that starts with what is at its path, which therefore need not be kept
+    pinned: bool = False
 
 
 class Saver:
@@ -34,21 +35,30 @@ class Saver:
         self.contents = StoredContents(store)
         self.lineage = Lineage(self.contents)
 
-    def save(self, files: Mapping[Path, NewFile], first: Callable[[State], Sequence[Edit]] = lambda state: ()) -> State:
+    def save(
+        self,
+        files: Mapping[Path, NewFile],
+        first: Callable[[State], Sequence[Edit]] = lambda state: (),
+        merged: bool = False,
+    ) -> State:
         """Commit the edits that `first` makes of the newest state, and then `files`.
 
         `first` runs when all bytes have been read, and again after each lost race. It may raise to call the save off.
+        With `merged`, its tree has the plain objects that have been listed, as in `Store.commit_merged`.
         """
         layouts = {path: file.layout or registry.inspect(file.source) for path, file in files.items()}
         contents = {path: new_content(file.source.size, layouts[path]) for path, file in files.items()}
 
-        def plan(state: State) -> list[Edit]:
-            edits, root = list(first(state)), state.root
-            for edit in edits:
-                root = apply(root, edit)
-            puts = (Change(_put(path, file, contents[path])) for path, file in files.items())
-            return edits + [put for change in puts if (put := resolve(root, change, delayed=False))]
+        def puts(state: State) -> list[Edit]:
+            changes = (Change(_put(path, file, contents[path])) for path, file in files.items())
+            return [put for change in changes if (put := resolve(state.root, change, delayed=False))]
 
+        def plan(state: State) -> list[Edit]:
+            edits = self.store.edits_of_merged(state, first) if merged else list(first(state))
+            return edits + self.store.edits_of_merged(advance(state, Commit(edits=tuple(edits))), puts)
+
+        for directory in {path[:-1] for path in files if not find(self.store.log.state.root, path)}:
+            self.store.plain.look(directory)  # a plain object that is saved over gets hidden
         while True:
             self.store.log.refresh()
             upload = self.store.upload(keep=True)
@@ -66,4 +76,6 @@ class Saver:
 
 
 def _put(path: Path, file: NewFile, content: Content) -> Put:
-    return Put(pack_path(path), time.time_ns(), File(content, file.mode, file.mtime_ns), file.growing)
+    return Put(
+        pack_path(path), time.time_ns(), File(content, file.mode, file.mtime_ns, pinned=file.pinned), file.growing
+    )

@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,15 +12,16 @@ from ckptfs.adapters.arrays import bind
 from ckptfs.adapters.layout import MODEL, Array, Layout, Member, Source, Tensor
 from ckptfs.errors import Damaged, FormatError, NotFound
 from ckptfs.store.entries import Content, Directory, File, Path, find, version_of
-from ckptfs.tree import markers, steps
+from ckptfs.tree import markers, matorage_layers, steps
 from ckptfs.tree.catalog import DIRECTORY_MARKERS, LATEST, POINTERS, TRAINER_STATE, Listing, Scan
 from ckptfs.tree.derived import Contents
-from ckptfs.tree.groups import Grouping, group_tensors
+from ckptfs.tree.groups import LAYERS, Grouping, group_tensors
 from ckptfs.tree.memo import Memo
 from ckptfs.tree.step_files import StepFiles, collect, follow
 
 # Beside one of these, the loader takes the directory and not the file of weights.
 _LOADED_BY_DIRECTORY = {"config.json", "adapter_config.json", TRAINER_STATE, *DIRECTORY_MARKERS}
+_PARSERS = 8  # plain objects are parsed by range, which is mostly waiting
 _SELF_CONTAINED = (*steps.STRICT_SUFFIXES, ".ckpt", ".params")
 
 
@@ -64,7 +66,22 @@ class Step:
     @property
     def paths(self) -> list[Path]:
         """The files and directories below runs/ that are this step's alone."""
-        return [(*self.listing.directory, name) for name, _ in self.listing.entries]
+        return [self.home] if self.home else [(*self.listing.directory, name) for name, _ in self.listing.entries]
+
+    @functools.cached_property
+    def home(self) -> Path | None:
+        """The directory in runs/ of a matorage save, whose `listing` and `files` have names that are not there."""
+        entry = self.listing.entries[0][1]
+        layers = find(entry, (LAYERS,)) if isinstance(entry, Directory) else None
+        found = isinstance(layers, Directory) and matorage_layers.origin(next(iter(layers.children), ""))
+        return found[0] if found else None
+
+    def path_of(self, name: str) -> Path:
+        """Where one of `files` is below runs/."""
+        if not self.home:
+            return (*self.collected.base, *name.split("/"))
+        save, layer = matorage_layers.origin(name) or (self.home[:-1], (name,))
+        return (*save, *layer)
 
     @property
     def collected(self) -> StepFiles:
@@ -116,6 +133,8 @@ class Step:
     @property
     def loader_path(self) -> Path:
         """The path below runs/ that the framework's own loader takes."""
+        if self.home:
+            return self.home
         path = next(iter(self.files)) if self._is_one_whole_file() and not self._is_directory() else self._facts().path
         return (*self.collected.base, *filter(None, path.split("/")))
 
@@ -167,12 +186,16 @@ class Step:
             try:
                 return contents.layout(content)
             except Damaged as error:
-                damage.append(f"{name} is damaged in the store")
+                damage.append(f"{name} {'has changed' if content.key else 'is damaged'} in the store")
                 return Layout(content.format, problem=str(error))
 
+        formats = {name: file.content.format for name, file in self.files.items()}
+        if plain := [name for name, file in self.files.items() if file.content.key]:
+            with ThreadPoolExecutor(_PARSERS) as pool:
+                formats.update(pool.map(lambda name: (name, layout(name, self.files[name].content).format), plain))
         return {
             name: Member(
-                file.content.format,
+                formats[name],
                 file.content.size,
                 functools.partial(layout, name, file.content),
                 functools.partial(contents.open, file.content),

@@ -38,6 +38,15 @@ _PIECES = [  # files that are saved together: text that rules most names out qui
     (".metadata", re.compile(r"\.metadata"), "distributed.distcp"),
 ]
 
+_LIKELY = re.compile(
+    r"""
+      (?!\._) .* (model|weights|optim|state|checkpoint|ckpt|epoch|step) .* \.(bin|pkl|tar|torch|index|states)
+    | \.metadata | .+-(key|weight) | .+\.weights\.json
+    | (\w+[-_.])? (checkpoint|ckpt|step|epoch|iter) [-_=]? \d+
+    """,
+    re.VERBOSE,
+)
+
 _WORDS = ("global_step", "globalstep", "step", "iteration", "iter", "checkpoint", "ckpt", "cp", "epoch")  # best first
 _WORDED = re.compile(
     rf"""
@@ -89,6 +98,11 @@ def names_a_checkpoint(name: str) -> bool:
     if name.endswith(_SUFFIXES) or name == "pytorch_model.bin":
         return not name.startswith("._")  # macOS keeps attributes under such names
     return ("-of-" in name and ".data-" in name) or (".index." in name and is_shard_index(name))
+
+
+def suggests_a_checkpoint(name: str) -> bool:
+    """For a file that has not been read: whether checkpoints are commonly named so, though other files are too."""
+    return bool(_LIKELY.fullmatch(name))
 
 
 def save_name(name: str) -> str:

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from ckptfs.store.entries import Content, File, Path, find, walk
+from ckptfs.store.entries import Content, File, Path, find, is_plain, walk
+from ckptfs.store.hidden import hidden_objects
 from ckptfs.store.state import contents_of
 from ckptfs.store.store import Store
 from ckptfs.tree.view import View
@@ -30,9 +31,11 @@ class Usage:
     models: dict[str, Use]
     other: Use  # the files of no step
     size: int
-    stored: int  # all packs
+    stored: int  # all packs and plain objects
     current: int  # what the files in runs/ need of that
     history: int  # what only replaced and deleted files need
+    plain: int  # the part of `current` that is plain objects
+    hidden: int  # the plain objects that were deleted, replaced or imported
 
 
 class _Needs:
@@ -61,6 +64,8 @@ def usage(view: View) -> Usage:
     unclaimed = {path: entry for path, entry in walk(view.runs) if isinstance(entry, File)}
     by_step, by_model = _Needs(lengths), _Needs(lengths)
     total = sum(file.content.size for file in unclaimed.values())
+    plain = sum(file.content.size for file in unclaimed.values() if is_plain(file))
+    hidden = sum(mark.file.content.size for mark in hidden_objects(store, store.log.state))
 
     def claim(paths: Iterable[Path]) -> list[File]:
         tops = ((path, find(view.runs, path)) for path in paths)
@@ -84,9 +89,11 @@ def usage(view: View) -> Usage:
         models={model: next(of_models) for model in steps},
         other=next(of_models),
         size=total,
-        stored=sum(store.log.index.pack_sizes().values()),
+        stored=sum(store.log.index.pack_sizes().values()) + plain + hidden,
         current=sum(lengths[copy] for copy in by_step.owners),
         history=sum(lengths[copy] for copy in retired - by_step.owners.keys()),
+        plain=plain,
+        hidden=hidden,
     )
 
 
@@ -112,4 +119,6 @@ def _copies(store: Store, owners: Sequence[Sequence[File]], lengths: dict[_Copy,
     for own in contents:
         digests = set(itertools.chain.from_iterable(itertools.islice(lists, len(own))))
         known.update((digest, kept(digest)) for digest in digests if digest not in known)
-        yield {copy for digest in digests for copy in known[digest]}
+        plain = {(content.id, ""): content.size for content in own if content.key}
+        lengths.update(plain)
+        yield {copy for digest in digests for copy in known[digest]}.union(plain)

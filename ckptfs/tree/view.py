@@ -1,7 +1,5 @@
 """What a mount of a store would show, for commands that read it with no mount."""
 
-import difflib
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ckptfs.errors import NotFound, UsageError
@@ -10,6 +8,7 @@ from ckptfs.store.store import Store
 from ckptfs.tree.catalog import LATEST
 from ckptfs.tree.contents import StoredContents
 from ckptfs.tree.models import Models
+from ckptfs.tree.nearest import nearest as nearest
 from ckptfs.tree.step import Step
 
 RUNS, MODELS = "runs", "models"
@@ -49,7 +48,7 @@ class View:
 
 def view_of(store: Store) -> View:
     contents = StoredContents(store)
-    return View(store, store.log.state.root, contents, Models(contents))
+    return View(store, store.runs(), contents, Models(contents))
 
 
 def mount_path(text: str, tops: tuple[str, ...] = (RUNS, MODELS)) -> Path:
@@ -64,8 +63,3 @@ def mount_path(text: str, tops: tuple[str, ...] = (RUNS, MODELS)) -> Path:
 def shown(path: Path) -> str:
     """A path below runs/ as the mount has it."""
     return "/".join((RUNS, *path))
-
-
-def nearest(name: str, names: Iterable[str]) -> str:
-    """The end of an error's line, or nothing if there are no names."""
-    return "".join(f"; the nearest is {each!r}" for each in difflib.get_close_matches(name, list(names), 1, 0))
