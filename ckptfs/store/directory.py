@@ -5,7 +5,7 @@ import os
 import secrets
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from ckptfs.errors import Refused
@@ -56,16 +56,10 @@ class DirectoryBackend:
         return None
 
     def put(self, key: str, parts: Sequence[Bytes]) -> None:
-        with self._errors(), self._written(key, parts) as scratch:
-            os.rename(scratch, self._path(key))
+        self._write(key, parts, os.rename)
 
     def create(self, key: str, data: bytes) -> bool:
-        with self._errors(), self._written(key, [data]) as scratch:
-            try:
-                os.link(scratch, self._path(key))
-            except FileExistsError:
-                return False
-        return True
+        return self._write(key, [data], os.link)
 
     def delete(self, key: str) -> None:
         with self._errors(), suppress(FileNotFoundError):
@@ -130,6 +124,18 @@ class DirectoryBackend:
 
     def _path(self, key: str) -> str:
         return os.path.join(self.url, key)
+
+    def _write(self, key: str, parts: Sequence[Bytes], name: Callable[[str, str], None]) -> bool:
+        """False if the key is taken."""
+        while True:
+            with self._errors(), self._written(key, parts) as scratch:
+                try:
+                    name(scratch, self._path(key))
+                    return True
+                except FileExistsError:
+                    return False
+                except FileNotFoundError:  # a collector took the scratch file for an abandoned one
+                    continue
 
     @contextmanager
     def _written(self, key: str, parts: Sequence[Bytes]) -> Iterator[str]:
