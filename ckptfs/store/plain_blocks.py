@@ -19,7 +19,7 @@ from ckptfs.store.records import DIGEST_SIZE
 
 BLOCK = 1 << 20
 
-_BLOCKS_A_REQUEST = 4
+_BLOCKS_A_REQUEST = 12
 _CONNECTIONS = 12
 _MEMORY = 96 << 20
 _PAGE = 4096
@@ -58,7 +58,8 @@ class PlainBlocks:
         self._on_change = on_change
         self._is_remote = "://" in backend.url
         self._lock = threading.Lock()
-        self._memory = cachetools.LRUCache[bytes, Bytes](_MEMORY, lambda data: len(data) + 256)
+        # Oldest out first: by recent use, the blocks that were just read would push out those that are read next.
+        self._memory = cachetools.FIFOCache[bytes, Bytes](_MEMORY, lambda data: len(data) + 256)
         self._requests: dict[bytes, _Request] = {}
         self._pool = ThreadPoolExecutor(_CONNECTIONS, "fetch-plain")
         self.fetched_bytes = 0

@@ -155,6 +155,20 @@ def test_runs_is_listed_by_directory_and_an_outage_leaves_cached_files_readable(
     assert errno_of(os.listdir, mounted.runs / "b") == errno.EIO
 
 
+def test_an_edit_of_a_plain_object_is_recovered_after_a_crash(plain, mount, proxy):
+    plain.put({"file": b"plain"})
+    mounted = mount("--write-back", endpoint=proxy.endpoint)
+    proxy.fault = lambda request: "503" if request.kind == "PUT packs" else None
+    with open(mounted.runs / "file", "r+b") as file:
+        file.write(b"P")
+    mounted.kill()
+    proxy.recover()
+    mounted.start().flush()
+    assert files(mounted.runs) == {"file": b"Plain"}
+    (mounted.runs / "file").unlink()
+    assert os.listdir(mounted.runs) == [] and list(plain.objects()) == ["file"]
+
+
 def test_a_local_directory_works_alike_and_its_links_stay_links(mount, tmp_path):
     store = tmp_path / "checkpoints"
     (store / "m").mkdir(parents=True)
