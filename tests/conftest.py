@@ -49,6 +49,7 @@ def connect(server, url, tmp_path):
     opened = []
 
     def connect(store=url, endpoint=server.endpoint, **options):
+        endpoint = endpoint if str(store).startswith("s3://") else None
         opened.append(open_store(store, endpoint, **{"cache_dir": tmp_path / f"cache-{len(opened)}", **options}))
         return opened[-1]
 

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from ckptfs.mount import control, mountpoint
+from ckptfs import control
+from ckptfs.mount import mountpoint
 from tests.servers import wait_until
 
 
@@ -54,7 +55,7 @@ class Mount:
         return "".join(path.read_text() for path in self.cache.glob("mount.log"))
 
     def start(self):
-        endpoint = ["--endpoint-url", self.endpoint] if self.endpoint else []
+        endpoint = ["--endpoint-url", self.endpoint] if self.store.startswith("s3://") else []
         ckptfs("mount", self.store, self.path, "--cache-dir", self.cache, *endpoint, *self.flags)
         self.pid = self.status()["pid"]
         return self

@@ -1,15 +1,15 @@
 """A store as the API holds it: opened again in each process, since its threads and sockets do not survive a fork."""
 
-import json
 import os
-import pathlib
 import weakref
 from dataclasses import dataclass
 
+from ckptfs import control
 from ckptfs.errors import UsageError
 from ckptfs.store.backend import DEFAULT_DEADLINE
 from ckptfs.store.cache import DEFAULT_CACHE_SIZE
-from ckptfs.store.entries import Path
+from ckptfs.store.entries import Directory, Path
+from ckptfs.store.places import is_local
 from ckptfs.store.store import open_store
 from ckptfs.tree.conflicts import NAME_MAX
 from ckptfs.tree.models import Models
@@ -34,9 +34,12 @@ class Address:
 class Connection:
     def __init__(self, address: Address) -> None:
         store, endpoint, self.mountpoint = address.store, address.endpoint_url, ""
-        if "://" not in store and store:
+        if is_local(store):
             store = os.path.realpath(os.path.expanduser(store))
-            if status := _mount_status(store):
+            if mountpoint := control.mountpoint_of(store):
+                if mountpoint != store:
+                    raise UsageError(f"{store} is inside the mount at {mountpoint}: open that, or its store")
+                status = control.ask(store, "status")
                 self.mountpoint, store, endpoint = store, status["store"], status["endpoint"]
         # Absolute, so that another process reaches the same store from any working directory.
         cache_dir = address.cache_dir and os.path.abspath(address.cache_dir)
@@ -51,6 +54,11 @@ class Connection:
     @property
     def models(self) -> Models:
         return self._open()[1]
+
+    def runs(self, below: Path) -> Directory:
+        """The newest tree, with the plain objects `below`."""
+        self.saver.store.log.refresh()
+        return self.saver.store.runs(below)
 
     def require_writable(self) -> None:
         if self.mountpoint:
@@ -78,16 +86,3 @@ def split_path(text: str) -> Path:
         if name in (".", "..") or "\0" in name or len(os.fsencode(name)) > NAME_MAX:
             raise UsageError(f"{name[:80]!r} cannot be the name of a file or directory")
     return names
-
-
-def _mount_status(directory: str) -> dict[str, str] | None:
-    """What the ckptfs mount at `directory` says of itself."""
-    path = pathlib.Path(directory)
-    mountpoint = next(filter(os.path.ismount, (path, *path.parents)))
-    answer = mountpoint / ".ckptfs" / "status" / "answer"
-    if not os.path.isfile(answer):
-        return None
-    if mountpoint != path:
-        raise UsageError(f"{directory} is inside the mount at {mountpoint}: open that, or its store")
-    status: dict[str, str] = json.loads(answer.read_bytes())["answer"]
-    return status

@@ -15,7 +15,7 @@ from ckptfs.adapters.sources import FileSource, SourceFile, blocks
 from ckptfs.api.connection import Address, Connection, split_path
 from ckptfs.errors import UsageError
 from ckptfs.store.edits import Edit, MakeDirectory, Move, Put, Remove
-from ckptfs.store.entries import Content, Directory, Entry, File, Path, find, pack_path, walk
+from ckptfs.store.entries import Content, Directory, Entry, File, Path, find, is_plain, pack_path, walk
 from ckptfs.store.state import State
 from ckptfs.tree.conflicts import is_pinned, move_problem
 from ckptfs.tree.saver import NewFile
@@ -106,6 +106,10 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
     def cp_file(self, path1: str, path2: str, **kwargs: Any) -> None:
         """Takes no time and no space."""
         source, target = self._names(path1), self._names(path2)
+        if is_plain(plain := follow(self._root(), source)) and isinstance(plain, File):  # but for a plain object
+            with self._open(path2, "wb") as copy:
+                copy.writelines(blocks(self._connection.saver.contents.open_whole(plain.content)))
+            return
 
         def plan(state: State) -> list[Edit]:
             entry, now = _entry(state.root, source), time.time_ns()
@@ -118,8 +122,9 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         self._commit(plan)
 
     def mv(self, path1: str, path2: str, recursive: bool = False, maxdepth: int | None = None, **kwargs: Any) -> None:
-        """One path is renamed in one commit. Lists and patterns are copied and then removed."""
-        if not isinstance(path1, str) or not self.exists(path1) or maxdepth is not None:
+        """One path is renamed in one commit. Lists, patterns and plain objects are copied and then removed."""
+        moved = follow(self._root(), self._names(path1)) if isinstance(path1, str) else None
+        if moved is None or maxdepth is not None or any(is_plain(entry) for _, entry in walk(moved)):
             super().mv(path1, path2, recursive=recursive, maxdepth=maxdepth, **kwargs)
             return
         source, given = self._names(path1), self._names(path2)
@@ -155,10 +160,10 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             return []
 
         self._connection.require_writable()
-        check(saver.store.log.state)
+        check(State(root=root))
 
         def store(source: FileSource) -> None:
-            self._connection.saver.save({names: NewFile(source, growing=mode == "ab")}, check)
+            self._connection.saver.save({names: NewFile(source, growing=mode == "ab")}, check, merged=True)
 
         file = _Writing(saver.store.cache_dir, store, autocommit)
         if mode == "ab" and isinstance(before := follow(root, names), File):
@@ -179,10 +184,11 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
 
     def _commit(self, plan: Callable[[State], Sequence[Edit]]) -> None:
         self._connection.require_writable()
-        self._connection.saver.store.commit(plan)
+        self._root()
+        self._connection.saver.store.commit_merged(plan)
 
     def _root(self) -> Directory:
-        return self._connection.saver.store.log.refresh().root
+        return self._connection.runs(())
 
     def _names(self, path: str) -> Path:
         return split_path(self._strip_protocol(path))

@@ -190,14 +190,14 @@ class Run:
 
     def _steps(self) -> list[Step]:
         try:
-            return self.connection.models.steps(self.connection.saver.store.log.refresh().root, self.model)
+            return self.connection.models.steps(self.connection.runs(self._path), self.model)
         except NotFound:
             return []
 
     def _saved(self, step: Which) -> SavedStep:
         which = LATEST if step is None else step if isinstance(step, str) else saving.step_number(step)
         try:
-            found = self.connection.models.step(self.connection.saver.store.log.refresh().root, self.model, which)
+            found = self.connection.models.step(self.connection.runs(self._path), self.model, which)
         except NotFound:
             there = [each.name for each in self._steps()]
             if which == LATEST or not there:

@@ -44,7 +44,8 @@ class Target:
 
     def save(self, files: Mapping[str, NewFile]) -> None:
         """Replaces the step, in one commit."""
-        self.connection.saver.save(_below(self.path, files), self.clear)
+        self.connection.saver.store.runs(self.model)
+        self.connection.saver.save(_below(self.path, files), self.clear, merged=True)
 
     def clear(self, state: State) -> list[Edit]:
         """Removes all that has this step's number."""
@@ -88,7 +89,8 @@ class Capture:
             return [*self.target.clear(state), move, *_abandoned(state, gathering)]
 
         saver.save(_below(gathering, files))
-        saver.store.commit(place)
+        saver.store.runs(self.target.model)
+        saver.store.commit_merged(place)
         return placed
 
     def _table_file(self, name: str) -> NewFile:
@@ -98,7 +100,7 @@ class Capture:
 
         connection = self.target.connection
         with suppress(NotFound, Damaged):  # what is wrong with an old step must not stop a new one
-            found = connection.models.steps(connection.saver.store.log.refresh().root, "/".join(self.target.model))
+            found = connection.models.steps(connection.runs(self.target.model), "/".join(self.target.model))
             for step in sorted(found, key=lambda step: -step.mtime_ns):
                 if name in step.files:
                     return build(SavedStep(step).file(name))

@@ -5,9 +5,9 @@ import sys
 
 import click
 
+from ckptfs import control
 from ckptfs.cli import text
 from ckptfs.cli.options import Access, store_options
-from ckptfs.mount import control
 
 
 @click.command()

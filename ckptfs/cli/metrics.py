@@ -39,7 +39,7 @@ def serve(port: int, store: "Store", base: "Path", pending: Callable[[], int], p
             yield Gauge("ckptfs_problems", "Errors that have not gone away.", problems())
             yield Counter("ckptfs_errors", "Warnings and errors that were logged.", warnings.count)
             yield Counter("ckptfs_cache_hits", "Chunks that were read from the cache on disk.", store.cache.hits)
-            yield Counter("ckptfs_fetched_bytes", "Bytes of chunks read from the store.", store.chunks.fetched_bytes)
+            yield Counter("ckptfs_fetched_bytes", "Bytes of chunks read from the store.", store.fetched_bytes)
             yield Counter("ckptfs_sent_bytes", "Bytes of chunks written to the store.", store.sender.sent_bytes)
 
     registry = CollectorRegistry()

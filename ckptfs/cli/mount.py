@@ -10,10 +10,11 @@ from collections.abc import Callable
 
 import click
 
+from ckptfs import control
 from ckptfs.cli import service, text
 from ckptfs.cli.options import DURATION, SIZE, Access, refuse_mountpoint, store_options
 from ckptfs.errors import StoreError, UsageError
-from ckptfs.mount import control, mountpoint
+from ckptfs.mount import mountpoint
 
 
 @click.command()
@@ -44,7 +45,7 @@ def mount(
     import platformdirs
 
     from ckptfs.mount.background import run_in_background
-    from ckptfs.store.places import default_cache_dir, is_inside, refuse_inside
+    from ckptfs.store.places import default_cache_dir, is_inside, is_local, refuse_inside
 
     if len(paths) > 2:
         raise click.UsageError("Give at most a store and a mountpoint.")
@@ -52,7 +53,9 @@ def mount(
     if len(paths) == 1:
         os.makedirs(data := platformdirs.user_data_dir("ckptfs"), mode=0o700, exist_ok=True)
         store = os.path.join(data, "store")
-    store = store if "://" in store or not store else os.path.abspath(os.path.expanduser(store))
+    store = os.path.abspath(os.path.expanduser(store)) if is_local(store) else store
+    if not is_local(paths[-1]):
+        raise UsageError("give a directory to mount it on: ckptfs mount STORE MOUNTPOINT")
     path, cache_dir = os.path.abspath(paths[-1]), os.path.abspath(access.cache_dir or default_cache_dir())
     refuse_mountpoint(store)
     refuse_inside(store, path, "its mountpoint")

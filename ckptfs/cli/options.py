@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ckptfs import control
 from ckptfs.errors import NotFound, UsageError
-from ckptfs.mount import control
 
 if TYPE_CHECKING:
     from ckptfs.store.store import Store
@@ -22,14 +22,16 @@ class _Quantity(click.ParamType):  # type: ignore[type-arg, unused-ignore]
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
         match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]*)\s*", str(value).lower())
+        if match and float(match[1]) == 0:
+            return 0.0
         if not match or match[2] not in self._units:
-            self.fail(f"{value!r} is not a {self.name} such as {self._example}", param, ctx)
+            self.fail(f"{value!r} is not a {self.name} with its unit, such as {self._example}", param, ctx)
         return float(match[1]) * self._units[match[2]]
 
 
 _BYTE_UNITS = {letter + end: 1024**power for power, letter in enumerate("kmgt", 1) for end in ("", "b", "ib")}
-SIZE = _Quantity("size", {"": 1, "b": 1, **_BYTE_UNITS}, "500M or 20G")
-DURATION = _Quantity("duration", {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}, "30s, 10m, 1h or 7d")
+SIZE = _Quantity("size", {"b": 1, **_BYTE_UNITS}, "500M or 20G")
+DURATION = _Quantity("duration", {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}, "30s, 10m, 1h or 7d")
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ckptfs import control
 from ckptfs.cli import metrics, service, text
 from ckptfs.cli.options import DURATION, Access, store_options
 from ckptfs.cli.progress import progress
 from ckptfs.cli.retention import retention_options
 from ckptfs.cli.tables import print_lines
 from ckptfs.errors import CkptfsError, NotFound, UsageError
-from ckptfs.mount import control
 from ckptfs.tree.retention import Policy
 
 if TYPE_CHECKING:
@@ -198,7 +198,7 @@ def _keep_pulling(pull: "Pull", directory: str, metrics_port: int | None) -> Non
 
 def _pull_once(pull: "Pull") -> None:
     with progress("Pulling") as pull.progress:
-        pull.pull(pull.store.log.state.root)
+        pull.pull(pull.newest())
     print_lines([f"Pulled {text.count(pull.pulled_steps, 'step')} ({text.size(pull.pulled_bytes)}) of {pull.model}."])
     if pull.problems:
         print_lines((f"not pulled: {name}: {error}" for name, error in pull.problems.items()), err=True)

@@ -61,15 +61,19 @@ class Pull:
         self._waiting_for = ""
         self._delivered: dict[str, bytes] = {}  # so that a step which its user deletes does not come straight back
 
+    def newest(self) -> Directory:
+        self.store.log.refresh()
+        return self.store.runs(self.base)
+
     def work(self, stopped: Callable[[], bool]) -> float:
         """Bring what is missing. Gives the time.monotonic at which more may be."""
-        root = self.store.log.refresh().root
+        root = self.newest()
         if find(root, self.base) is self._seen and time.monotonic() < self._retry_at:
             return math.inf
         known = self.problems
 
         def go_on() -> bool:
-            return not stopped() and find(self.store.log.refresh().root, self.base) is find(root, self.base)
+            return not stopped() and find(self.newest(), self.base) is find(root, self.base)
 
         try:
             finished = self.pull(root, go_on)

@@ -6,8 +6,8 @@ import shutil
 import subprocess
 import time
 
+from ckptfs import control
 from ckptfs.errors import MountError
-from ckptfs.mount import control
 
 _INSTALL_FUSE = "apt install fuse3 libfuse3-dev pkg-config gcc"
 

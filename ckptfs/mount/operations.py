@@ -13,8 +13,8 @@ import pyfuse3
 import trio
 from pyfuse3 import EntryAttributes, FileHandleT, FileInfo, FUSEError, InodeT, ModeT, RequestContext
 
+from ckptfs.control import CONTROL
 from ckptfs.errors import CkptfsError
-from ckptfs.mount.control import CONTROL
 from ckptfs.mount.errnos import errno_of
 from ckptfs.tree.conflicts import NAME_MAX
 from ckptfs.tree.filesystem import Filesystem

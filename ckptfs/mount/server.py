@@ -11,9 +11,9 @@ from contextlib import suppress
 import pyfuse3
 import trio
 
+from ckptfs import control
 from ckptfs.adapters import registry
 from ckptfs.errors import MountError
-from ckptfs.mount import control
 from ckptfs.mount.answers import control_folder
 from ckptfs.mount.operations import MAX_REQUESTS, Operations
 from ckptfs.store.allocator import tune_allocator

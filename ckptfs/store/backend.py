@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ckptfs.errors import UsageError
+from ckptfs.store.places import is_local
 
 Bytes = bytes | memoryview
 
@@ -64,12 +65,12 @@ class Backend(Protocol):
 
 def connect(store: str, endpoint: str | None = None, deadline: float = DEFAULT_DEADLINE) -> Backend:
     """The backend for `s3://bucket/prefix` or a local directory."""
-    if store.startswith("s3://"):
+    if not is_local(store):
         from ckptfs.store.s3 import S3Backend
 
         return S3Backend(store, endpoint, deadline)
-    if "://" in store or not store:
-        raise UsageError("a store is s3://bucket/prefix or a local directory; a server goes in --endpoint-url")
+    if endpoint:
+        raise UsageError(f"an endpoint is given, but the store {store} is a local directory: did you mean s3://...?")
     from ckptfs.store.directory import DirectoryBackend
 
     return DirectoryBackend(os.path.abspath(os.path.expanduser(store)), deadline)

@@ -17,7 +17,7 @@ from ckptfs.store.commit_log import CommitLog
 from ckptfs.store.records import READ_ATTEMPTS, digest_of
 
 CORES = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8)
-MEMORY = 112 << 20
+MEMORY = 96 << 20
 
 _CONNECTIONS = 12
 _MAX_GAP = 64 << 10  # fetching this much in between costs less than another request
@@ -57,7 +57,7 @@ class Chunks:
         self._log = log
         self._cache = cache
         self._lock = threading.Lock()
-        self._memory: OrderedDict[bytes, Bytes] = OrderedDict()
+        self._memory: OrderedDict[bytes, Bytes] = OrderedDict()  # first in, first out: what is read is read once
         self._memory_size = 0
         self._requests: dict[bytes, _Request] = {}
         self._decoding = threading.Semaphore(CORES)
@@ -66,10 +66,7 @@ class Chunks:
 
     def ready(self, digest: bytes) -> Bytes | None:
         """The chunk, if it is in memory."""
-        with self._lock:
-            if (data := self._memory.get(digest)) is not None:
-                self._memory.move_to_end(digest)
-            return data
+        return self._memory.get(digest)
 
     def get(self, digest: bytes) -> Bytes:
         with self._lock:

@@ -11,6 +11,15 @@ def default_cache_dir() -> str:
     return os.environ.get("CKPTFS_CACHE_DIR") or platformdirs.user_cache_dir("ckptfs")
 
 
+def is_local(location: str) -> bool:
+    """Whether a STORE or a destination is a local path. A slip in a URL must not pass for one."""
+    if location.startswith("s3://"):
+        return False
+    if "://" in location or location.lower().startswith("s3:") or not location:
+        raise UsageError("give s3://bucket/prefix or a local path; a server goes in --endpoint-url")
+    return True
+
+
 def is_inside(path: str, directory: str) -> bool:
     """False if either is a URL."""
     local = os.path.isabs(path) and os.path.isabs(directory)

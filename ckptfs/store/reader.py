@@ -2,17 +2,27 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
 from ckptfs.errors import Damaged
 from ckptfs.store import records
 from ckptfs.store.backend import Bytes
-from ckptfs.store.chunks import Chunks
 from ckptfs.store.entries import Content, Piece
 
 _MAX_AHEAD = 64 << 20
 _MAX_PIECES_AHEAD = 4096
 _WHOLE = 16 << 20  # a file up to this size is fetched at its first read: round trips would cost more
+
+
+class Chunks(Protocol):
+    """Packed chunks, or the blocks of a plain object."""
+
+    def get(self, digest: bytes) -> Bytes: ...
+
+    def ready(self, digest: bytes) -> Bytes | None: ...
+
+    def prefetch(self, digests: Iterable[bytes]) -> None: ...
 
 
 class PieceList:

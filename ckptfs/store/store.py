@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import cast
 
 import cachetools
 
@@ -72,6 +71,10 @@ class Store:
         self._lock = threading.Lock()
         self._piece_lists = cachetools.LRUCache[bytes, PieceList](_CACHED_PIECES, lambda found: len(found.starts) + 4)
 
+    @property
+    def fetched_bytes(self) -> int:
+        return self.chunks.fetched_bytes + self.plain_blocks.fetched_bytes
+
     def prepare_to_write(self) -> None:
         """Check that the store will keep what is written, and create it if it is new."""
         if not self.prepared:
@@ -106,7 +109,7 @@ class Store:
         return dataclasses.replace(state, root=self._overlay.merge(state.root, plain, state.marks))
 
     def open(self, content: Content) -> Reader:
-        chunks = cast(Chunks, ObjectBlocks(self.plain_blocks, content)) if content.key else self.chunks
+        chunks = ObjectBlocks(self.plain_blocks, content) if content.key else self.chunks
         return Reader(chunks, content.size, lambda: self.pieces(content))
 
     def pieces(self, content: Content) -> PieceList:
@@ -124,8 +127,8 @@ class Store:
         listed = self.pieces(content).pieces if content.indirect else ()
         return (piece.digest for piece in itertools.chain(content.pieces, content.layout, listed) if piece.digest)
 
-    def upload(self, keep: bool = False) -> Upload:
-        return Upload(self.sender, keep)
+    def upload(self) -> Upload:
+        return Upload(self.sender)
 
     def commit(self, plan: Callable[[State], Sequence[Edit]], uploads: Sequence[Upload] = ()) -> State:
         """Commit finished uploads with the edits that `plan` makes of the newest state. Raises Stale."""

@@ -51,10 +51,9 @@ class Sender:
 class Upload:
     """Chunks on their way into one commit. The first failure fails it for good."""
 
-    def __init__(self, sender: Sender, keep: bool = False) -> None:
+    def __init__(self, sender: Sender) -> None:
         self._sender = sender
         self._index = sender.log.index
-        self._keep = keep  # put every chunk into the cache too
         self._lock = threading.Condition()
         self._backlog = threading.Semaphore(2 * CORES)
         self._running = {"encode": 0, "send": 0}
@@ -69,9 +68,9 @@ class Upload:
         self.error: BaseException | None = None
 
     def add(self, data: Bytes, width: int = 1, base: bytes = b"", keep: bool = False) -> Piece:
-        """Store a chunk of numbers `width` bytes wide, as a delta of the chunk `base` if that pays."""
+        """Store a chunk of numbers `width` bytes wide, as a delta of the chunk `base` if that pays. `keep` caches it."""
         digest = digest_of(data)
-        if keep or self._keep:
+        if keep:
             self._sender.cache.put(digest, data)
         if not self.reuse(digest):
             with self._lock:
@@ -85,12 +84,12 @@ class Upload:
                 raise
         return Piece(len(data), digest)
 
-    def add_later(self, read: Callable[[], Bytes], width: int, base: bytes = b"") -> Future[Piece]:
+    def add_later(self, read: Callable[[], Bytes], width: int, base: bytes, keep: bool) -> Future[Piece]:
         """`add` on another core. Waits while this upload has enough under way."""
 
         def add() -> Piece:
             try:
-                return self.add(read(), width, base)
+                return self.add(read(), width, base, keep)
             finally:
                 self._backlog.release()
 

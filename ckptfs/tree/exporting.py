@@ -12,7 +12,7 @@ from ckptfs.adapters.sources import read_exactly
 from ckptfs.errors import UsageError
 from ckptfs.store.backend import BUCKET_NAME, ROOT
 from ckptfs.store.entries import Path
-from ckptfs.store.places import is_inside
+from ckptfs.store.places import is_inside, is_local
 from ckptfs.tree.local_copy import Copy, Items, check_names, temporary_name, write_tree
 from ckptfs.tree.selection import select
 from ckptfs.tree.view import View
@@ -39,9 +39,7 @@ def export(
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Exported:
     """`dest` becomes the copy of `path`; but a file goes into a `dest` that is a directory or ends in a slash."""
-    remote = dest.startswith("s3://")
-    if not remote and ("://" in dest or not dest):
-        raise UsageError("DEST is a local path or s3://bucket/prefix; a server goes in --endpoint-url")
+    remote = not is_local(dest)
     selection = select(view, path, keep_links=not remote)
     items = selection.items
     check_names(items)

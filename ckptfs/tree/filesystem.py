@@ -78,6 +78,7 @@ class Filesystem:
         """Take up what an earlier daemon left, and begin the background work."""
         if not self.options.read_only:
             self.publisher.recover()
+            self.every(5, self.publisher.recover)  # the daemon before may still have been giving up
             collector = UnattendedCollector(self.store, self.options.grace)
             self.every(collector.interval / 6, collector)
         self.every(POLL_SECONDS, self.freshness.poll)
@@ -121,7 +122,7 @@ class Filesystem:
             being_written=self.handles.being_written(),
             cache_bytes=store.cache.size,
             cache_limit=store.cache.limit,
-            fetched_bytes=store.chunks.fetched_bytes + store.plain_blocks.fetched_bytes,
+            fetched_bytes=store.fetched_bytes,
             sent_bytes=store.sender.sent_bytes,
             errors=[*problems, *publisher.lost],
         )

@@ -59,10 +59,10 @@ def cut_file(size: int, spans: Iterable[Span], growing: bool = False) -> Iterato
     yield from _cut_gap(position, size)
 
 
-def send_cut(upload: Upload, source: Stream, cut: Cut, bases: Bases) -> Piece | Future[Piece]:
+def send_cut(upload: Upload, source: Stream, cut: Cut, bases: Bases, keep: bool = False) -> Piece | Future[Piece]:
     if cut.length < SMALL:
         return upload.add(_read(source, cut), cut.width)
-    return upload.add_later(functools.partial(_read, source, cut), cut.width, bases(cut))
+    return upload.add_later(functools.partial(_read, source, cut), cut.width, bases(cut), keep)
 
 
 def ingest(
@@ -73,8 +73,12 @@ def ingest(
     known: Known = lambda cut: None,
     bases: Bases = lambda cut: b"",
     growing: bool = False,
+    keep: Callable[[Cut], bool] = lambda cut: False,
 ) -> PieceList:
-    """Add a file to `upload`, and fill in the pieces of `content`. `known` gives those that need not be read."""
+    """Add a file to `upload`, and fill in the pieces of `content`.
+
+    `known` gives the pieces that need not be read, and `keep` says which to put into the cache.
+    """
     cuts = list(cut_file(source.size, layout.spans, growing))
     indirect = len(cuts) > _MAX_DIRECT
     started: list[Piece | Future[Piece]] = []
@@ -87,7 +91,7 @@ def ingest(
         elif growing and cut.length < MAX_CHUNK:  # the next append will read it again
             started.append(upload.add(_read(source, cut), keep=True))
         else:
-            started.append(send_cut(upload, source, cut, bases))
+            started.append(send_cut(upload, source, cut, bases, keep(cut)))
     pieces = tuple(piece.result() if isinstance(piece, Future) else piece for piece in started)
     # In place, because the version is already in the local tree, and whoever found it there holds this very object.
     force_setattr(content, "layout", _add_blob(upload, layout) if layout.format else ())

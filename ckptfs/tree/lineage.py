@@ -52,6 +52,11 @@ class Lineage:
                         self._digests.update({(scope, cut.key): piece.digest for scope in _scopes(path)})
 
 
+def may_become_base(path: Path, cut: Cut) -> bool:
+    """Whether a chunk is worth a place in the cache. An optimizer's moments change too much from step to step."""
+    return bool(cut.key and cut.width > 1 and "optim" not in f"{path[-1]} {cut.key[0]}".lower())
+
+
 def _scopes(path: Path) -> tuple[Path, Path]:
     """A file of the same name in the same run comes first: the files of several ranks have the same keys."""
     run = path[:-1][:1]

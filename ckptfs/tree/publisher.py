@@ -284,7 +284,10 @@ class Publisher:
         path, save = unpack_path(edit.path), change.save
         current = find(root, path)
         if edit.path != change.edit.path:
-            log.warning("%r changed elsewhere first, so this save is kept as %r", change.edit.path, edit.path)
+            log.warning(
+                "%r changed elsewhere first, so this save is kept as %r",
+                *map(os.fsdecode, (change.edit.path, edit.path)),
+            )
         try:
             if save is None:
                 if not all(map(shared.reuse, self._store.digests(edit.entry.content))):

@@ -4,9 +4,11 @@ import errno
 import stat
 import threading
 import time
+from contextlib import suppress
 
 from msgspec.structs import replace
 
+from ckptfs.errors import CkptfsError
 from ckptfs.store.edits import Edit, MakeDirectory, Move, Put, Remove, SetAttributes, with_attributes
 from ckptfs.store.entries import Content, Directory, Entry, File, Symlink, find, is_plain, pack_path, version_of
 from ckptfs.store.store import Store
@@ -14,6 +16,7 @@ from ckptfs.tree.conflicts import Change, is_pinned, move_problem
 from ckptfs.tree.edited import EditedFiles
 from ckptfs.tree.freshness import Freshness
 from ckptfs.tree.inodes import Attributes, Inode, InodeTable
+from ckptfs.tree.journal import Ticket
 from ckptfs.tree.namespace import Namespace, failure
 from ckptfs.tree.publisher import Publisher
 from ckptfs.tree.waiting import about_to_wait
@@ -64,11 +67,19 @@ class Runs:
             return inode
 
     def mkdir(self, parent: int, name: str, mode: int) -> Attributes:
+        """Waits while the store is well: one rank makes a directory, and then ranks on other machines write into it."""
         self.check_writable(self._inodes[parent])
+        wait = not (self._edited.write_back or self._freshness.problem or self._publisher.failure)
+        if wait:
+            about_to_wait()
         with self._lock:
             directory = self._vacant(parent, name)
-            self._submit(MakeDirectory(_path(directory, name), time.time_ns(), stat.S_IMODE(mode)))
-            return self._made(directory, name)
+            ticket = self._submit(MakeDirectory(_path(directory, name), time.time_ns(), stat.S_IMODE(mode)))
+            made = self._made(directory, name)
+        if wait:
+            with suppress(CkptfsError):  # it stays in the queue, and `status` tells of the failure
+                self._publisher.wait(ticket)
+        return made
 
     def symlink(self, parent: int, name: str, target: bytes) -> Attributes:
         return self._put(parent, name, Symlink(target, time.time_ns()))
@@ -197,8 +208,8 @@ class Runs:
         with self._lock:
             return self._made(directory, name)
 
-    def _submit(self, edit: Edit, seen: bytes = b"") -> None:
-        self._publisher.submit([Change(edit, seen)], delayed=True)
+    def _submit(self, edit: Edit, seen: bytes = b"") -> Ticket:
+        return self._publisher.submit([Change(edit, seen)], delayed=True)
 
     def _made(self, directory: Inode, name: str) -> Attributes:
         return self._names.hold(self._existing(directory, name))

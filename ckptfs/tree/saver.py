@@ -1,5 +1,6 @@
 """Storing whole files in one commit, for writers that need no spool because they keep their own bytes."""
 
+import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from ckptfs.store.upload import Stale
 from ckptfs.tree.conflicts import Change, resolve
 from ckptfs.tree.contents import StoredContents
 from ckptfs.tree.ingest import ingest, new_content
-from ckptfs.tree.lineage import Lineage
+from ckptfs.tree.lineage import Lineage, may_become_base
 
 
 @dataclass(frozen=True)
@@ -61,10 +62,10 @@ class Saver:
             self.store.plain.look(directory)  # a plain object that is saved over gets hidden
         while True:
             self.store.log.refresh()
-            upload = self.store.upload(keep=True)
+            upload = self.store.upload()
             for path, file in files.items():
-                bases = self.lineage.bases(path)
-                ingest(upload, file.source, layouts[path], contents[path], bases=bases, growing=file.growing)
+                bases, keep = self.lineage.bases(path), functools.partial(may_become_base, path)
+                ingest(upload, file.source, layouts[path], contents[path], bases=bases, growing=file.growing, keep=keep)
             upload.finish()
             try:
                 state = self.store.commit(plan, [upload])

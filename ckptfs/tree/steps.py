@@ -16,6 +16,7 @@ _TEMPORARY = re.compile(
     | \.nfs[0-9a-f]{8,} | \.fuse_hidden[0-9a-f]+
     | .*\.tmp([-._]?[-._0-9a-f]+|\.[a-z.]+)? | (step|checkpoint)[-_]?\d+[-_]tmp
     | .+\.(temp|part|partial|incomplete|crdownload)
+    | .*\.conflict-[0-9a-f]{12}(\..*)?                            # a save that lost its name, until its user picks
     """,
     re.VERBOSE | re.DOTALL,
 )

@@ -39,6 +39,10 @@ def test_each_wrong_setting_gives_one_line_with_the_cause_and_the_cure(server, u
     assert "AWS_PROFILE" in mounting(AWS_PROFILE="nobody")
     assert "does not exist" in mounting(store="s3://no-such-bucket/x")
     assert "s3://bucket/prefix" in mounting(store="gs://bucket")
+    assert "s3://bucket/prefix" in mounting(store="s3:/bucket/prefix")
+    assert "did you mean s3://" in mounting(store="bucket/prefix")
+    assert "MOUNTPOINT" in refusal("mount", url)
+    assert "with its unit" in ckptfs("gc", url, "--grace", "7", check=False).stderr
     assert not os.path.ismount(tmp_path / "mnt")
 
 

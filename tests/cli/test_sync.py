@@ -125,7 +125,7 @@ def test_sigkill_in_an_upload_and_a_restart_end_with_all_stored(job, daemon, pro
 
 def test_an_outage_shows_in_the_metrics_and_does_not_end_the_daemon(job, daemon, proxy, connect):
     port = free_port()
-    with daemon("--deadline=1", f"--metrics-port={port}") as running:
+    with daemon("--deadline=1s", f"--metrics-port={port}") as running:
         listening = [each for each in psutil.Process(running.process.pid).net_connections() if each.status == "LISTEN"]
         assert [tuple(each.laddr) for each in listening] == [("127.0.0.1", port)]
         proxy.go_down()
@@ -161,7 +161,7 @@ def test_it_works_on_a_network_filesystem_and_feeds_a_puller(daemon, mount, conn
     port = free_port()
     theirs, ours = (mount(*flags, store=tmp_path / "shared") for flags in ([f"--metrics-port={port}"], []))
     with (
-        daemon("--settle=0.3", directory=ours.runs / "job"),
+        daemon("--settle=0.3s", directory=ours.runs / "job"),
         daemon("--pull", "--step=latest", "--as=npz", directory=tmp_path / "evaluator") as puller,
     ):
         write(theirs.runs / "job", {"step-1.pt": weights(1)})

@@ -10,7 +10,8 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from ckptfs.mount import control, mountpoint
+from ckptfs import control
+from ckptfs.mount import mountpoint
 from tests.mounting import ckptfs
 from tests.servers import PASSWORD, USER, wait_until
 from tests.syncing import stored_files, write

@@ -88,7 +88,7 @@ def test_safetensors_beside_torch_with_old_steps_deleted(job, watched, connect):
         assert (safetensors.torch.load_file(path / "model.safetensors")["w"] == number).all()
         assert (torch.load(path / "optimizer.pt")["moment"] == -number).all()
 
-    with watched(check, "--delete", "--settle=1"):
+    with watched(check, "--delete", "--settle=1s"):
         for step in range(1, STEPS + 1):
             (directory := job / f"step-{step}").mkdir(parents=True)
             safetensors.torch.save_file({"w": torch.full([2_000_000], float(step))}, directory / "model.safetensors")

@@ -7,6 +7,7 @@ import errno
 import json
 import os
 import re
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,8 @@ class Mounted:
 
 def mounts() -> list[Mounted]:
     """From the kernel's table, which answers even where a mount does not."""
+    if sys.platform != "linux":
+        return []
     with open("/proc/self/mountinfo", "rb") as table:
         rows = [line.split() for line in table]
     return [Mounted(_unescape(row[4]), _unescape(row[row.index(b"-", 6) + 1])) for row in reversed(rows)]
