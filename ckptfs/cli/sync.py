@@ -102,16 +102,16 @@ def _model_path(model: str) -> tuple[str, ...]:
 
 
 def _checked_directory(directory: str, store: str, access: Access, must_exist: bool) -> str:
-    from ckptfs.store.places import default_cache_dir, is_inside, refuse_inside
+    from ckptfs.store.places import default_cache_dir, is_inside, is_local, refuse_inside
 
-    if "://" in directory or not directory:
+    if "://" in directory or not is_local(directory):
         raise UsageError("DIR is a local directory, and comes before STORE with --pull too")
     directory = os.path.realpath(directory)
     if os.path.exists(directory) and not os.path.isdir(directory):
         raise UsageError(f"{directory} is not a directory")
     if must_exist and not os.path.exists(directory):
         raise NotFound(f"there is no directory {directory}")
-    url = store if "://" in store else os.path.abspath(os.path.expanduser(store))
+    url = os.path.abspath(os.path.expanduser(store)) if is_local(store) else store
     refuse_inside(url, directory, "a directory that is synced")
     if is_inside(url, directory) or is_inside(os.path.abspath(access.cache_dir or default_cache_dir()), directory):
         raise UsageError(f"neither the store nor the cache may be inside {directory}")

@@ -19,7 +19,8 @@ from ckptfs.store.records import READ_ATTEMPTS, digest_of
 CORES = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8)
 MEMORY = 96 << 20
 
-_CONNECTIONS = 12
+_CONNECTIONS = 8
+_MAX_RUN = 12 << 20
 _MAX_GAP = 64 << 10  # fetching this much in between costs less than another request
 _OVERHEAD = 256  # what holding a chunk costs besides its bytes
 
@@ -42,7 +43,7 @@ def neighbours(locations: Iterable[Location]) -> Iterator[list[Location]]:
         if run and not (
             location.pack == run[0].pack
             and location.offset - run[-1].offset - run[-1].length <= _MAX_GAP
-            and location.offset + location.length - run[0].offset <= codec.MAX_CHUNK
+            and location.offset + location.length - run[0].offset <= _MAX_RUN
         ):
             yield run
             run = []

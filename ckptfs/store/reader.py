@@ -108,7 +108,7 @@ class Reader:
         if start in self._ahead:
             start = self._ahead.stop
             # Small steps would mean small requests.
-            worthwhile = found.starts[stop] - found.starts[start] > window // 8 or stop - start > _MAX_PIECES_AHEAD // 2
+            worthwhile = found.starts[stop] - found.starts[start] > window // 4 or stop - start > _MAX_PIECES_AHEAD // 2
             if stop <= start or not (worthwhile or needed.stop > start or horizon >= limit):
                 return
         self._ahead = range(needed.start, stop)

@@ -68,7 +68,7 @@ class Upload:
         self.error: BaseException | None = None
 
     def add(self, data: Bytes, width: int = 1, base: bytes = b"", keep: bool = False) -> Piece:
-        """Store a chunk of numbers `width` bytes wide, as a delta of the chunk `base` if that pays. `keep` caches it."""
+        """Store a chunk of numbers `width` bytes wide, as a delta of `base` if that pays. `keep` caches it."""
         digest = digest_of(data)
         if keep:
             self._sender.cache.put(digest, data)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ckptfs.adapters.layout import Layout
 from ckptfs.errors import StoreError
+from ckptfs.store.chunks import CORES
 from ckptfs.store.edits import Put
 from ckptfs.store.entries import Content, File, pack_path
 from ckptfs.tree import steps
@@ -24,6 +25,8 @@ from ckptfs.tree.publisher import Publisher
 from ckptfs.tree.ranges import RangeMap
 from ckptfs.tree.save import Save, layout_of
 from ckptfs.tree.waiting import about_to_wait
+
+_CORES_TO_SPARE = 4
 
 
 @dataclass(eq=False)
@@ -115,6 +118,9 @@ class EditedFiles:
             self._inodes.release(edited.inode)
 
     def upload_early(self, edited: Edited) -> None:
+        # With write-back, what counts is how soon the writer goes on, and on a small machine uploading takes its core.
+        if self.write_back and CORES < _CORES_TO_SPARE:
+            return
         if edited.may_upload_early and (file := EarlyUpload.first_file(edited.draft)):
             edited.may_upload_early = False
             path = edited.inode.path
