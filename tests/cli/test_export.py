@@ -54,7 +54,7 @@ def test_a_file_goes_to_a_name_or_into_a_directory(user, tmp_path, monkeypatch):
     assert "add --force" in user.run("export", "runs/m/a", "b", code=2)
     assert "is no directory" in user.run("export", "runs/m", "b", "--force", code=2)
     assert "the nearest is 'm'" in user.run("export", "runs/n/a", "c", code=3)
-    assert "DEST is a local path" in user.run("export", "runs/m", "gs://bucket", code=2)
+    assert "or a local path" in user.run("export", "runs/m", "gs://bucket", code=2)
 
 
 def test_models_are_copied_with_their_sources(user, server, plain, tmp_path):
