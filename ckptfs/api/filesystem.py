@@ -121,26 +121,42 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
 
         self._commit(plan)
 
-    def mv(self, path1: str, path2: str, recursive: bool = False, maxdepth: int | None = None, **kwargs: Any) -> None:
-        """One path is renamed in one commit. Lists, patterns and plain objects are copied and then removed."""
-        moved = follow(self._root(), self._names(path1)) if isinstance(path1, str) else None
-        if moved is None or maxdepth is not None or any(is_plain(entry) for _, entry in walk(moved)):
-            super().mv(path1, path2, recursive=recursive, maxdepth=maxdepth, **kwargs)
+    def mv(self, path1: str | list[str], path2: str, maxdepth: int | None = None, **kwargs: Any) -> None:
+        """As the command `mv`. fsspec's own removes the sources whatever became of their copies."""
+        if maxdepth is not None or not isinstance(path2, str):
+            raise UsageError("ckptfs:// moves whole directories to one place: leave out maxdepth, and give one target")
+        if isinstance(path1, str) and self.exists(path1):
+            self._move(self._names(path1), self._names(path2), path2.endswith("/"))
             return
-        source, given = self._names(path1), self._names(path2)
+        sources, directory = [self._names(each) for each in self.expand_path(path1)], self._names(path2)
+        for source in sources:
+            if directory[: len(source)] != source:  # a pattern may match where its files are to go
+                self._move(source, directory, inside=True)
+
+    def _move(self, source: Path, given: Path, inside: bool) -> None:
+        def checked_target(root: Directory) -> Path:
+            is_inside = given != source and (inside or isinstance(find(root, given), Directory))
+            target = (*given, *source[-1:]) if is_inside else given
+            if target != source:
+                _check_parents(root, target)
+                problem = move_problem(find(root, source), find(root, target))
+                if problem := problem or errno.EINVAL * (target[: len(source)] == source):
+                    raise _error(problem, target)
+            return target
 
         def plan(state: State) -> list[Edit]:
-            is_inside = given != source and (path2.endswith("/") or isinstance(find(state.root, given), Directory))
-            target = (*given, *source[-1:]) if is_inside else given
-            if target == source:
-                return []
-            _check_parents(state.root, target)
-            problem = move_problem(find(state.root, source), find(state.root, target))
-            if problem := problem or errno.EINVAL * (target[: len(source)] == source):
-                raise _error(problem, target)
-            return [Move(pack_path(source), time.time_ns(), pack_path(target))]
+            return [Move(pack_path(source), time.time_ns(), pack_path(checked_target(state.root)))]
 
-        self._commit(plan)
+        root = self._root()
+        target, moved = checked_target(root), dict(walk(find(root, source) or Directory()))
+        if target == source:
+            return
+        if not any(map(is_plain, moved.values())):
+            self._commit(plan)
+            return
+        for below in moved:  # a plain object stays at its key
+            self.cp_file("/".join(source + below), "/".join(target + below))
+        self.rm("/".join(source), recursive=True)
 
     def _open(self, path: str, mode: str = "rb", autocommit: bool = True, **kwargs: Any) -> io.BufferedIOBase:
         if mode not in ("rb", "wb", "xb", "ab"):

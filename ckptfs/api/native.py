@@ -80,7 +80,7 @@ def _weights(step: Step, group: Group) -> dict[str, Any]:
     if framework == "tensorflow":
         found[ORIGIN]["graph"] = functools.partial(object_graph.read, step, checkpoint)
     elif framework == "keras":
-        layouts = {name: _layout(step, name) for name in checkpoint.files if step.files[name].content.format}
+        layouts = {name: layout for name in checkpoint.files if (layout := _layout(step, name)).format}
         found[ORIGIN]["detail"] = (layouts.get(checkpoint.path) or keras_shards.describe(layouts)).detail
     return found
 

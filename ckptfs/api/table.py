@@ -1,7 +1,9 @@
 """A dynamic embedding table, with its optimizer's slots."""
 
 import functools
+import operator
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -110,6 +112,9 @@ def look_up(saved: Any, path: str, slot: str, wanted: Any, fetch: Fetch) -> NDAr
     if slot not in stored:
         raise missing([f"{path}.{slot}"])
     given = np.asarray(wanted)
+    if given.dtype.kind == "f":  # as NumPy makes of Python integers on both sides of 2**63
+        with suppress(TypeError, OverflowError):
+            given = np.vectorize(operator.index, otypes=[np.uint64])(np.array(wanted, object))
     keys = given.reshape(-1).astype(stored[slot][0].keys.dtype)
     if given.size and (given.dtype.kind not in "iu" or keys.tolist() != given.reshape(-1).tolist()):
         raise UsageError(f"the keys of {path!r} are {keys.dtype.name}, and those that were asked for are not")

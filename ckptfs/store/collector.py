@@ -169,8 +169,11 @@ def _repack(store: Store, upload: Upload, copies: Iterable[Location]) -> Iterato
 def _sweep_orphans(store: Store, age: float) -> int:
     backend = store.backend
     now = backend.now()
-    _delete(store, [item.key for item in backend.list(SCRATCH) if item.modified < now - _SCRATCH_AGE])
-    listed = {item.key.removeprefix(PACKS): item.size for item in backend.list(PACKS) if item.modified <= now - age + 1}
+    packs, scratch = list(backend.list(PACKS)), list(backend.list(SCRATCH))
+    # No epoch protects a scratch file, so its age is told by the store's own stamps and by no clock of ours.
+    newest = min(now, max((item.modified for item in packs + scratch), default=now))
+    _delete(store, [item.key for item in scratch if item.modified < newest - _SCRATCH_AGE])
+    listed = {item.key.removeprefix(PACKS): item.size for item in packs if item.modified <= now - age + 1}
 
     def orphans() -> list[str]:
         known = store.log.index.pack_sizes()

@@ -26,7 +26,7 @@ from ckptfs.store.plain_folders import Folder
 from ckptfs.store.plain_tree import PlainTree
 from ckptfs.store.reader import PieceList, Reader, read_pieces
 from ckptfs.store.state import Commit, State
-from ckptfs.store.upload import Sender, Upload
+from ckptfs.store.upload import SMALL, Sender, Upload
 
 _FIRST_CONTACT = 4.0  # a mistyped endpoint should not take the whole deadline to show
 _TRUSTED_SECONDS = 1.0
@@ -111,6 +111,11 @@ class Store:
     def open(self, content: Content) -> Reader:
         chunks = ObjectBlocks(self.plain_blocks, content) if content.key else self.chunks
         return Reader(chunks, content.size, lambda: self.pieces(content))
+
+    def expect_read(self, content: Content) -> None:
+        """Start to fetch what any first read needs: a small file, or a large one's list of pieces."""
+        if not content.key and (content.indirect or content.size <= SMALL):
+            self.chunks.prefetch(piece.digest for piece in content.pieces if piece.digest)
 
     def pieces(self, content: Content) -> PieceList:
         with self._lock:

@@ -93,6 +93,8 @@ class Handles:
         if writable or flags & os.O_TRUNC:
             self._runs.check_writable(inode, may_wait=not append)
         if not (append or insist or self._edited.unsaved(inode)):
+            if isinstance(inode.entry, File) and not writable and not self._freshness.problem:
+                self._contents.store.expect_read(inode.entry.content)  # while the log is looked at
             self._freshness.prefer()
         if is_plain(inode.entry) and inode.parent and not insist:
             self._names.list_plain_for(inode.parent, inode.name)

@@ -91,3 +91,31 @@ def test_an_outage_is_not_taken_for_a_missing_file(files, monkeypatch):
     monkeypatch.setattr(files._connection.saver.store.backend, "get", get)
     with pytest.raises(Unavailable):
         files.exists("m/last.ckpt")
+
+
+@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize(
+    ("source", "target", "after"),
+    [
+        ("x/*", "x/old/", ["x/old/a.pt", "x/old/d/b"]),
+        ("x/*", "x/d", ["x/d/a.pt", "x/d/b"]),
+        ("x/*.pt", "x/", ["x/a.pt", "x/d/b"]),
+        ("x/a.pt", "x/", ["x/a.pt", "x/d/b"]),
+        ("x/d", "x", ["x/a.pt", "x/d/b"]),
+        ("x", "y", ["y/a.pt", "y/d/b"]),
+        (["x/a.pt", "x/d"], "y", ["y/a.pt", "y/d/b"]),
+    ],
+)
+def test_no_move_loses_a_file(files, store, plain, source, target, after):
+    for name, data in (("x/a.pt", b"1"), ("x/d/b", b"2")):
+        if plain:
+            (store / name).parent.mkdir(parents=True, exist_ok=True)
+            (store / name).write_bytes(data)
+        else:
+            files.pipe(name, data)
+    with pytest.raises(OSError, match="Invalid argument"):
+        files.mv("x", "x/inside", recursive=True)
+    with pytest.raises(UsageError, match="maxdepth"):
+        files.mv("x", "y", recursive=True, maxdepth=1)
+    files.mv(source, target, recursive=True)
+    assert {name: files.cat_file(name) for name in files.find("")} == dict(zip(after, (b"1", b"2"), strict=True))

@@ -226,3 +226,11 @@ def test_the_callback_keeps_the_best_epoch_and_exports_a_saved_model(tf, keras, 
     assert step_of(run, 6, "m/serving").complete
     served = tf.saved_model.load(str(download(run, "m/serving/6", tmp_path / "served")))
     assert np.allclose(served.serve(X), model(X), atol=1e-6)
+
+
+def test_a_keras_file_that_was_in_the_store_before_loads(keras, machine, store):
+    saved, loaded = (keras.Sequential([keras.Input((4,)), keras.layers.Dense(5)]) for _ in range(2))
+    (store / "m").mkdir(parents=True)
+    saved.save(store / "m/step-4.keras")
+    assert machine().load(model=loaded) == 4
+    assert np.array_equal(loaded.get_weights()[0], saved.get_weights()[0])

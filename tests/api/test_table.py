@@ -112,3 +112,8 @@ def test_sparse_adagrad_continues_in_tables_of_another_kind_order_and_split(run,
         run.load(users=ckptfs.Table(mutable(0.0), momentum=mutable(0.0)))
     natively(lambda directory: tf.train.Checkpoint(sums=whole[1]).write(str(directory / "ckpt-2")))
     assert_same(run.rows("sums", keys, 2), whole[1].lookup(keys).numpy())
+
+
+def test_keys_past_the_signed_range_can_be_asked_for_as_python_integers(run):
+    run.save(1, ids=ckptfs.Table((np.array([2**64 - 1, 2], "u8"), np.array([[1], [2]], "f4"))))
+    assert run.rows("ids", [2, 2**64 - 1]).tolist() == [[2], [1]]
