@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 
 from benchmarks import contenders, measuring
 from benchmarks.workloads import training_states, workloads
@@ -23,11 +24,21 @@ MEASURES = {
 }
 
 
+@contextmanager
+def limited(link):
+    """Only what is timed has to go over the slow link."""
+    if link == SLOW:
+        subprocess.run("tc qdisc add dev lo root tbf rate 1gbit burst 1mb latency 50ms", shell=True, check=True)
+    yield
+    if link == SLOW:
+        subprocess.run("tc qdisc del dev lo root", shell=True, check=True)
+
+
 def run_once(server, contender, link, work, steps, timings, sizes):
     name, measures, bucket = contender.__name__, MEASURES[link, work], server.new_bucket()
 
     def load(machine, step, measure):
-        with timings.of(f"{link}, {work}: {measure}", name):
+        with limited(link), timings.of(f"{link}, {work}: {measure}", name):
             loaded = machine.load(f"step-{step}.pt")
         expected, loaded = steps[step].get("model", steps[step]), loaded.get("model", loaded)
         assert all(loaded[key].equal(value) for key, value in expected.items())
@@ -35,7 +46,7 @@ def run_once(server, contender, link, work, steps, timings, sizes):
     with contender(server, bucket) as machine:
         machine.save(steps[0], "step-0.pt")
         machine.wait_until_stored()
-        with timings.of(f"{link}, {work}: save, until stored", name):
+        with limited(link), timings.of(f"{link}, {work}: save, until stored", name):
             began = time.perf_counter()
             machine.save(steps[1], "step-1.pt")
             blocked = time.perf_counter() - began
@@ -82,9 +93,6 @@ def main():
     chosen = contenders.CONTENDERS[: 1 if options.alone else None]
     with measuring.server() as server:
         for link in {"loopback": [FAST], "1gbit": [SLOW], None: [FAST, SLOW]}[options.link]:
-            if link == SLOW:
-                limit = "tc qdisc add dev lo root tbf rate 1gbit burst 1mb latency 50ms"
-                subprocess.run(limit.split(), check=True)
             for work in [work for on, work in MEASURES if on == link and options.work in (None, work)]:
                 for contender in chosen * options.repeat:
                     run_once(server, contender, link, work, works[work], timings, sizes)
