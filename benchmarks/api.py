@@ -13,6 +13,7 @@ import ckptfs
 from benchmarks import contenders, measuring
 from benchmarks.workloads import training_states
 
+TOUCH = 4 << 30
 SAVE, LOAD, STALL = "save, until stored", "cold load", "training is stalled"
 
 
@@ -47,10 +48,10 @@ def time_ckptfs(server, bucket, first, second, timings):
     with contenders.scratch() as home:
         run = open_run(server, bucket, home)
         run.save(0, **first)
-        with timings.of(SAVE, "ckptfs"):
+        with timings.of(SAVE, "ckptfs", TOUCH):
             run.save(1, **second)
     live = blank(second)
-    with contenders.scratch() as home, timings.of(LOAD, "ckptfs"):
+    with contenders.scratch() as home, timings.of(LOAD, "ckptfs", TOUCH):
         open_run(server, bucket, home).load(1, **live)
     check(live, second)
 
@@ -58,10 +59,10 @@ def time_ckptfs(server, bucket, first, second, timings):
 def time_connector(server, bucket, first, second, timings):
     with contenders.s3torchconnector(server, bucket) as machine:
         machine.save(first, "step-0.pt")
-        with timings.of(SAVE, "s3torchconnector"):
+        with timings.of(SAVE, "s3torchconnector", TOUCH):
             machine.save(second, "step-1.pt")
     live = blank(second)
-    with timings.of(LOAD, "s3torchconnector"), contenders.s3torchconnector(server, bucket) as machine:
+    with timings.of(LOAD, "s3torchconnector", TOUCH), contenders.s3torchconnector(server, bucket) as machine:
         for name, group in machine.load("step-1.pt").items():
             for key, tensor in group.items():
                 live[name][key].copy_(tensor)  # as load_state_dict does
@@ -74,15 +75,15 @@ def time_stalls(server, bucket, first, second, timings):
         with ckptfs.Checkpointer(open_run(server, bucket, home), **second) as checkpoints:
             checkpoints.save(0, force=True)
             checkpoints.wait()
-            with timings.of(STALL, "ckptfs"):
+            with timings.of(STALL, "ckptfs", TOUCH):
                 checkpoints.save(1, force=True)
         torch.save(first, home / "step.pt")
         (home / "step.pt").unlink()
-        with timings.of(STALL, "torch.save"):
+        with timings.of(STALL, "torch.save", TOUCH):
             torch.save(second, home / "step.pt")
         (home / "step.pt").unlink()
         dcp.async_save(first, checkpoint_id=home / "0").result()
-        with timings.of(STALL, "async_save"):
+        with timings.of(STALL, "async_save", TOUCH):
             upload = dcp.async_save(second, checkpoint_id=home / "1")
         upload.result()
 

@@ -8,6 +8,8 @@ from collections import defaultdict
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.contenders import scratch
 from tests.servers import minio_server, use_test_credentials
 
@@ -35,11 +37,11 @@ class Timings:
         self._seconds = defaultdict(lambda: defaultdict(list))
 
     @contextmanager
-    def of(self, row, contender, touch=4 << 30):
+    def of(self, row, contender, touch=1 << 30):
         gc.collect()
         os.sync()  # nobody pays for the dirty pages of the one before
         # A virtual machine gives free memory back to its host, and touching it again costs whoever comes first.
-        bytearray(b"x") * touch
+        np.ones(touch, np.uint8)
         began = time.perf_counter()
         yield
         self.add(row, contender, time.perf_counter() - began)

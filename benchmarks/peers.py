@@ -36,9 +36,10 @@ def limited(link):
 
 def run_once(server, contender, link, work, steps, timings, sizes):
     name, measures, bucket = contender.__name__, MEASURES[link, work], server.new_bucket()
+    touch = (4 if link == FAST else 1) << 30
 
     def load(machine, step, measure):
-        with limited(link), timings.of(f"{link}, {work}: {measure}", name):
+        with limited(link), timings.of(f"{link}, {work}: {measure}", name, touch):
             loaded = machine.load(f"step-{step}.pt")
         expected, loaded = steps[step].get("model", steps[step]), loaded.get("model", loaded)
         assert all(loaded[key].equal(value) for key, value in expected.items())
@@ -46,7 +47,7 @@ def run_once(server, contender, link, work, steps, timings, sizes):
     with contender(server, bucket) as machine:
         machine.save(steps[0], "step-0.pt")
         machine.wait_until_stored()
-        with limited(link), timings.of(f"{link}, {work}: save, until stored", name):
+        with limited(link), timings.of(f"{link}, {work}: save, until stored", name, touch):
             began = time.perf_counter()
             machine.save(steps[1], "step-1.pt")
             blocked = time.perf_counter() - began
@@ -68,7 +69,7 @@ def run_once(server, contender, link, work, steps, timings, sizes):
             with contender(server, server.new_bucket(), "--write-back") as machine:
                 machine.save(steps[0], "step-0.pt")
                 machine.wait_until_stored()
-                with timings.of(row, name):
+                with timings.of(row, name, touch):
                     machine.save(steps[1], "step-1.pt")
         else:
             timings.add(row, name, blocked)

@@ -34,7 +34,7 @@ def one_checkpoint(server, chosen, repeat):
         with contender(server, bucket) as machine:
             # A ckptfs contender starts in runs/model, and a peer at the top of the bucket.
             name = "step-1.pt" if contender is contenders.ckptfs else "model/step-1.pt"
-            with timings.of("cold load of a plain object", contender.__name__):
+            with timings.of("cold load of a plain object", contender.__name__, 4 << 30):
                 loaded = machine.load(name)["model"]
             assert all(loaded[key].equal(value) for key, value in expected.items())
     timings.report()

@@ -112,7 +112,7 @@ def derived(server, bucket, label, timings):
         layer = sorted(os.listdir(machine.mount.models / "model/1/layers"))[100]
     for shown, name in [("layers", "layers"), ("one layer", f"layers/{layer}"), *zip(names, names, strict=True)]:
         with contenders.ckptfs(server, bucket) as machine, contenders.scratch() as target:
-            with timings.of(f"{label}: cp -r {shown}", "ckptfs", 1 << 30):
+            with timings.of(f"{label}: cp -r {shown}", "ckptfs"):
                 run("cp", "-r", machine.mount.models / "model/1" / name, target)
             shutil.rmtree(target)
 
@@ -134,11 +134,11 @@ def main():
             label, save, loads = CASES[case]()
             for contender in mounts * options.repeat:
                 bucket, name = direct.new_bucket(), contender.__name__
-                with contender(server, bucket) as machine, timings.of(f"{label}: save, until stored", name, 1 << 30):
+                with contender(server, bucket) as machine, timings.of(f"{label}: save, until stored", name):
                     save(machine.directory)
                     machine.wait_until_stored()
                 for measure, load in loads.items():
-                    with contender(server, bucket) as machine, timings.of(f"{label}: {measure}", name, 1 << 30):
+                    with contender(server, bucket) as machine, timings.of(f"{label}: {measure}", name):
                         load(machine.directory)
                 if contender is contenders.ckptfs and case == "pretrained":
                     derived(server, bucket, label, timings)
