@@ -47,6 +47,7 @@ def idle_cost(server, files, seconds):
         with sync_daemon(home / "daemon", *arguments) as daemon:
             torch.save({"w": torch.ones(1)}, job / "step-1.pt")  # stored once the daemon has caught up
             wait_until(lambda: "stored m/1:" in daemon.log, 120)
+            time.sleep(5)  # it has work left from its start and that save
             process = psutil.Process(daemon.process.pid)
             before = sum(process.cpu_times()[:2])
             time.sleep(seconds)
