@@ -28,6 +28,11 @@ def notify(message: str) -> None:
                 log.warning("cannot tell systemd %s: %s", message, error)
 
 
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return text.printable(super().formatMessage(record))
+
+
 class _JournalFormatter(logging.Formatter):
     """The journal keeps the time itself, and reads each line's priority from its start."""
 
@@ -37,9 +42,11 @@ class _JournalFormatter(logging.Formatter):
 
 
 def start_logging() -> None:
-    text.start_logging()
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
     with suppress(OSError):
         stream = os.fstat(2)
         if os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}":
-            for handler in logging.getLogger("ckptfs").handlers:
-                handler.setFormatter(_JournalFormatter())
+            handler.setFormatter(_JournalFormatter())
+    logging.getLogger("ckptfs").addHandler(handler)
+    logging.getLogger("ckptfs").setLevel(logging.INFO)

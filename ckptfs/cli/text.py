@@ -1,7 +1,5 @@
 """Names and numbers as a terminal shows them."""
 
-import logging
-
 
 def printable(text: str) -> str:
     """Users' names may hold control characters, and a terminal would obey those."""
@@ -18,15 +16,3 @@ def size(amount: float) -> str:
             return f"{amount:.0f} B" if unit == "B" else f"{amount:.1f} {unit}"
         amount /= 1024
     return f"{amount:.1f} TiB"
-
-
-class _Formatter(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return printable(super().formatMessage(record))
-
-
-def start_logging() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.getLogger("ckptfs").addHandler(handler)
-    logging.getLogger("ckptfs").setLevel(logging.INFO)
