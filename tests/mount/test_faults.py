@@ -11,6 +11,7 @@ import pytest
 from ckptfs.store import commit_log
 from ckptfs.store.chunk_index import PACKS
 from ckptfs.store.collector import collect
+from ckptfs.store.records import READ_ATTEMPTS
 from ckptfs.store.verification import verify
 from ckptfs.tree.filesystem import Filesystem, Options
 from tests.mounting import ckptfs
@@ -36,13 +37,17 @@ def fails_with_eio(action):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_nothing_is_lost_or_misread_when_each_kind_of_request_fails(connect, proxy, monkeypatch, fault, every):
     monkeypatch.setattr(commit_log, "SNAPSHOT_EVERY", 3)
-    counts, hit, lock = Counter(), set(), threading.Lock()
+    counts, failed, hit, lock = Counter(), Counter(), set(), threading.Lock()
 
     def choose(request):
         with lock:
             counts[request.kind] += 1
             # A stall takes a second, so there each kind has one.
-            if (counts[request.kind] - 1) % (1000 if fault == "stall" else every) == 0:
+            is_due = (counts[request.kind] - 1) % (1000 if fault == "stall" else every) == 0
+            # Bytes that come damaged at every try are rightly taken for damaged, so one try is left alone.
+            same = request.method, request.path
+            if is_due and failed[same] < READ_ATTEMPTS - 1:
+                failed[same] += 1
                 hit.add(request.kind)
                 return fault
 
