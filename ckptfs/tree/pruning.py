@@ -1,8 +1,10 @@
 """Applies a retention policy to a store: a plan first, then one commit. And the pins that hold against it."""
 
 import math
+import os
+import re
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ckptfs.store.edits import Edit, Remove, SetAttributes, apply
@@ -14,6 +16,8 @@ from ckptfs.tree.models import Models
 from ckptfs.tree.retention import Candidate, Policy, kept
 from ckptfs.tree.step import Step
 from ckptfs.tree.step_files import follow
+
+_BEST = re.compile(r"(?<![A-Za-z])(best|BEST)(?![a-z])|Best(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -63,17 +67,10 @@ def plan(runs: Directory, models: Models, model: str, policy: Policy, nested: bo
 def metric_problem(verdicts: Sequence[Verdict], policy: Policy) -> str:
     """Why `keep_best` has nothing to go by, if there are steps and that is so."""
     steps = [verdict.step for verdict in verdicts if policy.metric and verdict.step.complete]
-    recorded = sorted({name for step in steps for name in scores(step)})
+    recorded = sorted({name for step in steps for name in _scores(step)})
     if not steps or policy.metric in recorded:
         return ""
     return f"no step records {policy.metric!r}; they record {', '.join(recorded[:20]) or 'no numbers'}"
-
-
-def scores(step: Step) -> dict[str, float]:
-    """The numbers that a step records, by name."""
-    inner = step.metadata.get("metrics")
-    values = {**step.metadata, **(inner if isinstance(inner, Mapping) else {})}
-    return {name: value for name, value in values.items() if type(value) in (int, float) and math.isfinite(value)}
 
 
 def has_pin(step: Step) -> bool:
@@ -90,7 +87,9 @@ def set_pin(store: Store, models: Models, model: str, step: str | int, pinned: b
         files = _needed(chosen)
         if not pinned:
             own = dict(_own(chosen))
-            others = (each for each in models.steps(state.root, model) if each.name != chosen.name and has_pin(each))
+            near = models.names(state.root) if chosen.collected.links else [model]
+            steps = (each for name in near for each in models.steps(state.root, name))
+            others = (each for each in steps if each.paths != chosen.paths and has_pin(each))
             held = {path for other in others for path in _needed(other) if path not in own}
             files = {path: file for path, file in files.items() if path not in held}
         changed = (path for path, file in files.items() if file.pinned != pinned)
@@ -105,13 +104,19 @@ def _list_plain(store: Store, model: str) -> None:
     store.plain.look(tuple(filter(None, model.split("/"))), deep=True)
 
 
+def _scores(step: Step) -> dict[str, float]:
+    return {name: value for name, value in step.numbers.items() if isinstance(value, int) or math.isfinite(value)}
+
+
 def _candidates(steps: Sequence[Step], policy: Policy) -> Iterator[Candidate]:
     before = None
     for step in steps:
         complete = step.number is not None and step.complete
-        partial = complete and before is not None and bool(step.lacks(before))
-        score = scores(step).get(policy.metric) if complete and policy.metric else None
-        yield Candidate(step.name, step.number, step.mtime_ns / 1e9, complete, partial, has_pin(step), score)
+        partial = complete and before is not None and bool(before.kinds - step.kinds)
+        score = _scores(step).get(policy.metric) if complete and policy.metric else None
+        best = any(_BEST.search(name) for name, _ in step.listing.entries)
+        saved = step.mtime_ns / 1e9
+        yield Candidate(step.name, step.number, saved, complete, partial, has_pin(step), score, best, step.damaged)
         before = step if complete else before
 
 
@@ -119,18 +124,27 @@ def _spare_linked(runs: Directory, verdicts: list[Verdict]) -> list[Verdict]:
     """Keeps each step without which a link that stays would break, such as `best -> step-100`."""
     while going := [verdict for verdict in verdicts if not verdict.reason]:
         after = _without(runs, (verdict.step for verdict in going))
-        links = (path for path, entry in walk(after) if isinstance(entry, Symlink))
-        broken = [link for link in links if follow(runs, link) and not follow(after, link)]
+        links = ((path, entry) for path, entry in walk(after) if isinstance(entry, Symlink))
+        meant = ((link, path) for link, entry in links for path in _meanings(link, entry))
+        broken = [(link, path) for link, path in meant if follow(runs, path) and not follow(after, path)]
         spared = {
             verdict.name: f"runs/{'/'.join(link)} links to it"
-            for link in broken
+            for link, path in broken
             for verdict in going
-            if not follow(_without(runs, [verdict.step]), link)
+            if not follow(_without(runs, [verdict.step]), path)
         }
         if not spared:
             break
         verdicts = [replace(verdict, reason=spared.get(verdict.name, verdict.reason)) for verdict in verdicts]
     return verdicts
+
+
+def _meanings(path: Path, link: Symlink) -> list[Path]:
+    """Where an absolute link's writer had runs/ or its synced directory is not known, so any end of it may count."""
+    if not link.target.startswith(b"/"):
+        return [path]
+    names = os.fsdecode(link.target).split("/")
+    return [(*path[:depth], *names[start:]) for depth in range(len(path)) for start in range(len(names))]
 
 
 def _removals(steps: Iterable[Step]) -> list[Edit]:

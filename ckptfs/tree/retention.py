@@ -50,6 +50,8 @@ class Candidate:
     partial: bool = False  # it lacks files that the step before it has
     pinned: bool = False
     score: float | None = None  # its value of the policy's metric
+    called_best: bool = False  # as `best-epoch=3.ckpt` is
+    damaged: bool = False  # an index cannot be read, so the rest is in doubt
 
 
 def kept(steps: Sequence[Candidate], policy: Policy, now: float) -> dict[str, str]:
@@ -67,12 +69,14 @@ def _rules(steps: Sequence[Candidate], policy: Policy, now: float) -> Iterator[t
     yield "pinned", (step for step in steps if step.pinned)
     yield "has a name", (step for step in steps if step.number is None)
     complete = sorted((step for step in steps if step.complete and step.number is not None), key=_number)
+    yield "is damaged, and may be healed", (step for step in steps if step.damaged)
     newest = max((step.time for step in complete), default=-math.inf)
     settled = min(newest, now - _ABANDONED_AFTER)
     yield "may still be being written", (step for step in steps if not step.complete and step.time >= settled)
     if policy.keep_younger:
         yield "young", (step for step in steps if now - step.time < policy.keep_younger)
     yield from _choices(complete, policy)
+    yield "the last to be called best", [step for step in complete if step.called_best][-1:]
     for _, chosen in _choices([step for step in complete if not step.partial], policy):
         yield "has files that a later step lacks", chosen
     if policy.keep_best and all(step.score is None for step in complete):

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -100,6 +101,12 @@ class Step:
         return self.collected.files
 
     @property
+    def own_files(self) -> list[File]:
+        """Without those that other steps need too."""
+        shared = dict(self.listing.shared)
+        return [file for name, file in self.files.items() if name not in shared]
+
+    @property
     def mtime_ns(self) -> int:
         return self.collected.mtime_ns
 
@@ -117,6 +124,14 @@ class Step:
     def metadata(self) -> Mapping[str, Any]:
         """What its files record: "step", "epoch" and "metrics" where they have them."""
         return self._facts().metadata
+
+    @property
+    def numbers(self) -> dict[str, float]:
+        """Its metrics, and then the other numbers in its metadata."""
+        inner = self.metadata.get("metrics")
+        metrics = inner if isinstance(inner, Mapping) else {}
+        values = {**metrics, **self.metadata, **metrics}
+        return {name: value for name, value in values.items() if type(value) in (int, float)}
 
     @property
     def incomplete(self) -> list[str]:
@@ -138,9 +153,14 @@ class Step:
         path = next(iter(self.files)) if self._is_one_whole_file() and not self._is_directory() else self._facts().path
         return (*self.collected.base, *filter(None, path.split("/")))
 
+    @property
+    def kinds(self) -> Counter[str]:
+        """How many files it has of each name. Numbers in names do not count."""
+        return Counter(map(_kind, self.files))
+
     def lacks(self, earlier: "Step") -> list[str]:
-        """The files of `earlier` that this step has nothing like. Numbers in names do not count."""
-        kinds = {_kind(name) for name in self.files}
+        """The files of `earlier` that this step has nothing like."""
+        kinds = self.kinds
         return [name for name in earlier.files if _kind(name) not in kinds]
 
     def arrays(self, group: str = MODEL) -> dict[str, Array]:

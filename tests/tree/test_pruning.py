@@ -3,13 +3,14 @@ import itertools
 import pytest
 
 from ckptfs.adapters.sources import BytesSource
+from ckptfs.errors import Damaged
 from ckptfs.store.edits import Put
 from ckptfs.store.entries import Directory, Symlink, find, walk
 from ckptfs.tree import pruning
 from ckptfs.tree.models import Models
 from ckptfs.tree.retention import Policy
 from ckptfs.tree.saver import NewFile, Saver
-from tests.tree.memory_runs import saved
+from tests.tree.memory_runs import Runs, saved, torch_saved
 
 LAST = Policy(keep_last=1)
 
@@ -83,6 +84,42 @@ def test_a_step_is_not_pruned_in_favour_of_one_that_lacks_its_files(machine):
     assert machine.prune() == []
     machine.save("m/step-2/optimizer.pt")
     assert machine.prune() == ["1"]
+
+
+def test_a_step_is_not_pruned_while_ranks_of_the_next_are_missing(machine):
+    machine.save("m/step-1/rank0.pt", "m/step-1/rank1.pt", "m/step-2/rank0.pt")
+    assert machine.prune() == []
+    machine.save("m/step-2/rank1.pt")
+    assert machine.prune() == ["1"]
+
+
+def test_an_absolute_link_keeps_its_step(machine):
+    machine.save(*(f"m/step-{n}/model.pt" for n in range(1, 5)))
+    machine.link("m/best", "/scratch/job/step-1/")
+    machine.link("served/model.pt", "/mnt/runs/m/step-2/model.pt")
+    assert machine.prune() == ["3"]
+
+
+def test_the_last_step_that_is_called_best_stays(machine):
+    machine.save("m/best-step=1.pt", "m/model_best_step2.pt", "m/bestiary-step3.pt", "m/step4.pt", "m/step5.pt")
+    assert machine.prune() == ["1", "3", "4"]
+
+
+def test_a_step_whose_metric_cannot_be_read_is_not_taken_for_a_worse_one():
+    runs = Runs({f"m/{step}.pt": torch_saved({"loss": step / 10}) for step in (1, 2, 3, 4)})
+    runs.failures[find(runs.tree, ("m", "1.pt")).content.id] = Damaged("a chunk does not match its hash")
+    verdicts = pruning.plan(runs.tree, runs.models, "m", Policy(keep_best=1, metric="loss"))
+    assert [each.name for each in verdicts if not each.reason] == ["3"]
+
+
+def test_unpinning_a_step_leaves_the_pin_of_a_step_that_it_links_to(machine):
+    machine.save("base/step-1.pt", "m/step-1/model.pt")
+    machine.link("m/step-1/frozen.pt", "../../base/step-1.pt")
+    pruning.set_pin(machine.store, machine.models, "base", 1, True)
+    machine.pin(1)
+    machine.pin(1, False)
+    root = machine.store.log.state.root
+    assert find(root, ("base", "step-1.pt")).pinned and not find(root, ("m", "step-1", "model.pt")).pinned
 
 
 def test_bare_numbers_are_pruned_only_in_the_model_that_was_named(machine):
