@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from ckptfs.errors import UsageError
+from ckptfs.errors import Refused, UsageError
 from ckptfs.store.places import is_local
 
 Bytes = bytes | memoryview
@@ -14,6 +14,10 @@ Bytes = bytes | memoryview
 ROOT = ".ckptfs/"
 DEFAULT_DEADLINE = 120.0
 BUCKET_NAME = re.compile(r"[\w.-]{3,255}", re.ASCII)
+
+
+class Archived(Refused):
+    """An object is in a storage class that cannot be read until it is restored."""
 
 
 @dataclass(slots=True)

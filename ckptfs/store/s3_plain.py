@@ -1,19 +1,16 @@
 """Writing ordinary objects, which any S3 client can read. Each appears whole or not at all."""
 
-import base64
-import hashlib
 import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
 from ckptfs.errors import Refused, StoreError, Unavailable, UsageError
 from ckptfs.store.backend import ROOT
-from ckptfs.store.s3_requests import Response, S3Requests
+from ckptfs.store.s3_requests import RETRIED_CODES, Response, S3Requests, content_md5, document_of, is_utf8
 
 PART_SIZE = 8 << 20
 
@@ -23,7 +20,6 @@ _PART_MEMORY = 64 << 20
 _ABORT_DEADLINE = 5.0
 # Tells one's own object from another writer's, when a request is repeated because its reply was lost.
 _TOKEN = "x-amz-meta-ckptfs-export"
-_PASSING = {"", "InternalError", "RequestTimeout", "ServiceUnavailable", "SlowDown"}
 
 Read = Callable[[int, int], bytes]  # exactly the bytes at (offset, length)
 
@@ -32,7 +28,7 @@ def check_key(key: str) -> None:
     names = key.split("/")
     if ROOT.rstrip("/") in names:
         raise UsageError(f"{key!r} would be under {ROOT}, where stores keep their own objects")
-    if any("\ud800" <= char <= "\udfff" for char in key):
+    if not is_utf8(key):
         raise UsageError(f"{key!r} is not UTF-8, as a key must be: rename it, or export to a directory")
     if {"", ".", ".."} & set(names) or len(key.encode()) > _MAX_KEY_BYTES:
         raise UsageError(f"{key!r} cannot be a key: it has an empty name, '.' or '..', or over {_MAX_KEY_BYTES} bytes")
@@ -58,7 +54,7 @@ class PlainObjects:
                 self._require_ours(key, size, self._taken(key))
             return advance(size)
         created = self._requests.send("POST", key, self._deadline, query={"uploads": ""}, headers=self._token)
-        upload = {"uploadId": _document(created).findtext("{*}UploadId", "")}
+        upload = {"uploadId": document_of(created).findtext("{*}UploadId", "")}
         if not upload["uploadId"]:
             raise Unavailable(f"the bucket {self._requests.bucket} starts no multipart upload: check --endpoint-url")
         try:
@@ -94,29 +90,27 @@ class PlainObjects:
             f"<Part><PartNumber>{n}</PartNumber><ETag>{escape(tag)}</ETag></Part>" for n, tag in enumerate(tags, 1)
         )
         body = f"<CompleteMultipartUpload>{''.join(parts)}</CompleteMultipartUpload>".encode()
-        headers = {"Content-Length": str(len(body)), **self._condition}
         end, pause = time.monotonic() + self._deadline, 0.05
         while True:
             response = self._requests.send(
-                "POST", key, self._deadline, query=upload, headers=headers, body=[body], accept=(404, 412)
+                "POST", key, self._deadline, query=upload, headers=self._condition, body=[body], accept=(404, 409, 412)
             )
-            document = _document(response)
+            document = document_of(response)
             if document.tag.endswith("CompleteMultipartUploadResult"):
                 return
             code = document.findtext("{*}Code", "")
             problem = f"the parts of {self._url(key)!r} were not joined: {code or 'the answer is garbled'}"
             if response.status == 412 or code == "PreconditionFailed":
                 return self._require_ours(key, size, self._taken(key))
-            if code not in _PASSING:
-                return self._require_ours(key, size, Refused(problem))
+            if code and code not in RETRIED_CODES:  # after a conflict, too, S3 wants a new upload
+                return self._require_ours(key, size, Refused(f"{problem}; export it again"))
             if time.monotonic() + pause >= end:
                 raise Unavailable(problem)
             time.sleep(pause)
             pause = min(2 * pause, 2.0)
 
     def _put(self, key: str, data: bytes, query: Mapping[str, str], headers: Mapping[str, str]) -> Response:
-        checksum = base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
-        headers, accept = {**headers, "Content-MD5": checksum}, (412,) if "If-None-Match" in headers else ()
+        headers, accept = {**headers, "Content-MD5": content_md5([data])}, (412,) if "If-None-Match" in headers else ()
         return self._requests.send("PUT", key, self._deadline, query=query, headers=headers, body=[data], accept=accept)
 
     def _first_byte(self, key: str) -> Response:
@@ -134,10 +128,3 @@ class PlainObjects:
 
     def _url(self, key: str) -> str:
         return f"s3://{self._requests.bucket}/{key}"
-
-
-def _document(response: Response) -> ElementTree.Element:
-    try:
-        return ElementTree.fromstring(response.data.strip())  # a slow answer is kept alive with spaces
-    except ElementTree.ParseError:
-        return ElementTree.Element("Error")

@@ -12,6 +12,7 @@ import pytest
 from minio.commonconfig import Filter, Tag
 from minio.credentials import AssumeRoleProvider
 from minio.lifecycleconfig import Expiration, LifecycleConfig, Rule
+from minio.objectlockconfig import ObjectLockConfig
 
 from ckptfs.errors import Refused
 from ckptfs.store.collector import collect
@@ -130,3 +131,13 @@ def test_the_documented_policy_is_enough_for_everything(connect, server, bucket,
     assert read_all(connect(f"s3://{bucket}/team")) == {"a": b"new"}
     with pytest.raises(Refused, match="policy"):
         save(connect(f"s3://{bucket}/other"), a=b"data")
+
+
+def test_a_bucket_with_versions_and_object_lock_works(connect, server, bucket):
+    server.client.make_bucket(locked := f"{bucket}.locked", object_lock=True)
+    server.client.set_object_lock_config(locked, ObjectLockConfig("GOVERNANCE", 1, "Days"))
+    store = connect(f"s3://{locked}")
+    save(store, a=b"old")
+    save(store, a=b"new")
+    assert collect(store, 0).freed_bytes
+    assert read_all(connect(f"s3://{locked}")) == {"a": b"new"}
