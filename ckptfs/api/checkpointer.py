@@ -64,7 +64,7 @@ class Checkpointer:
         if export_every is not None:
             serving.check(objects.get("model"), self._export_options)
         self.policy = Policy(keep_last, keep_every, keep_every_hours, keep_best, metric, mode, keep_younger)
-        self.run, self.enabled, self._objects = run, enabled, objects
+        self.run, self.enabled, self.objects = run, enabled, objects
         self._saves = _Timer(DEFAULT_EVERY if every is None and every_steps is None else every)
         self._exports = _Timer(export_every)
         self._every_steps = every_steps
@@ -80,8 +80,13 @@ class Checkpointer:
     def __enter__(self) -> "Checkpointer":
         if self.enabled:
             self.run.connection.require_writable()
-            if (step := self.run.latest()) is not None:
-                self.run.load(step, **self._objects)
+            step = self.run.latest()
+            if self.run.ranks[1] > 1:  # the job before may store its last step between two ranks' looks
+                from ckptfs.api.distributed import gather
+
+                step = max(gather(step), key=lambda found: -1 if found is None else found)
+            if step is not None:
+                self.run.load(step, **self.objects)
                 self._last_step, self.next_step, self.metadata = step, step + 1, self.run.metadata(step)
             self._collect = UnattendedCollector(self.run.connection.saver.store, DEFAULT_GRACE)
             self._saves.restart()
@@ -128,7 +133,7 @@ class Checkpointer:
         jobs: list[Callable[[], object]] = []
         if due or stopping:
             self._buffers.begin()
-            captured = saving.capture(self.run.target(step), self._objects, metadata, (rank, world), self._buffers)
+            captured = saving.capture(self.run.target(step), self.objects, metadata, (rank, world), self._buffers)
             self._buffers.end()
             self._last_step = step
             self._saves.restart()
@@ -138,7 +143,7 @@ class Checkpointer:
                 self._exports.restart()
                 if not rank:
                     scratch = self.run.connection.saver.store.cache_dir
-                    files = serving.export(self._objects["model"], self._export_options, scratch)
+                    files = serving.export(self.objects["model"], self._export_options, scratch)
                     jobs.append(lambda: self.run.target(step, for_serving=True).save(files))
         finally:
             self._upload.start(lambda: [job() for job in jobs])
@@ -209,7 +214,11 @@ class _Background:
                 self._done.set()
 
         self._done.clear()
-        threading.Thread(target=run, name="ckptfs", daemon=self._daemon).start()
+        try:
+            threading.Thread(target=run, name="ckptfs", daemon=self._daemon).start()
+        except RuntimeError:  # no thread is to be had, and `wait` must not wait for one
+            self._done.set()
+            raise
 
     def wait(self) -> None:
         self._done.wait()

@@ -1,21 +1,38 @@
 """runs/ as an fsspec filesystem: `ckptfs://gpt2/last.ckpt` is `runs/gpt2/last.ckpt` of the store in CKPTFS_STORE."""
 
 import errno
+import functools
 import io
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import datetime, timezone
 from typing import Any
 
 import fsspec
 
-from ckptfs.adapters.sources import FileSource, SourceFile, blocks
+from ckptfs.adapters import registry
+from ckptfs.adapters.layout import Source
+from ckptfs.adapters.sources import Concat, FileSource, Slice, SourceFile, blocks
 from ckptfs.api.connection import Address, Connection, split_path
 from ckptfs.errors import UsageError
 from ckptfs.store.edits import Edit, MakeDirectory, Move, Put, Remove
-from ckptfs.store.entries import Content, Directory, Entry, File, Path, find, is_plain, pack_path, walk
+from ckptfs.store.entries import (
+    Content,
+    Directory,
+    Entry,
+    File,
+    Path,
+    Symlink,
+    find,
+    is_plain,
+    pack_path,
+    version_of,
+    walk,
+)
 from ckptfs.store.state import State
 from ckptfs.tree.conflicts import is_pinned, move_problem
 from ckptfs.tree.saver import NewFile
@@ -29,50 +46,51 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
 
     protocol = "ckptfs"
 
-    def __init__(self, store: str | None = None, **options: Any) -> None:
+    def __init__(self, store: str | None = None, *, default_store: str | None = None, **options: Any) -> None:
         own = {
             name: options.pop(name)
             for name in ("endpoint_url", "cache_dir", "cache_size", "deadline")
             if name in options
         }
         super().__init__(**options)
-        store = store or os.environ.get(STORE_VARIABLE)
+        store = store or default_store or os.environ.get(STORE_VARIABLE)
         if not store:
             raise UsageError(f"ckptfs:// needs a store: set {STORE_VARIABLE}, or pass the storage option `store`")
         self._connection = Connection(Address(os.fspath(store), **own))
 
     @staticmethod
     def _get_kwargs_from_urls(path: str) -> dict[str, str]:
-        """fsspec keeps one instance for each set of options, so the store must be among them."""
-        return {"store": os.environ[STORE_VARIABLE]} if STORE_VARIABLE in os.environ else {}
+        """fsspec keeps one instance for each set of options, so the store must be among them. `store` may be too."""
+        return {"default_store": os.environ[STORE_VARIABLE]} if STORE_VARIABLE in os.environ else {}
 
     def info(self, path: str, **kwargs: Any) -> dict[str, Any]:
         names = self._names(path)
-        return _details(names, _entry(self._root(), names))
+        return _details(names, _entry(self._root(names), names))
 
     def ls(self, path: str, detail: bool = True, **kwargs: Any) -> list[Any]:
-        root, names = self._root(), self._names(path)
-        entry = _entry(root, names)
+        names = self._names(path)
+        entry = _entry(self._root(names), names)
         paths = [(*names, name) for name in sorted(entry.children)] if isinstance(entry, Directory) else [names]
+        root = self._linked(paths)
         found = [_details(each, target) for each in paths if (target := follow(root, each))]
         return found if detail else [each["name"] for each in found]
 
     def exists(self, path: str, **kwargs: Any) -> bool:
         """fsspec's own takes any error for a no, and a job would then start afresh because of an outage."""
-        return follow(self._root(), self._names(path)) is not None
+        return self._find(path) is not None
 
     def isdir(self, path: str) -> bool:
-        return isinstance(follow(self._root(), self._names(path)), Directory)
+        return isinstance(self._find(path), Directory)
 
     def isfile(self, path: str) -> bool:
-        return isinstance(follow(self._root(), self._names(path)), File)
+        return isinstance(self._find(path), File)
 
     def modified(self, path: str) -> datetime:
         return datetime.fromtimestamp(self.info(path)["mtime"], timezone.utc)
 
     def mkdir(self, path: str, create_parents: bool = True, **kwargs: Any) -> None:
         if not create_parents:
-            _entry(self._root(), self._names(path)[:-1])
+            _entry(self._root(parent := self._names(path)[:-1]), parent)
         self.makedirs(path)
 
     def makedirs(self, path: str, exist_ok: bool = False) -> None:
@@ -84,7 +102,7 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
                 raise _error(errno.EEXIST, names)
             return [] if entry else [MakeDirectory(pack_path(names), time.time_ns())]
 
-        self._commit(plan)
+        self._commit(plan, names)
 
     def rmdir(self, path: str) -> None:
         self._remove(
@@ -106,7 +124,7 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
     def cp_file(self, path1: str, path2: str, **kwargs: Any) -> None:
         """Takes no time and no space."""
         source, target = self._names(path1), self._names(path2)
-        if is_plain(plain := follow(self._root(), source)) and isinstance(plain, File):  # but for a plain object
+        if is_plain(plain := self._find(path1)) and isinstance(plain, File):  # but for a plain object
             with self._open(path2, "wb") as copy:
                 copy.writelines(blocks(self._connection.saver.contents.open_whole(plain.content)))
             return
@@ -119,7 +137,7 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             _check_writable(state.root, target)
             return [Put(pack_path(target), now, File(entry.content, entry.mode, now))]
 
-        self._commit(plan)
+        self._commit(plan, source, target)
 
     def mv(self, path1: str | list[str], path2: str, maxdepth: int | None = None, **kwargs: Any) -> None:
         """As the command `mv`. fsspec's own removes the sources whatever became of their copies."""
@@ -147,12 +165,14 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         def plan(state: State) -> list[Edit]:
             return [Move(pack_path(source), time.time_ns(), pack_path(checked_target(state.root)))]
 
-        root = self._root()
+        places = source, given, (*given, *source[-1:])
+        self._root(source, deep=True)
+        root = self._root(*places)
         target, moved = checked_target(root), dict(walk(find(root, source) or Directory()))
         if target == source:
             return
         if not any(map(is_plain, moved.values())):
-            self._commit(plan)
+            self._commit(plan, *places)
             return
         for below in moved:  # a plain object stays at its key
             self.cp_file("/".join(source + below), "/".join(target + below))
@@ -161,7 +181,8 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
     def _open(self, path: str, mode: str = "rb", autocommit: bool = True, **kwargs: Any) -> io.BufferedIOBase:
         if mode not in ("rb", "wb", "xb", "ab"):
             raise UsageError(f"ckptfs:// opens a file to read, write, create or append, not with the mode {mode!r}")
-        root, names, saver = self._root(), self._names(path), self._connection.saver
+        names, saver = self._names(path), self._connection.saver
+        root = self._root(names)
         if mode == "rb":
             entry = _entry(root, names)
             if isinstance(entry, Directory):
@@ -178,13 +199,34 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         self._connection.require_writable()
         check(State(root=root))
 
-        def store(source: FileSource) -> None:
-            self._connection.saver.save({names: NewFile(source, growing=mode == "ab")}, check, merged=True)
+        before = follow(root, names) if mode == "ab" else None
+        start = before.content.size if isinstance(before, File) else 0
 
-        file = _Writing(saver.store.cache_dir, store, autocommit)
-        if mode == "ab" and isinstance(before := follow(root, names), File):
-            file.writelines(blocks(saver.contents.open_whole(before.content)))
-        return file
+        def store(source: FileSource) -> None:
+            if mode == "ab":
+                self._append(names, Slice(source, start, source.size - start))
+            else:
+                self._connection.saver.save({names: NewFile(source)}, check, merged=True)
+
+        return _Writing(saver.store.cache_dir, start, store, autocommit)
+
+    def _append(self, names: Path, added: Source) -> None:
+        """To the file as it is at the commit: another process may have appended since it was opened."""
+
+        def check(before: Entry | None, state: State) -> list[Edit]:
+            _check_writable(state.root, names)
+            if version_of(follow(state.root, names)) != version_of(before):
+                raise _Overtaken
+            return []
+
+        saver = self._connection.saver
+        while True:
+            before = follow(self._root(names), names)
+            old = [saver.contents.open_whole(before.content)] if isinstance(before, File) else []
+            whole = Concat((part.size, functools.partial(Slice, part, 0, part.size)) for part in (*old, added))
+            with suppress(_Overtaken):
+                saver.save({names: NewFile(whole, growing=True)}, functools.partial(check, before), merged=True)
+                return
 
     def _remove(self, paths: Sequence[str], problem: Callable[[Entry], int]) -> None:
         def plan(state: State) -> list[Edit]:
@@ -196,18 +238,41 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
                     raise _error(number, names)
             return [Remove(pack_path(self._names(path)), time.time_ns()) for path in paths]
 
-        self._commit(plan)
+        self._commit(plan, *map(self._names, paths), deep=True)
 
-    def _commit(self, plan: Callable[[State], Sequence[Edit]]) -> None:
+    def _commit(self, plan: Callable[[State], Sequence[Edit]], *paths: Path, deep: bool = False) -> None:
         self._connection.require_writable()
-        self._root()
+        self._root(*paths, deep=deep)
         self._connection.saver.store.commit_merged(plan)
 
-    def _root(self) -> Directory:
-        return self._connection.runs(())
+    def _find(self, path: str) -> File | Directory | None:
+        return follow(self._root(names := self._names(path)), names)
+
+    def _root(self, *paths: Path, deep: bool = False) -> Directory:
+        """The newest tree, with the plain objects at `paths` and in them, and if `deep` with all below them."""
+        store = self._connection.saver.store
+        store.log.refresh()
+        for path in paths:
+            store.plain.look(path[:-1])
+            store.plain.look(path, deep)
+        return self._linked(paths)
+
+    def _linked(self, paths: Sequence[Path]) -> Directory:
+        """The tree as far as it is listed; all of it if a link on these paths may lead to what is not."""
+        store = self._connection.saver.store
+        root = store.merged(store.log.state, store.plain.root).root
+        for path in paths:
+            has_link = any(isinstance(find(root, path[: end + 1]), Symlink) for end in range(len(path)))
+            if has_link and not isinstance(follow(root, path), File):
+                return store.runs()
+        return root
 
     def _names(self, path: str) -> Path:
         return split_path(self._strip_protocol(path))
+
+
+class _Overtaken(Exception):
+    """A file has changed since it was read."""
 
 
 class _Reading(io.BufferedReader):
@@ -220,11 +285,13 @@ class _Reading(io.BufferedReader):
 class _Writing(io.BufferedWriter):
     """Spools to the cache's disk, since writers seek back and the tensors' places are known only at the end."""
 
-    def __init__(self, directory: str, store: Callable[[FileSource], None], autocommit: bool) -> None:
+    def __init__(self, directory: str, start: int, store: Callable[[FileSource], None], autocommit: bool) -> None:
         descriptor, path = tempfile.mkstemp(dir=directory)
         super().__init__(io.FileIO(descriptor, "w"))
         self._source: FileSource | None = FileSource(path)
         os.unlink(path)
+        self.seek(self.truncate(start))  # a hole stands for what is appended to
+        self._handled = sys.exc_info()[1]
         self._store, self._autocommit, self._pid = store, autocommit, os.getpid()
 
     def close(self) -> None:
@@ -234,6 +301,9 @@ class _Writing(io.BufferedWriter):
             self.flush()
             if self._source:
                 self._source.size = os.fstat(self.fileno()).st_size
+                # `fsspec.open` closes its file without passing on the exception that ends its block.
+                if sys.exc_info()[1] not in (None, self._handled) and registry.inspect(self._source).format:
+                    self.discard()
         except OSError:
             self.discard()
             raise

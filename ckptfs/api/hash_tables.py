@@ -7,6 +7,9 @@ from numpy.typing import NDArray
 
 from ckptfs.errors import UsageError
 
+Kind = tuple[str, tuple[int, ...]]  # the dtype and the shape of a row
+STRINGS: Kind = "object", ()
+
 
 def export(table: Any) -> tuple[NDArray[Any], NDArray[Any]]:
     keys, rows = map(np.asarray, table.export())
@@ -22,12 +25,21 @@ def export(table: Any) -> tuple[NDArray[Any], NDArray[Any]]:
     return keys, rows.reshape(len(keys), *_row_shape(table, rows))
 
 
-def check_fit(table: Any, dtype: str, shape: tuple[int, ...], path: str) -> None:
-    """That the table takes rows of this dtype and shape."""
-    rows = export(table)[1]
-    if rows.dtype != object and (rows.dtype.name, rows.shape[1:]) != (dtype, shape):
-        ours = f"{rows.dtype.name} {rows.shape[1:]}"
-        raise UsageError(f"the rows of {path!r} are {ours} here, and {dtype} {shape} in the checkpoint")
+def check_fit(table: Any, keys: str | NDArray[Any], rows: Kind, path: str) -> None:
+    """That the table takes such rows, and these keys or keys of this dtype. `replace` would find out too late."""
+    own_keys, own_rows = export(table)
+    ours = STRINGS if own_rows.dtype == object else (own_rows.dtype.name, own_rows.shape[1:])
+    if ours != rows:
+        raise UsageError(
+            f"the rows of {path!r} are {ours[0]} {ours[1]} here, and {rows[0]} {rows[1]} in the checkpoint"
+        )
+    if isinstance(keys, str):
+        fits = keys == own_keys.dtype.name
+    else:
+        limits = np.iinfo(own_keys.dtype) if own_keys.dtype.kind in "iu" else None
+        fits = limits is not None and limits.min <= int(keys.min(initial=0)) <= int(keys.max(initial=0)) <= limits.max
+    if not fits:
+        raise UsageError(f"the keys of {path!r} are {own_keys.dtype.name} here, which cannot hold the checkpoint's")
 
 
 def replace(table: Any, keys: Any, rows: Any) -> None:

@@ -27,8 +27,8 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._block.close()  # Keras tells no callback when `fit` fails
-        self._objects = {"model": self.model, "optimizer": self.model.optimizer}
-        self._checkpoints = self._block.enter_context(Checkpointer(self._run, **self._objects, **self._options))
+        objects = {"model": self.model, "optimizer": self.model.optimizer}
+        self._checkpoints = self._block.enter_context(Checkpointer(self._run, **objects, **self._options))
         saved = self._checkpoints.metadata
         self._step = self._saved_step = max(self._checkpoints.next_step - 1, 0)
         self._epoch = saved.get("epoch", 0)
@@ -74,7 +74,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _resume(self) -> None:
         """Loads again, since reaching the place has changed things: a callback may have lowered the learning rate."""
-        self._run.load(self._step, **self._objects)
+        self._run.load(self._step, **self._checkpoints.objects)
         self.model.train_function, self._resume_at = self._train, None
 
     def _save(self, force: bool, **place: int) -> None:

@@ -36,7 +36,10 @@ def model_state(model: Any) -> dict[str, Any]:
     survey = _survey(model)
     seeds = [keras.ops.convert_to_numpy(each).tolist() for each in _seeds(model)]
     # As text, since a layer's configuration may hold anything that Keras can write as JSON.
-    return {**survey.values, ORIGIN: {"framework": "keras", "described": json.dumps(survey.detail), "seeds": seeds}}
+    about: dict[str, Any] = {"framework": "keras", "described": json.dumps(survey.detail), "seeds": seeds}
+    if adapted := {name: {it.name: it for it in layer.weights} for name, layer in _with_lora(survey).items()}:
+        about["lora"] = adapted
+    return {**survey.values, ORIGIN: about}
 
 
 def optimizer_state(optimizer: Any) -> dict[str, Any]:
@@ -52,7 +55,7 @@ def optimizer_state(optimizer: Any) -> dict[str, Any]:
 
 def restore_model(model: Any, saved: Any, path: str, loading: Loading) -> Finish:
     saved, survey = require_mapping(saved, path, "a model"), _survey(model)
-    theirs = origin(saved)
+    theirs, pairs = origin(saved), {}
     if theirs.get("framework") != "keras":
         template = [tensors.borrow(name, tensors.value_of(value)) for name, value in survey.values.items()]
         found: Mapping[str, Any] = loading.translated(saved, template, survey.detail)
@@ -66,11 +69,22 @@ def restore_model(model: Any, saved: Any, path: str, loading: Loading) -> Finish
         for name, value in survey.values.items()
     }
     seeds = _seeds(model) if len(_seeds(model)) == len(theirs.get("seeds", ())) else []
+    unmerged = []
+    for name, layer in _with_lora(survey).items():
+        weights = theirs.get("lora", {}).get(pairs.get(name))
+        for each in layer.weights:
+            if weights:
+                stored = tensors.check_fit(each, weights.get(each.name), f"{path}.{layer.name}.{each.name}")
+                unmerged.append((each, loading.fetch.array(stored)))
+            elif each.name.startswith("lora_") and each.name.endswith("_a"):
+                unmerged.append((each, keras.ops.convert_to_numpy(each).copy()))
 
     def finish() -> Any:
         for place, (layer, own) in survey.owners.items():
             if own:
                 layer.load_own_variables({key: arrays.pop(f"{place}/{key}") for key in own})
+        for variable, array in unmerged:
+            variable.assign(array)
         for variable, seed in zip(seeds, theirs.get("seeds", ()), strict=False):
             variable.assign(keras.ops.convert_to_tensor(seed, variable.dtype))
         return model
@@ -119,6 +133,19 @@ def _trained(optimizer: Any, objects: Mapping[str, Any], path: str) -> list[Any]
     if len(owners) != 1:
         raise UsageError(f"{path!r} is not built: load it with the one model that it trains, or call its build() first")
     return list(owners[0].trainable_variables)
+
+
+def _with_lora(survey: _Survey) -> dict[str, Any]:
+    """The layers with LoRA, each by the name of its first value.
+
+    Keras saves them merged, and a load sets both factors to zero, where they get no gradient ever again.
+    """
+    names = {path: name for name, path in survey.detail["datasets"].items()}
+    return {
+        names[f"{place}/{next(iter(own))}"]: layer
+        for place, (layer, own) in survey.owners.items()
+        if own and getattr(layer, "lora_enabled", False)
+    }
 
 
 def _seeds(model: Any) -> list[Any]:

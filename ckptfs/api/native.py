@@ -6,14 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ckptfs.adapters import dcp, keras_layers, keras_shards, mxnet, registry, tensorflow_index, torch, unpickle, zips
+from ckptfs.adapters import dcp, keras_layers, keras_shards, mxnet, registry, tensorflow_index, torch
 from ckptfs.adapters.arrays import bind
-from ckptfs.adapters.layout import MODEL, Checkpoint, Layout, Source, Tensor
-from ckptfs.adapters.pickled_tensors import Compound, Embedded, View, meaning, numpy_scalar
+from ckptfs.adapters.layout import MODEL, Checkpoint, Layout, Source
 from ckptfs.adapters.sources import Slice
-from ckptfs.adapters.training_state import name_tensors
-from ckptfs.adapters.unpickle import Blob, Global, Record
-from ckptfs.api import object_graph
+from ckptfs.api import object_graph, pickled_values
 from ckptfs.api.fetching import Stored, locate
 from ckptfs.api.values import ORIGIN, Unreadable
 from ckptfs.errors import NotFound
@@ -24,7 +21,6 @@ from ckptfs.tree.step import Step
 _FRAMEWORKS = {keras_layers.FORMAT: "keras", mxnet.FORMAT: "mxnet", tensorflow_index.FORMAT: "tensorflow"}
 _SUFFIXES = ("", "_state_dict", "_state")
 _LIGHTNING_LISTS = {"optimizer": "optimizer_states", "scheduler": "lr_schedulers"}
-_LEGACY_PICKLES = 4  # three short ones come before the object
 
 Thunk = Callable[[], Any]
 
@@ -120,57 +116,13 @@ def _subtree(items: Mapping[tuple[str, ...], Thunk], key: str) -> Any:
 
 
 def _torch_file(step: Step, name: str) -> Any:
-    layout = _layout(step, name)
-    return _unpickled(step.open_file(name), layout, lambda it: locate(step, registry.in_file(it, name), "torch"))
+    source, layout = step.open_file(name), _layout(step, name)
+    return pickled_values.read(source, layout, lambda it: locate(step, registry.in_file(it, name), "torch"))
 
 
 def _embedded(archive: Source) -> Any:
-    return _unpickled(archive, registry.inspect(archive), lambda it: Stored(bind(it, lambda _: archive), "torch"))
-
-
-def _unpickled(source: Source, layout: Layout, store: Callable[[Tensor], Stored]) -> Any:
-    """What torch.save was given, with a Stored for each tensor of `layout`."""
-    if zips.first_name(source) is None:
-        pickle = unpickle.Pickle()
-        for _ in range(_LEGACY_PICKLES):
-            pickle = unpickle.load(source, pickle.end)
-    else:
-        entry = next(entry for entry in zips.members(source) if entry.name.partition("/")[2] == "data.pkl")
-        pickle = unpickle.load(zips.open_member(source, entry))
-    leaves = [it.leaf for it in name_tensors(pickle.value, pickle.operations) if isinstance(it.leaf, View | Embedded)]
-    stored: dict[object, Stored] = dict(zip(leaves, map(store, layout.tensors), strict=False))
-    done: dict[int, Any] = {}
-
-    def plain(value: Any) -> Any:
-        if not isinstance(value, Record | dict | list | tuple | Global | Blob):
-            return value
-        if id(value) not in done:
-            done[id(value)] = Unreadable("a value that holds itself")
-            done[id(value)] = convert(value)
-        return done[id(value)]
-
-    def convert(value: Any) -> Any:
-        if (entries := unpickle.as_dict(value)) is not None:
-            pairs = ((plain(key), plain(each)) for key, each in entries.items())
-            return {key if isinstance(key, str | int | float | tuple) else repr(key): each for key, each in pairs}
-        if isinstance(value, list | tuple):
-            return type(value)(map(plain, value))
-        if not isinstance(value, Record):
-            return Unreadable(f"the class {value.name}" if isinstance(value, Global) else "a long byte string")
-        if isinstance(leaf := meaning(value), Compound):
-            return plain(leaf.components[""]) if "" in leaf.components else Unreadable("a sparse or quantized tensor")
-        if leaf in stored:
-            return stored[leaf] if isinstance(leaf, View) else Stored(stored[leaf].array)
-        if (number := numpy_scalar(value)) is not None:
-            return number
-        if value.kind == "collections.OrderedDict":
-            return {}
-        if value.kind in ("torch.Size", "collections.Counter", unpickle.KEY.name) and value.args:
-            inner = plain(value.args[0])
-            return Counter(inner) if isinstance(inner, dict) else inner
-        return Unreadable(f"an object of the class {value.kind or 'of another object'}")
-
-    return plain(pickle.value)
+    layout = registry.inspect(archive)
+    return pickled_values.read(archive, layout, lambda it: Stored(bind(it, lambda _: archive), "torch"))
 
 
 def _layout(step: Step, name: str) -> Layout:

@@ -1,6 +1,7 @@
 """Each kind of live object: what its state is, and how a saved state goes back into it."""
 
 import random
+from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 from ckptfs.api import hash_tables, tensors
 from ckptfs.api.fetching import Stored
 from ckptfs.api.frameworks import is_a, is_hash_table, is_variable
-from ckptfs.api.loading import Finish, Loading, collect, missing, origin, require_mapping
+from ckptfs.api.in_place import InPlace
+from ckptfs.api.loading import Finish, collect, missing, origin, require_mapping
 from ckptfs.api.values import ORIGIN, Sparse, Strings
 from ckptfs.errors import UsageError
 
@@ -46,11 +48,12 @@ def state_of(value: Any, objects: Mapping[str, Any]) -> Any:
 
 def is_mutable(value: Any) -> bool:
     """Whether a load can change `value` itself."""
-    is_container = isinstance(value, MutableMapping | list)
-    return is_container or tensors.is_writable(value) or _is_live(value)
+    is_container = isinstance(value, MutableMapping | list | deque | set)
+    is_holder = isinstance(value, tuple) and bool(value) and all(map(is_mutable, value))
+    return is_container or is_holder or tensors.is_writable(value) or _is_live(value)
 
 
-def restore(live: Any, saved: Any, path: str, loading: Loading) -> Finish:
+def restore(live: Any, saved: Any, path: str, loading: InPlace) -> Finish:
     """Plans to load `saved` into `live`, or in place of it where it cannot be changed."""
     if tensors.kind_of(live):
         return _restore_tensor(live, saved, path, loading)
@@ -76,67 +79,80 @@ def restore(live: Any, saved: Any, path: str, loading: Loading) -> Finish:
         present = accessors[0]()
         _check_state(present, saved, path)
         return _then(loading.rebuild(saved, path, present), accessors[1], live)
-    if isinstance(live, MutableMapping) and (
-        isinstance(saved, Mapping) or _holds_state(live) or _is_top(path, loading)
-    ):
+    is_bound = path in loading.objects or _holds_state(live)  # the caller would not see a replacement
+    if isinstance(live, Mapping) and (is_bound or (isinstance(live, MutableMapping) and isinstance(saved, Mapping))):
         return _restore_mapping(live, require_mapping(saved, path, "a dict"), path, loading)
-    if isinstance(live, list | tuple) and (_holds_state(live) or isinstance(saved, list) or _is_top(path, loading)):
+    if isinstance(live, list | tuple | deque | set) and (is_bound or isinstance(live, type(saved))):
         return _restore_sequence(live, saved, path, loading)
     return loading.rebuild(saved, path, live)
 
 
-def _is_top(path: str, loading: Loading) -> bool:
-    return path in loading.objects
+def unflattened(live: Any, saved: Any) -> Any:
+    """`saved` with the lists and integer keys that `live` has: torch.distributed.checkpoint makes both into text."""
+    if not isinstance(saved, dict) or is_model(live):
+        return saved
+    present = accessors[0]() if (accessors := _accessors(live)) else live
+    is_numbered = all(isinstance(key, str) and key.removeprefix("-").isdecimal() for key in saved)
+    if isinstance(present, list | tuple) and is_numbered:
+        own = dict(enumerate(present))
+        return [unflattened(own.get(int(key)), saved[key]) for key in sorted(saved, key=int)]
+    if not isinstance(present, Mapping):
+        return saved
+    if is_numbered and any(type(key) is int for key in present):
+        saved = {int(key): value for key, value in saved.items()}
+    return {key: unflattened(present.get(key), value) for key, value in saved.items()}
 
 
-def _restore_tensor(live: Any, saved: Any, path: str, loading: Loading) -> Finish:
+def _restore_tensor(live: Any, saved: Any, path: str, loading: InPlace) -> Finish:
     if isinstance(saved, Strings) and is_variable(live):
         return _then(loading.rebuild(saved, path), live.assign, live)
     if isinstance(saved, Sparse) and getattr(live, "is_sparse", False):
         return _then(loading.rebuild(saved, path), live.copy_, live)
     if isinstance(saved, Strings) or isinstance(live, np.generic):
         return loading.rebuild(saved, path)
-    stored = tensors.check_fit(live, saved, path)
     if not tensors.is_writable(live):
-        return loading.rebuild(stored, path, live)
-    tensors.fill(live, stored, loading.fetch)
+        return loading.rebuild(tensors.check_fit(live, saved, path), path, live)
+    loading.fill(live, saved, path)
     return lambda: live
 
 
-def _restore_mapping(live: MutableMapping[Any, Any], saved: Mapping[Any, Any], path: str, loading: Loading) -> Finish:
+def _restore_mapping(live: Mapping[Any, Any], saved: Mapping[Any, Any], path: str, loading: InPlace) -> Finish:
     if lacking := [f"{path}.{key}" for key, value in live.items() if key not in saved and _holds_state(value)]:
         raise missing(lacking)
     planned = {key: restore(live.get(key), saved[key], f"{path}.{key}", loading) for key in saved if key != ORIGIN}
 
     def finish() -> Any:
+        restored = live if isinstance(live, MutableMapping) else dict(live)
         for key, value in planned.items():
-            live[key] = value()
-        return live
+            restored[key] = value()
+        return restored
 
     return finish
 
 
-def _restore_sequence(live: list[Any] | tuple[Any, ...], saved: Any, path: str, loading: Loading) -> Finish:
-    if not isinstance(saved, list | tuple):
-        raise UsageError(f"{path!r} is a sequence here, and something else in the checkpoint")
-    if lacking := [f"{path}.{at}" for at in range(len(saved), len(live)) if _holds_state(live[at])]:
+def _restore_sequence(live: Any, saved: Any, path: str, loading: InPlace) -> Finish:
+    if not isinstance(saved, set | frozenset if isinstance(live, set) else list | tuple | deque):
+        raise UsageError(f"{path!r} is a {type(live).__name__} here, and something else in the checkpoint")
+    # What a buffer holds now has nothing to do with what it held, so its arrays are not loaded in place.
+    is_buffer = isinstance(live, deque | set)
+    present = {at: it for at, it in enumerate(live) if not is_buffer or _is_live(it)}
+    if lacking := [f"{path}.{at}" for at, it in present.items() if at >= len(saved) and _holds_state(it)]:
         raise missing(lacking)
-    planned = [
-        restore(live[at] if at < len(live) else None, it, f"{path}.{at}", loading) for at, it in enumerate(saved)
-    ]
+    planned = [restore(present.get(at), it, f"{path}.{at}", loading) for at, it in enumerate(saved)]
 
     def finish() -> Any:
         items = [value() for value in planned]
-        if not isinstance(live, list):
+        if isinstance(live, tuple):
             return collect(items, saved, live)
-        live[:] = items
+        live.clear()
+        (live.update if isinstance(live, set) else live.extend)(items)
         return live
 
     return finish
 
 
 def _restore_members(
-    live: Any, members: Mapping[str, Any], saved: Mapping[str, Any], path: str, loading: Loading
+    live: Any, members: Mapping[str, Any], saved: Mapping[str, Any], path: str, loading: InPlace
 ) -> Finish:
     if lacking := [f"{path}.{name}" for name in members if name not in saved]:
         raise missing(lacking)
@@ -146,12 +162,16 @@ def _restore_members(
     return _then(lambda: [finish() for finish in planned], lambda _: None, live)
 
 
-def _restore_hash_table(live: Any, saved: Any, path: str, loading: Loading) -> Finish:
+def _restore_hash_table(live: Any, saved: Any, path: str, loading: InPlace) -> Finish:
     saved = require_mapping(saved, path, "a hash table", "keys", "values")
-    if isinstance(rows := saved["values"], Stored):
-        hash_tables.check_fit(live, rows.dtype, rows.shape[1:], path)
-    entries = loading.rebuild((saved["keys"], rows), path)
+    keys, rows = (_kind_of_entries(saved[column]) for column in ("keys", "values"))
+    hash_tables.check_fit(live, keys[0], rows, path)
+    entries = loading.rebuild((saved["keys"], saved["values"]), path)
     return _then(entries, lambda found: hash_tables.replace(live, *found), live)
+
+
+def _kind_of_entries(saved: Any) -> hash_tables.Kind:
+    return (saved.dtype, saved.shape[1:]) if isinstance(saved, Stored) else hash_tables.STRINGS
 
 
 def _entries(table: Any) -> list[Any]:
@@ -192,6 +212,8 @@ def _accessors(value: Any) -> _Accessors | None:
         return lambda: bits.state, lambda state: setattr(bits, "state", state)
     if isinstance(value, np.random.RandomState) or value is np.random or is_a(value, "torch", "Generator"):
         return value.get_state, value.set_state
+    if is_a(value, "tensorflow", "train.experimental.PythonState"):
+        return value.serialize, value.deserialize
     for getter, setter in _PROTOCOLS:
         if callable(getattr(value, getter, None)) and callable(getattr(value, setter, None)):
             return None if isinstance(value, type) else (getattr(value, getter), getattr(value, setter))
@@ -219,4 +241,4 @@ def _holds_state(value: Any) -> bool:
         return not isinstance(value, np.generic)
     if isinstance(value, Mapping):
         return any(map(_holds_state, value.values()))
-    return isinstance(value, list | tuple) and any(map(_holds_state, value))
+    return isinstance(value, list | tuple | deque) and any(map(_holds_state, value))

@@ -12,8 +12,9 @@ from ckptfs.adapters.translation.mapping import parse
 from ckptfs.api import mxnet_epochs, saving, serving, step_format, table
 from ckptfs.api import objects as live
 from ckptfs.api.connection import Address, Connection, split_path
-from ckptfs.api.fetching import Fetch, locate
+from ckptfs.api.fetching import Fetch
 from ckptfs.api.frameworks import ranks
+from ckptfs.api.in_place import InPlace
 from ckptfs.api.loading import Loading
 from ckptfs.api.saved_step import SavedStep, SavedTable
 from ckptfs.api.table_log import ROWS
@@ -77,7 +78,7 @@ class Run:
         """Restores the objects in place, and gives the step. `mapping` is the text of a `convert --map` file."""
         saving.check_names(objects)
         saved = self._saved(step)
-        loading = Loading(self._fetch(), objects, parse(mapping))
+        loading = InPlace(self._fetch(), objects, parse(mapping))
         planned = []
         for name, value in objects.items():
             is_table = isinstance(value, table.Table)
@@ -88,6 +89,8 @@ class Run:
             state = saved.state(name, live.is_model(value))
             if isinstance(state, SavedTable) and not is_table:
                 raise UsageError(f"{name!r} was saved as a Table: load it into one")
+            if saved.is_flattened:
+                state = live.unflattened(value, state)
             planned.append((table.restore if is_table else live.restore)(value, state, name, loading))
         loading.fetch.run()
         for finish in planned:
@@ -110,17 +113,15 @@ class Run:
 
     def tensor(self, name: str, step: Which = None, *, rows: slice | None = None, group: str = MODEL) -> NDArray[Any]:
         """One tensor of `layers/`, or of another group, or a slice of its first axis. Only that is fetched."""
-        found = self._saved(step).step
-        groups = found.grouping.groups
+        saved = self._saved(step)
+        found, groups = saved.step, saved.step.grouping.groups
         # The only group that can be the model goes by that name, whatever it was saved as.
         if group not in groups and MODEL in groups and groups[MODEL].checkpoint.path == step_format.tensors_file(group):
             group = MODEL
         if group not in groups or name not in groups[group].tensors:
             near = difflib.get_close_matches(name, found.arrays(group), 1, 0)
-            raise NotFound(
-                f"{self.model}/{found.name} has no tensor {name!r}" + "".join(f"; the nearest is {it!r}" for it in near)
-            )
-        stored = locate(found, groups[group].tensors[name])
+            raise NotFound(f"{saved.label} has no tensor {name!r}" + "".join(f"; the nearest is {it!r}" for it in near))
+        stored = saved.tensor(group, name)
         if rows is None:
             return self._fetch().now(stored)
         if not isinstance(rows, slice) or not stored.shape:

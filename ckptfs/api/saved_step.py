@@ -32,6 +32,11 @@ class SavedStep:
     def metadata(self) -> dict[str, Any]:
         return self._json(step_format.METADATA) if step_format.METADATA in self.step.files else dict(self.step.metadata)
 
+    @property
+    def is_flattened(self) -> bool:
+        """Whether torch.distributed.checkpoint took its objects apart, and not ckptfs."""
+        return not self._description and any(it.format == dcp.FORMAT for it in self.step.grouping.checkpoints)
+
     def state(self, name: str, is_model: bool = False) -> Any:
         if not self._description:
             return native.state(self.step, name, is_model)
@@ -56,6 +61,16 @@ class SavedStep:
             return values.decode(tree, find)
         except (LookupError, TypeError, ValueError, AttributeError, StopIteration, RecursionError):
             raise FormatError(f"{self.label} has a damaged description of {name!r}") from None
+
+    def tensor(self, group: str, name: str) -> Stored:
+        """A tensor that models/ shows, in its own dtype where its file holds it as bytes."""
+        tensor = self.step.grouping.groups[group].tensors[name]
+        stored = locate(self.step, tensor)
+        if stored.dtype != "uint8" or not (self._description and tensor.parts):
+            return stored
+        trees = self._description["objects"]
+        owner = tensor.parts[0].file.removesuffix(step_format.TENSORS)
+        return values.as_it_was(stored, name, trees.get(owner if owner in trees else group))
 
     def file(self, name: str) -> dict[str, Stored]:
         """The tensors of one file."""

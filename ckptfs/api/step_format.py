@@ -86,7 +86,7 @@ def safetensors_file(arrays: Sequence[Array], about: Mapping[str, Any]) -> NewFi
 
 
 def described(source: Source, about: Mapping[str, Any]) -> NewFile:
-    """A checkpoint whose stored index has `about`: a header holds only text, and `metrics` is not."""
+    """A checkpoint whose stored index has `about`: a safetensors header has only text, and MXNet's has none."""
     return NewFile(source, layout=msgspec.structs.replace(registry.inspect(source), metadata=dict(about)))
 
 

@@ -17,6 +17,7 @@ from ckptfs.api.frameworks import is_hash_table
 from ckptfs.api.loading import Finish, Loading, missing
 from ckptfs.api.saved_step import SavedTable
 from ckptfs.api.table_log import KEYS, LIVE, ROWS, SEGMENTS, Column, find
+from ckptfs.api.tensors import is_kept_as_bytes
 from ckptfs.errors import NotFound, UsageError
 
 # Rows that lie within this much of each other are read together: in a load, and in a look-up.
@@ -49,11 +50,14 @@ def export(table: Table, path: str, copy: bool) -> dict[str, Column]:
     for name, column in table.columns.items():
         take = np.array if copy else np.asarray
         keys, rows = hash_tables.export(column) if is_hash_table(column) else (take(column[0]), take(column[1]))
-        if keys.dtype.kind not in "iu" or keys.ndim != 1 or rows.shape[:1] != keys.shape or rows.dtype.kind in "OSUMm":
-            raise UsageError(
-                f"cannot save {f'{path}.{name}'!r}: it must have integer keys, and a row of numbers for each"
-            )
-        columns[name] = Column(keys.astype(np.uint64 if keys.dtype == np.uint64 else np.int64, copy=False), rows)
+        where = f"cannot save {f'{path}.{name}'!r}"
+        is_numeric = rows.dtype.kind not in "OSUMm" and not is_kept_as_bytes(rows.dtype.name)
+        if keys.dtype.kind not in "iu" or keys.ndim != 1 or rows.shape[:1] != keys.shape or not is_numeric:
+            raise UsageError(f"{where}: it must have integer keys, and a row of numbers for each")
+        keys = keys.astype(np.uint64 if keys.dtype.name == "uint64" else np.int64, copy=False)
+        if table.workers > 1 and not (own := _is_own(table, keys)).all():
+            raise UsageError(f"{where}: the key {keys[~own][0]} is not worker {table.worker}'s of {table.workers}")
+        columns[name] = Column(keys, rows)
     if len({column.keys.dtype for column in columns.values()}) > 1:
         raise UsageError(f"cannot save {path!r}: some of its keys are signed and some are not")
     return columns
@@ -80,13 +84,13 @@ def restore(table: Table, saved: Any, path: str, loading: Loading) -> Finish:
         raise missing(lacking)
     loaded = {}
     for name in table.columns or stored:
-        if is_hash_table(table.columns.get(name)):
-            rows = stored[name][0].rows
-            hash_tables.check_fit(table.columns[name], rows.dtype, rows.shape[1:], f"{path}.{name}")
         entries = [part.entries(loading.fetch) for part in stored[name]]
-        owned = [keys % keys.dtype.type(table.workers) == table.worker for keys, _ in entries]
+        owned = [_is_own(table, keys) for keys, _ in entries]
         keys = np.concatenate([keys[own] for (keys, _), own in zip(entries, owned, strict=True)])
         rows_read = _empty_rows(stored[name][0], len(keys))
+        if is_hash_table(table.columns.get(name)):
+            kind = rows_read.dtype.name, rows_read.shape[1:]
+            hash_tables.check_fit(table.columns[name], keys, kind, f"{path}.{name}")
         done = 0
         for part, (_, at), own in zip(stored[name], entries, owned, strict=True):
             places = done + np.arange(own.sum())
@@ -129,6 +133,11 @@ def look_up(saved: Any, path: str, slot: str, wanted: Any, fetch: Fetch) -> NDAr
         raise NotFound(f"{path!r} has no key {distinct[~found][0]} ({(~found).sum():,} of those asked for are absent)")
     fetch.run()
     return rows[inverse].reshape(*given.shape, *rows.shape[1:])
+
+
+def _is_own(table: Table, keys: NDArray[Any]) -> NDArray[np.bool_]:
+    own: NDArray[np.bool_] = keys % keys.dtype.type(table.workers) == table.worker
+    return own
 
 
 def _columns(saved: Any, path: str) -> dict[str, list[_Part]]:

@@ -22,7 +22,8 @@ def members(module: Any, whole_keras: bool = True) -> dict[str, Any]:
         path, node = queue.popleft()
         is_whole = whole_keras and is_a(node, "keras", "layers.Layer", "optimizers.Optimizer")
         # An iterator has state that only TensorFlow can write. Listing it makes that an error and not a loss.
-        if is_variable(node) or is_hash_table(node) or is_whole or isinstance(node, tensorflow.data.Iterator):
+        is_opaque = isinstance(node, tensorflow.data.Iterator | tensorflow.train.experimental.PythonState)
+        if is_variable(node) or is_hash_table(node) or is_whole or is_opaque:
             found[free_name(path, found)] = node
             continue
         for edge, child in tensorflow.train.TrackableView.children(node).items():

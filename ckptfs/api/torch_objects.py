@@ -9,10 +9,12 @@ import torch
 from ckptfs.api import fsdp_wrapper, tensors
 from ckptfs.api.fetching import Stored
 from ckptfs.api.frameworks import is_sharded
-from ckptfs.api.loading import Finish, Loading, missing, origin, require_mapping
+from ckptfs.api.in_place import InPlace
+from ckptfs.api.loading import Finish, missing, origin, require_mapping
 from ckptfs.errors import UsageError
 
-_WRAPPER_PREFIXES = ("module.", "_orig_mod.")
+_COMPILED = "_orig_mod"  # what torch.compile calls the module inside, in state dicts too
+_WRAPPER_PREFIXES = ("module.", f"{_COMPILED}.")
 # The state of torch's own optimizers that has an element for each of its parameter's.
 _ELEMENTWISE = frozenset(
     {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg", "grad_avg", "acc_delta"}
@@ -24,7 +26,8 @@ def unwrapped(module: Any) -> Any:
     """The module inside DDP and torch.compile, so that its names do not depend on how it is run."""
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         return unwrapped(module.module)
-    return unwrapped(module._orig_mod) if "_orig_mod" in module._modules else module
+    compiled = dict(module.named_children()).get(_COMPILED)
+    return module if compiled is None else unwrapped(compiled)
 
 
 def module_state(module: Any) -> dict[str, Any]:
@@ -50,7 +53,7 @@ def optimizer_state(optimizer: Any, objects: Mapping[str, Any]) -> dict[str, Any
     }
 
 
-def restore_module(wrapper: Any, saved: Any, path: str, loading: Loading) -> Finish:
+def restore_module(wrapper: Any, saved: Any, path: str, loading: InPlace) -> Finish:
     module, saved = unwrapped(wrapper), require_mapping(saved, path, "a model")
     state = _state_dict(module)
     weights = {name: value for name, value in state.items() if _is_weight(name, value)}
@@ -66,14 +69,13 @@ def restore_module(wrapper: Any, saved: Any, path: str, loading: Loading) -> Fin
     covered = {place for name, place in places.items() if _bare(name) in saved}
     if lacking := [name for name in state if _bare(name) not in saved and places.get(name) not in covered]:
         raise missing([f"{path}.{name}" for name in lacking])
-    others, planned = {}, set()
+    others = {}
     for name in (name for name in state if _bare(name) in saved):
         value = saved[_bare(name)]
         if name not in weights:
             others[name] = loading.rebuild(value, f"{path}.{name}")
-        elif (job := (tensors.check_fit(state[name], value, f"{path}.{name}"), places[name])) not in planned:
-            planned.add(job)
-            tensors.fill(state[name], value, loading.fetch)
+        else:
+            loading.fill(state[name], value, f"{path}.{name}")
 
     def finish() -> Any:
         # The weights are in place by now, which torch notices. This is for hooks, extra state and lazy modules.
@@ -85,12 +87,9 @@ def restore_module(wrapper: Any, saved: Any, path: str, loading: Loading) -> Fin
     return finish
 
 
-def restore_optimizer(optimizer: Any, saved: Any, path: str, loading: Loading) -> Finish:
+def restore_optimizer(optimizer: Any, saved: Any, path: str, loading: InPlace) -> Finish:
     saved = require_mapping(saved, path, "an optimizer", "param_groups")
     groups = saved["param_groups"]
-    groups = list(
-        groups.values() if isinstance(groups, Mapping) else groups
-    )  # as torch.distributed.checkpoint has them
     if len(groups) != len(optimizer.param_groups):
         count = len(optimizer.param_groups)
         raise UsageError(f"{path!r} has {count} parameter groups here, and {len(groups)} in the checkpoint")
@@ -139,13 +138,13 @@ def _state_dict(module: Any) -> Any:
         return module.state_dict()
 
 
-def _restore_state(ours: Any, theirs: Any, parameter: Any, path: str, loading: Loading) -> dict[str, Finish]:
+def _restore_state(ours: Any, theirs: Any, parameter: Any, path: str, loading: InPlace) -> dict[str, Finish]:
     """One parameter's state. What the optimizer has already is loaded in place, so that memory does not double."""
     planned: dict[str, Finish] = {}
     for key, value in require_mapping(theirs, path, "a parameter's state").items():
         present, is_dense = ours.get(key), isinstance(value, Stored)
         if is_dense and value.shape and _is_weight(key, present):
-            tensors.fill(present, tensors.check_fit(present, value, f"{path}.{key}"), loading.fetch)
+            loading.fill(present, value, f"{path}.{key}")
             planned[key] = loading.rebuild(present, path)
             continue
         if is_dense and key in _ELEMENTWISE and value.shape != tuple(parameter.shape):
@@ -195,4 +194,4 @@ def _is_weight(name: str, value: Any) -> bool:
 
 
 def _bare(name: str) -> str:
-    return name.replace("_orig_mod.", "")
+    return name.replace(f"{_COMPILED}.", "")

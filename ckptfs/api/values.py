@@ -24,6 +24,7 @@ from ckptfs.tree.escapes import free_name
 # The key under which a model's state says which framework it is of, and what else that needs.
 ORIGIN = "__origin__"
 
+_TENSORS = ("torch", "numpy", "scalar", "tensorflow")
 _MAPPINGS: dict[str, type[Any]] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
 _COLLECTIONS: dict[str, type[Any]] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
@@ -139,17 +140,14 @@ def decode(tree: Any, find: Callable[[str], Stored]) -> Any:
             if 0 in node.get("shape", ()):
                 found[name] = Stored(Array(name, node["dtype"], tuple(node["shape"]), lambda: BytesSource(b"")), kind)
             else:
-                stored = find(name)
-                array = replace(stored.array, dtype=node.get("dtype", stored.dtype))
-                array = replace(array, shape=tuple(node.get("shape", stored.shape)))
-                found[name] = replace(stored, array=array, kind=kind)
+                found[name] = replace(_retyped(find(name), node), kind=kind)
         return found[name]
 
     def value(node: Any) -> Any:
         if not isinstance(node, dict):
             return [value(each) for each in node] if isinstance(node, list) else node
         tag, inner = next(iter(node.items()))
-        if tag in ("torch", "numpy", "scalar", "tensorflow"):
+        if tag in _TENSORS:
             return tensor(tag, node)
         if tag in _MAPPINGS:
             pairs = inner.items() if isinstance(inner, dict) else inner
@@ -176,6 +174,21 @@ def decode(tree: Any, find: Callable[[str], Stored]) -> Any:
         raise FormatError(f"a value is saved as {tag[:40]!r}, which this version of ckptfs does not know")
 
     return value(tree)
+
+
+def as_it_was(stored: Stored, name: str, tree: Any) -> Stored:
+    """The tensor `name` of an encoded object, with the dtype and shape that its file could not give it."""
+    nodes = [tree]
+    for node in nodes:
+        if isinstance(node, dict) and "dtype" in node and name in map(node.get, _TENSORS):
+            return _retyped(stored, node)
+        nodes += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    return stored
+
+
+def _retyped(stored: Stored, node: dict[str, Any]) -> Stored:
+    array = replace(stored.array, dtype=node.get("dtype", stored.dtype), shape=tuple(node.get("shape", stored.shape)))
+    return replace(stored, array=array)
 
 
 def _torch_dtypes(torch: Any) -> dict[str, Any]:

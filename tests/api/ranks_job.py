@@ -71,6 +71,12 @@ def first_job(rank, world, open_run):
         run.save(3, own=[object() if rank else 0])
     with pytest.raises(CkptfsError, match="only with that model"):
         run.save(3, optimizer=objects["optimizer"])
+    with pytest.raises(CkptfsError, match="the key 0 is not worker 1's"):
+        run.save(3, table=ckptfs.Table(([0], [[1.0]]), worker=rank, workers=world))
+    if rank:  # as if it had looked just before the step was stored
+        run.latest = lambda: None
+    with ckptfs.Checkpointer(run, own={}) as saver:
+        assert saver.next_step == 3
     with pytest.raises(CkptfsError, match="different steps"):
         run.save(3 + rank, own=[0])
 

@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 
 from ckptfs.errors import Unavailable, UsageError
+from ckptfs.store.edits import Put
+from ckptfs.store.entries import Symlink
 from ckptfs.tree.pruning import set_pin
 from tests.api.inspecting import head
+from tests.syncing import write
 
 
 @pytest.fixture
@@ -119,3 +122,52 @@ def test_no_move_loses_a_file(files, store, plain, source, target, after):
         files.mv("x", "y", recursive=True, maxdepth=1)
     files.mv(source, target, recursive=True)
     assert {name: files.cat_file(name) for name in files.find("")} == dict(zip(after, (b"1", b"2"), strict=True))
+
+
+def test_a_checkpoint_whose_block_fails_leaves_the_one_before(run, store):
+    def save(**arrays):
+        with fsspec.open("ckptfs://m/last.npz", "wb", store=str(store)) as file:
+            np.savez(file, **arrays, allow_pickle=False)
+
+    try:
+        raise KeyError
+    except KeyError:  # a save because of a crash is no failed save
+        save(w=np.ones(1), b=np.ones(1))
+    with pytest.raises(ValueError, match="Object arrays"):
+        save(w=np.zeros(1), b=np.array([None]))
+    assert run.tensor("w").tolist() == [1]
+
+
+def test_the_option_names_another_store_than_the_variable(files, store, tmp_path, monkeypatch):
+    monkeypatch.setenv("CKPTFS_STORE", str(tmp_path / "other"))
+    files.pipe("a", b"1")
+    with fsspec.open("ckptfs://a", store=str(store)) as file:
+        assert file.read() == b"1"
+
+
+def test_appends_that_overlap_are_both_kept(files):
+    files.pipe("log", b"0")
+    with files.open("log", "ab") as outer:
+        assert outer.tell() == 1
+        with files.open("log", "ab") as inner:
+            inner.write(b"1")
+        outer.write(b"2")
+    assert files.cat_file("log") == b"012"
+
+
+def test_only_the_plain_objects_on_the_way_are_listed(files, store, monkeypatch):
+    write(store, {"data/deep/x": b"1", "m/old/a.pt": b"2", "m/b.pt": b"3"})
+    opened = files._connection.saver.store
+    listed, list_plain = set(), opened.backend.list_plain
+    monkeypatch.setattr(
+        opened.backend, "list_plain", lambda prefix, deep: listed.add((prefix, deep)) or list_plain(prefix, deep)
+    )
+    files.pipe("m/new", b"4")
+    assert (files.ls("m", detail=False), files.cat_file("m/b.pt")) == (["m/b.pt", "m/new", "m/old"], b"3")
+    files.mv("m/old", "m/older")
+    assert files.cat_file("m/older/a.pt") == b"2"
+    files.rm("m", recursive=True)
+    assert files.ls("", detail=False) == ["data"]
+    assert not any(prefix.startswith("data") or (deep and not prefix) for prefix, deep in listed)
+    opened.commit(lambda state: [Put(b"link", 0, Symlink(b"data/deep/x", 0))])
+    assert files.cat_file("link") == b"1"

@@ -234,3 +234,60 @@ def test_a_keras_file_that_was_in_the_store_before_loads(keras, machine, store):
     saved.save(store / "m/step-4.keras")
     assert machine().load(model=loaded) == 4
     assert np.array_equal(loaded.get_weights()[0], saved.get_weights()[0])
+
+
+def test_lora_goes_on_training_after_a_load(keras, run):
+    def adapted(seed):
+        model = network(keras, seed)
+        model.layers[0].enable_lora(2)
+        model.compile(keras.optimizers.Adam(0.1), "mse", run_eagerly=True)
+        return model
+
+    base, first, second = network(keras, 2), adapted(0), adapted(1)
+    run.save(1, model=base)
+    run.load(model=first)
+    assert np.array_equal(first(X), base(X))
+    first.train_on_batch(X, Y)
+    assert first.layers[0].lora_kernel_b.numpy().any()
+    run.save(2, model=first, optimizer=first.optimizer)
+    run.load(model=base)
+    assert np.allclose(base(X), first(X), atol=1e-6)
+    run.load(model=second, optimizer=second.optimizer)
+    for model in (first, second):
+        model.train_on_batch(X, Y)
+    assert_same(values(second), values(first))
+
+
+def test_the_callback_resumes_further_objects_too(keras, run):
+    def fit(epochs):
+        seen = {"batches": 0}
+
+        def count(batch, logs):
+            seen["batches"] += 1
+            if (epochs, seen["batches"]) == (2, 2):
+                signal.raise_signal(signal.SIGTERM)
+
+        callbacks = [ckptfs.KerasCallback(run, seen=seen), keras.callbacks.LambdaCallback(on_train_batch_end=count)]
+        network(keras, 0).fit(X, Y, batch_size=4, epochs=epochs, verbose=0, callbacks=callbacks)
+        return seen["batches"]
+
+    with pytest.raises(SystemExit):
+        fit(2)
+    assert fit(1) == 4
+
+
+def test_python_state_that_tensorflow_tracks_comes_back(tf, run):
+    class Position(tf.train.experimental.PythonState):
+        text = "0"
+
+        def serialize(self):
+            return self.text
+
+        def deserialize(self, text):
+            self.text = text
+
+    first, second = (tf.train.Checkpoint(position=Position(), step=tf.Variable(1)) for _ in range(2))
+    first.position.text = "17"
+    run.save(1, state=first)
+    run.load(state=second)
+    assert second.position.text == "17"

@@ -5,6 +5,7 @@ import pickle
 import random
 import subprocess
 import sys
+import types
 from typing import NamedTuple
 
 import ml_dtypes
@@ -268,3 +269,35 @@ checkpoints.run.load(state=[])
 print(sorted({{"torch", "tensorflow", "keras", "fsspec", "pyfuse3"}} & sys.modules.keys()))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+def test_one_array_under_two_names_takes_one_value_or_is_refused(run):
+    run.save(1, now=np.ones(2), best={"w": np.ones(2)})
+    run.save(2, now=np.full(2, 2.0), best={"w": np.ones(2)})
+    shared = np.zeros(2)
+    with pytest.raises(UsageError, match=r"'now' and 'best\.w' are one tensor here"):
+        run.load(2, now=shared, best={"w": shared})
+    assert shared.tolist() == [0, 0]
+    run.load(1, now=shared, best={"w": shared})
+    assert shared.tolist() == [1, 1]
+
+
+def test_objects_in_any_container_are_restored_in_place(run):
+    def holders(seed):
+        first, second, third = (random.Random(seed + at) for at in range(3))
+        nested = {"pool": collections.deque([first], 5), "fixed": types.MappingProxyType({"rng": second})}
+        objects = {"nested": nested, "pair": (third,), "replay": collections.deque([seed], 3), "seen": {seed}}
+        return objects, [first, second, third]
+
+    (saved, theirs), (live, ours) = holders(1), holders(7)
+    run.save(1, **saved)
+    run.load(**live)
+    assert [each.random() for each in ours] == [each.random() for each in theirs]
+    assert (live["nested"]["pool"][0], list(live["replay"]), live["seen"]) == (ours[0], [1], {1})
+
+
+def test_a_tensor_that_safetensors_holds_as_bytes_is_read_in_its_own_dtype(run):
+    weights = {"z": np.array([1j, 2, 3]), "words": np.array(["ab"]), "bytes": np.ones(2, np.uint8)}
+    run.save(1, net=weights)
+    assert_same({name: run.tensor(name) for name in weights}, weights)
+    assert_same(run.tensor("z", rows=slice(1, 3)), weights["z"][1:])

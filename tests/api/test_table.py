@@ -68,6 +68,7 @@ def test_bad_tables_are_refused(run):
         (ckptfs.Table(([1, 1], np.ones((2, 2)))), "has a key twice"),
         (ckptfs.Table(([1.5], np.ones((1, 2)))), "integer keys"),
         (ckptfs.Table(([1], np.ones((2, 2)))), "a row of numbers for each"),
+        (ckptfs.Table(([1], np.ones((1, 2), complex))), "a row of numbers for each"),
         (ckptfs.Table(([1], np.ones((1, 2))), worker=1, workers=2), "one worker's part"),
     ]:
         with pytest.raises(UsageError, match=message):
@@ -117,3 +118,21 @@ def test_sparse_adagrad_continues_in_tables_of_another_kind_order_and_split(run,
 def test_keys_past_the_signed_range_can_be_asked_for_as_python_integers(run):
     run.save(1, ids=ckptfs.Table((np.array([2**64 - 1, 2], "u8"), np.array([[1], [2]], "f4"))))
     assert run.rows("ids", [2, 2**64 - 1]).tolist() == [[2], [1]]
+
+
+def test_a_hash_table_that_cannot_hold_the_keys_keeps_its_entries(run):
+    import tensorflow as tf
+
+    def holding(key, dtype):
+        table = tf.lookup.experimental.MutableHashTable(dtype, tf.float32, 0.0)
+        table.insert(tf.constant([key], dtype), [1.0])
+        return table
+
+    narrow, words = holding(5, tf.int32), holding("a", tf.string)
+    run.save(1, wide=ckptfs.Table(holding(2**40, tf.int64)), bare=holding(1, tf.int64), own=ckptfs.Table(narrow))
+    for objects in ({"wide": ckptfs.Table(narrow)}, {"wide": ckptfs.Table(words)}, {"bare": words}):
+        with pytest.raises(UsageError, match="cannot hold the checkpoint's"):
+            run.load(**objects)
+    assert (narrow.size(), words.size()) == (1, 1)
+    run.load(own=ckptfs.Table(other := holding(6, tf.int32)))
+    assert other.export()[0].numpy().tolist() == [5]

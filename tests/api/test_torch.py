@@ -220,3 +220,42 @@ def test_the_save_after_a_load_is_a_delta(torch, run, machine, store):
     model.weight.data[:, ::50] *= 1.01
     resumed.save(2, model=model)
     assert stored(store) - before < before / 5
+
+
+def test_weights_that_are_tied_only_here_are_refused(torch, run):
+    first, second = tied(torch), tied(torch)
+    first[1].weight = torch.nn.Parameter(first[0].weight + 1)
+    run.save(1, model=first)
+    with pytest.raises(UsageError, match=r"'model\.0\.weight' and 'model\.1\.weight' are one tensor"):
+        run.load(model=second)
+
+
+def test_plain_values_that_torch_saved_come_back_as_they_were(torch, run, natively):
+    keys = {None: 1, b"\xff": 2, (1, ("a",)): 3, 2**70: 4}
+    plain = [keys, {1, 2}, b"", 1j, collections.deque([1, 2], 3), collections.Counter(a=2)]
+    state = {"model": {"w": torch.ones(1)}, "plain": plain, "by_tensor": {torch.ones(1): 1}}
+    natively(lambda directory: torch.save(state, directory / "step-1.pt"))
+    assert_same(run.read("plain"), plain)
+    with pytest.raises(FormatError, match="keys are not plain values"):
+        run.read("by_tensor")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_lists_and_integer_keys_that_torch_distributed_flattened_come_back(torch, run, natively):
+    import torch.distributed.checkpoint as dcp
+
+    class Reversing(dcp.DefaultSavePlanner):
+        """Ranks share out the items that all of them have, so the index lists them in any order."""
+
+        def create_local_plan(self):
+            plan = super().create_local_plan()
+            plan.items.reverse()
+            return plan
+
+    first, second = job(torch, steps=2), job(torch, lr=0.7)
+    natively(lambda directory: dcp.save(states(first), checkpoint_id=directory / "step-2", planner=Reversing()))
+    run.load(**second)
+    for objects in (first, second):
+        train(torch, 2, **objects)
+    assert second["scheduler"].get_last_lr() == first["scheduler"].get_last_lr()
+    assert_same(states(second)["model"], states(first)["model"])

@@ -1,0 +1,92 @@
+"""What torch.save was given, as far as that can be told without running its pickle."""
+
+from collections import Counter, deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from ckptfs.adapters import unpickle, zips
+from ckptfs.adapters.layout import Layout, Source, Tensor
+from ckptfs.adapters.pickled_tensors import Compound, Embedded, View, meaning, numpy_scalar
+from ckptfs.adapters.training_state import name_tensors
+from ckptfs.adapters.unpickle import Blob, Global, Record
+from ckptfs.api.fetching import Stored
+from ckptfs.api.values import Unreadable
+
+_MAX_KEY_PARTS = 100
+_LEGACY_PICKLES = 4  # three short ones come before the object
+# Our own means to make each plain value that a pickle writes as a call, from arguments that are plain already.
+_MAKERS: dict[str, Callable[..., Any]] = {
+    "collections.OrderedDict": {}.copy,
+    "collections.Counter": lambda counts: Counter(counts) if type(counts) is dict else Unreadable("a Counter"),
+    "collections.deque": deque,
+    "torch.Size": tuple,
+    "builtins.set": lambda items: set(items) if all(map(_is_hashable, items)) else Unreadable("a set of objects"),
+    "builtins.complex": complex,
+    "builtins.bytes": lambda: b"",
+    unpickle.ENCODE.name: lambda text, _: text.encode("latin-1"),
+    unpickle.KEY.name: lambda key: key,
+}
+
+
+def read(source: Source, layout: Layout, store: Callable[[Tensor], Stored]) -> Any:
+    """Each tensor of `layout` becomes a Stored, and what only its class could make an Unreadable."""
+    pickle = _pickle(source)
+    leaves = [it.leaf for it in name_tensors(pickle.value, pickle.operations) if isinstance(it.leaf, View | Embedded)]
+    stored: dict[object, Stored] = dict(zip(leaves, map(store, layout.tensors), strict=False))
+    done: dict[int, Any] = {}
+
+    def plain(value: Any) -> Any:
+        if not isinstance(value, Record | dict | list | tuple | Global | Blob):
+            return value
+        if id(value) not in done:
+            done[id(value)] = Unreadable("a value that holds itself")
+            done[id(value)] = convert(value)
+        return done[id(value)]
+
+    def convert(value: Any) -> Any:
+        if (entries := unpickle.as_dict(value)) is not None:
+            if all(map(_is_hashable, keys := [plain(key) for key in entries])):
+                return dict(zip(keys, map(plain, entries.values()), strict=True))
+            return Unreadable("a dict whose keys are not plain values")
+        if isinstance(value, list | tuple):
+            return type(value)(map(plain, value))
+        if not isinstance(value, Record):
+            return Unreadable(f"the class {value.name}" if isinstance(value, Global) else "a long byte string")
+        if isinstance(leaf := meaning(value), Compound):
+            return plain(leaf.components[""]) if "" in leaf.components else Unreadable("a sparse or quantized tensor")
+        if leaf in stored:
+            return stored[leaf] if isinstance(leaf, View) else Stored(stored[leaf].array)
+        if (number := numpy_scalar(value)) is not None:
+            return number
+        if make := _MAKERS.get(value.kind.replace("__builtin__.", "builtins.")):
+            with suppress(TypeError, ValueError, AttributeError, OverflowError):
+                made = make(*map(plain, value.args))
+                if value.contents:
+                    made.extend(map(plain, value.contents))
+                return made
+        return Unreadable(f"an object of the class {value.kind or 'of another object'}")
+
+    return plain(pickle.value)
+
+
+def _is_hashable(value: Any) -> bool:
+    """Whether it is plain, and quick to hash: a pickle of a few bytes can nest shared tuples without end."""
+    waiting, budget = [value], _MAX_KEY_PARTS
+    while waiting and budget >= 0:
+        if isinstance(part := waiting.pop(), tuple):
+            budget -= len(part)
+            waiting += part
+        elif not isinstance(part, str | bytes | int | float | None):
+            return False
+    return budget >= 0
+
+
+def _pickle(source: Source) -> unpickle.Pickle:
+    if zips.first_name(source) is None:
+        pickle = unpickle.Pickle()
+        for _ in range(_LEGACY_PICKLES):
+            pickle = unpickle.load(source, pickle.end)
+        return pickle
+    entry = next(entry for entry in zips.members(source) if entry.name.partition("/")[2] == "data.pkl")
+    return unpickle.load(zips.open_member(source, entry))
