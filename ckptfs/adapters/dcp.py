@@ -12,9 +12,9 @@ import msgspec
 from msgspec.structs import replace
 
 from ckptfs.adapters import metadata, registry, torch, unpickle
-from ckptfs.adapters.arrays import checked_shape
 from ckptfs.adapters.layout import MAX_NESTING, MAX_TENSORS, Adapter, Checkpoint, Layout, Member, Source, Tensor
 from ckptfs.adapters.pickled_tensors import Omitted, sizes
+from ckptfs.adapters.shapes import checked_shape
 from ckptfs.adapters.training_state import describe, name_tensors
 from ckptfs.adapters.unpickle import attributes
 from ckptfs.errors import FormatError
@@ -95,7 +95,7 @@ def _items(fields: dict[Any, Any]) -> list[_Item]:
             or not 0 <= chunk.offset <= chunk.offset + chunk.length < 1 << 63
         ):
             raise TypeError
-        items[index["fqn"]].chunks.append(chunk)
+        items[msgspec.convert(index["fqn"], str)].chunks.append(chunk)
     return list(items.values())
 
 

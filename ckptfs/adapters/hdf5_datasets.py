@@ -1,24 +1,23 @@
 """Where the elements of one HDF5 dataset lie."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 from ckptfs.adapters import hdf5_filters as filters
 from ckptfs.adapters import hdf5_indexes as indexes
 from ckptfs.adapters import hdf5_types
-from ckptfs.adapters.arrays import c_strides, checked_shape
 from ckptfs.adapters.dtypes import itemsize
 from ckptfs.adapters.hdf5_file import Cursor, File, Unsupported, damaged
 from ckptfs.adapters.hdf5_objects import Header, Message, dataspace
 from ckptfs.adapters.layout import Part, Tensor
+from ckptfs.adapters.shapes import c_strides, checked_shape
 
 _COMPACT, _CONTIGUOUS, _CHUNKED, _VIRTUAL = range(4)
 _OLD_TREE, _SINGLE, _IMPLICIT, _FIXED_ARRAY, _EXTENSIBLE_ARRAY, _NEW_TREE = range(6)
 _PLAIN_EDGES, _FILTERED_SINGLE = 1, 2
 _NEVER_FILL = 1
 _FILTER_NAMES = {4: "szip", 5: "nbit", 6: "scaleoffset", 32004: "lz4", 32015: "zstd", 32026: "blosc2"}
-_PART_COST = 512  # counted as metadata, which keeps the number of chunks within the memory limit
+_MAX_CHUNKS = 500_000  # in a file: each takes about 400 bytes of memory
 
 _Shape = tuple[int, ...]
 _Chunk = tuple[_Shape, int | None, int, int]  # its place in the grid, address, stored size, and mask of skipped filters
@@ -55,8 +54,8 @@ def read_dataset(path: str, header: Header) -> Tensor:
     return Tensor("", path, dtype, shape, tuple(parts))
 
 
-def _filled(size: int, fill: str, big_endian: bool, start: _Shape | None = None, shape: _Shape | None = None) -> Part:
-    return Part(0, 0, "", start, shape, None, big_endian, filters.FILLED, (size, fill))
+def _filled(size: int, fill: str, big_endian: bool) -> Part:
+    return Part(0, 0, big_endian=big_endian, encoding=filters.FILLED, detail=(size, fill))
 
 
 def _fill_value(header: Header, width: int) -> str:
@@ -114,12 +113,6 @@ def _chunked(
     if pipeline and size > most:
         raise Unsupported(f"has filtered chunks of more than {most >> 20} MiB")
 
-    def box(place: _Shape) -> tuple[_Shape, _Shape]:
-        file.spend(_PART_COST)
-        start = tuple(at * step for at, step in zip(place, chunk, strict=True))
-        clipped = tuple(min(step, end - at) for at, step, end in zip(start, chunk, shape, strict=True))
-        return start, chunk if clipped == chunk else clipped
-
     parts: dict[_Shape, Part] = {}
     details = {0: (size, width, pipeline)}
     grid = _grid(shape, chunk)
@@ -127,24 +120,24 @@ def _chunked(
     for place, offset, length, skipped in stored:
         if offset is None or any(at >= end for at, end in zip(place, grid, strict=True)):
             continue
-        start, inside = box(place)
+        file.chunks += 1
+        if file.chunks > _MAX_CHUNKS:
+            raise Unsupported(f"takes the file past {_MAX_CHUNKS:,} chunks")
+        start = tuple(at * step for at, step in zip(place, chunk, strict=True))
+        clipped = tuple(min(step, end - at) for at, step, end in zip(start, chunk, shape, strict=True))
+        inside = chunk if clipped == chunk else clipped
         if flags & _PLAIN_EDGES and inside != chunk:
             skipped = -1
         if skipped not in details:
             details[skipped] = size, width, tuple(step for bit, step in enumerate(pipeline) if not skipped >> bit & 1)
         encoding, detail = (filters.FILTERED, details[skipped]) if details[skipped][2] else ("", None)
-        if place in parts or (length > filters.encoded_limit(size) if encoding else length != size):
+        if start in parts or (length > filters.encoded_limit(size) if encoding else length != size):
             raise damaged("chunk")
         steps = None if inside[1:] == chunk[1:] else strides
-        parts[place] = Part(file.check(offset, length), length, "", start, inside, steps, big_endian, encoding, detail)
-    if fill and not parts:
-        return [_filled(math.prod(shape) * width, fill, big_endian)]
-    if fill:
-        file.spend(math.prod(grid))  # before product() lists each axis
-        for place in itertools.product(*map(range, grid)):
-            if place not in parts:
-                parts[place] = _filled(size, fill, big_endian, *box(place))
-    return [parts[place] for place in sorted(parts)]
+        parts[start] = Part(file.check(offset, length), length, "", start, inside, steps, big_endian, encoding, detail)
+    has_gaps = fill and len(parts) < math.prod(grid)
+    background = [_filled(math.prod(shape) * width, fill, big_endian)] if has_gaps else []
+    return background + [parts[start] for start in sorted(parts)]
 
 
 def _index_address(layout: Cursor, index: int, flags: int) -> bytes:

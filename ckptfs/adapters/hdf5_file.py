@@ -86,6 +86,7 @@ class File:
             raise Truncated(f"is cut short: it has {source.size:,} of {superblock.end:,} bytes")
         self.source, self.superblock = source, superblock
         self.address_size, self.length_size = superblock.address_size, superblock.length_size
+        self.chunks = 0  # listed so far
         self._budget = min(MAX_HEADER_BYTES, 32 * source.size + (1 << 20))
 
     def spend(self, size: int) -> None:

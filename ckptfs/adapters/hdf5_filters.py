@@ -2,11 +2,11 @@
 
 import bz2
 import struct
-import zlib
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from ckptfs.adapters.layout import Decoder, Part, Source, Tensor
 from ckptfs.adapters.sources import BytesSource, Computed, read_exactly
@@ -30,7 +30,7 @@ def _bad_chunk() -> FormatError:
 def _decompress(stream: Any, data: bytes, limit: int) -> bytes:
     try:
         plain: bytes = stream.decompress(data, limit)
-    except (zlib.error, OSError):
+    except (zlib_ng.error, OSError):  # type: ignore[misc]
         raise _bad_chunk() from None
     if not stream.eof:
         raise _bad_chunk()
@@ -97,7 +97,7 @@ def _expand_blosc(data: bytes, limit: int) -> bytes:
 
 # By filter number. Each takes the data, the most that it may grow to, and the element size.
 FILTERS: dict[int, Callable[[bytes, int, int], bytes]] = {
-    1: lambda data, limit, _: _decompress(zlib.decompressobj(), data, limit),
+    1: lambda data, limit, _: _decompress(zlib_ng.decompressobj(), data, limit),
     SHUFFLE: lambda data, _, width: _unshuffle(data, width),
     3: lambda data, *_: _check_fletcher32(data),
     LZO: lambda data, *_: _expand_lzo(data),

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from ckptfs.adapters import hdf5_indexes as indexes
-from ckptfs.adapters.arrays import checked_shape
 from ckptfs.adapters.hdf5_file import Cursor, File, Unsupported, damaged
 from ckptfs.adapters.layout import MAX_NESTING
+from ckptfs.adapters.shapes import checked_shape
 from ckptfs.errors import FormatError
 
 _MAX_SOFT_LINKS = 16  # as in libhdf5

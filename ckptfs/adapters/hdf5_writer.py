@@ -3,11 +3,13 @@
 It uses the oldest form of each structure. Every HDF5 library reads those, and they hold no checksum and no time.
 """
 
+import io
+import itertools
 import struct
 from collections.abc import Sequence
 
 from ckptfs.adapters import hdf5_types
-from ckptfs.adapters.arrays import by_kind, encoded_names, nbytes
+from ckptfs.adapters.arrays import by_kind, encoded_name, nbytes
 from ckptfs.adapters.hdf5_file import SIGNATURE
 from ckptfs.adapters.hdf5_objects import Message
 from ckptfs.adapters.layout import MAX_NESTING, MAX_RANK, Array, Source
@@ -18,6 +20,7 @@ _UNDEFINED = (1 << 64) - 1
 _FANOUT = 8  # nodes have a fixed size, so a small one keeps a file of many small groups small
 _SUPERBLOCK = struct.Struct("<8s5x2Bx2H4x4Q")
 _SYMBOL = struct.Struct("<2Q24x")
+_PLACE = struct.Struct("<2Q6x")  # the address and size of its data end a dataset's header
 _NODE = struct.Struct("<4sxBH2Q")
 _NODE_BYTES = _NODE.size + 8 * (2 * _FANOUT + 1)
 _GROUP_BYTES = 40 + 40 + _NODE_BYTES  # an empty group's header, heap and root node
@@ -28,38 +31,42 @@ _Group = dict[bytes, "_Group | int"]  # members by name; a dataset is its positi
 
 class _Metadata:
     def __init__(self, start: int) -> None:
-        self.start, self.data = start, bytearray()
+        self.start, self.data = start, io.BytesIO()
 
     @property
     def end(self) -> int:
-        return self.start + len(self.data)
+        return self.start + self.data.tell()
 
     def add(self, block: bytes) -> int:
         address = self.end
-        self.data += block
+        self.data.write(block)
         return address
 
 
 def render(arrays: Sequence[Array]) -> Source:
     """A slash in a name makes a group, so `file[name]` in h5py is the array."""
+    datasets = sum(by_kind(arrays, lambda array: nbytes(array) + len(_dataset(array)) + _PLACE.size))
+    return Deferred(_SUPERBLOCK.size + _SYMBOL.size + datasets + _group_size(_root(arrays)), lambda: _file(arrays))
+
+
+def _root(arrays: Sequence[Array]) -> _Group:
     root: _Group = {}
-    for position, name in enumerate(encoded_names([array.name for array in arrays], "HDF5")):
-        _insert(root, name, position)
-    datasets = sum(by_kind(arrays, lambda array: nbytes(array) + len(_dataset(array, 0, 0))))
-    return Deferred(_SUPERBLOCK.size + _SYMBOL.size + datasets + _group_size(root), lambda: _file(arrays, root))
+    for position, array in enumerate(arrays):
+        _insert(root, encoded_name(array.name, "HDF5"), position)
+    return root
 
 
-def _file(arrays: Sequence[Array], root: _Group) -> Source:
+def _file(arrays: Sequence[Array]) -> Source:
     sizes = by_kind(arrays, nbytes)
     offset = _SUPERBLOCK.size + _SYMBOL.size
     metadata, addresses = _Metadata(offset + sum(sizes)), []
-    for array, size in zip(arrays, sizes, strict=True):
-        addresses.append(metadata.add(_dataset(array, offset if size else _UNDEFINED, size)))
+    for dataset, size in zip(by_kind(arrays, _dataset), sizes, strict=True):
+        addresses.append(metadata.add(dataset + _PLACE.pack(offset if size else _UNDEFINED, size)))
         offset += size
-    root_entry = _SYMBOL.pack(0, _add_group(metadata, root, addresses))
+    root_entry = _SYMBOL.pack(0, _add_group(metadata, _root(arrays), addresses))
     head = _SUPERBLOCK.pack(SIGNATURE, 8, 8, _FANOUT // 2, _FANOUT // 2, 0, _UNDEFINED, metadata.end, _UNDEFINED)
     data = ((size, array.open) for array, size in zip(arrays, sizes, strict=True))
-    return Concat([head + root_entry, *data, bytes(metadata.data)])
+    return Concat(itertools.chain([head + root_entry], data, [metadata.data.getvalue()]))
 
 
 def _insert(group: _Group, name: bytes, position: int) -> None:
@@ -90,30 +97,33 @@ def _object(*messages: tuple[Message, bytes]) -> bytes:
     return struct.pack("<BxH2I4x", 1, len(messages), 1, len(body)) + body
 
 
-def _dataset(array: Array, address: int, size: int) -> bytes:
+def _dataset(array: Array) -> bytes:
+    """Its header, up to the _PLACE."""
     rank = len(array.shape)
     if rank > MAX_RANK:
         raise FormatError(f"HDF5 cannot hold {array.name[:80]!r}: it has more than {MAX_RANK} axes")
     return _object(
         (Message.DATASPACE, struct.pack(f"<2B6x{rank}Q", 1, rank, *array.shape)),
         (Message.DATATYPE, hdf5_types.encode(array.dtype)),
-        (Message.LAYOUT, struct.pack("<2B2Q", 3, 1, address, size)),
-    )
+        (Message.LAYOUT, bytes([3, 1]) + bytes(_PLACE.size)),
+    )[: -_PLACE.size]
 
 
 def _add_group(metadata: _Metadata, group: _Group, addresses: Sequence[int]) -> int:
     names, symbols = bytearray(8), {}
     for name, member in group.items():
         address = addresses[member] if isinstance(member, int) else _add_group(metadata, member, addresses)
-        symbols[name] = len(names), address
+        symbols[name] = _SYMBOL.pack(len(names), address)
         names += name + bytes(8 - len(name) % 8)
     heap = metadata.add(struct.pack("<4s4x3Q", b"HEAP", len(names), _NO_FREE_SPACE, metadata.end + 32) + names)
     ordered = [symbols[name] for name in sorted(symbols)]
     leaves = []
     for first in range(0, len(ordered), _FANOUT):
         some = ordered[first : first + _FANOUT]
-        entries = b"".join(_SYMBOL.pack(*symbol) for symbol in some).ljust(_FANOUT * _SYMBOL.size, b"\0")
-        leaves.append((metadata.add(struct.pack("<4sBxH", b"SNOD", 1, len(some)) + entries), some[-1][0]))
+        entries = b"".join(some).ljust(_FANOUT * _SYMBOL.size, b"\0")
+        leaves.append(
+            (metadata.add(struct.pack("<4sBxH", b"SNOD", 1, len(some)) + entries), _SYMBOL.unpack(some[-1])[0])
+        )
     tree = _add_tree(metadata, leaves, 0)
     return metadata.add(_object((Message.SYMBOL_TABLE, struct.pack("<2Q", tree, heap))))
 

@@ -59,7 +59,7 @@ def inspect(source: Source) -> Layout:
 def _metadata(text: bytes) -> dict[str, str]:
     try:
         return msgspec.json.decode(text, type=dict[str, str])
-    except ValueError:
+    except (msgspec.DecodeError, UnicodeError):
         return {}
 
 

@@ -53,7 +53,7 @@ class Part(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Tensor(Struct, frozen=True, array_like=True, gc=False):
-    """One named array. Elements that no part covers are zero."""
+    """One named array. Elements that no part covers are zero, and a later part covers an earlier one."""
 
     group: str  # MODEL, OPTIMIZER, another key of the file ("ema"), or empty where the file is one flat set of tensors
     name: str

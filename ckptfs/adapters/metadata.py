@@ -48,8 +48,8 @@ def plain(value: Any) -> bool | int | float | str | None:
 
 def scalars(entries: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
     """The first few entries that are small JSON scalars under a short name."""
-    pairs = ((plain(key), plain(value)) for key, value in entries)
-    kept = ((key, value) for key, value in pairs if type(key) is str and value is not None)
+    pairs = ((plain(key), scalar) for key, value in entries if (scalar := plain(value)) is not None)
+    kept = ((key, value) for key, value in pairs if type(key) is str)
     return dict(itertools.islice(kept, MAX_VALUES))
 
 

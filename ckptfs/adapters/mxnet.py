@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ckptfs.adapters import registry
-from ckptfs.adapters.arrays import by_kind, checked_shape, encoded_names, nbytes
+from ckptfs.adapters.arrays import by_kind, encoded_name, nbytes
 from ckptfs.adapters.dtypes import itemsize
 from ckptfs.adapters.layout import (
     MAX_HEADER_BYTES,
@@ -26,6 +26,7 @@ from ckptfs.adapters.layout import (
     Tensor,
 )
 from ckptfs.adapters.mxnet_sparse import DENSE_BLOCK_BYTES, decode_csr, decode_row_sparse
+from ckptfs.adapters.shapes import checked_shape
 from ckptfs.adapters.sources import Concat, Deferred, Segment, read_exactly
 from ckptfs.errors import FormatError
 
@@ -46,7 +47,7 @@ _ABSURD_BYTES, _ABSURD_RATIO = 1 << 30, 100
 _EPOCH_FILE = re.compile(r"(.*)-[0-9]{4,}\.params", re.DOTALL)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class _Run:
     """Plain elements in the file: an array's `data`, or one index of a sparse array."""
 
@@ -56,7 +57,7 @@ class _Run:
     part: Part
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class _Stored:
     version: int
     storage: str = "default"
@@ -142,17 +143,18 @@ def render(arrays: Sequence[Array], numpy_shape: bool = False) -> Source:
     MXNet loads a file only in the mode that it was written for: `numpy_shape` is for `npx.set_np()`.
     """
     count = struct.pack("<Q", len(arrays))
-    names = encoded_names([array.name for array in arrays], "MXNet")
+    encoded = (encoded_name(array.name, "MXNet") for array in arrays)
+    names = b"".join(struct.pack("<Q", len(name)) + name for name in encoded)
     kinds = by_kind(arrays, lambda array: (_header(array, numpy_shape), nbytes(array)))
 
-    def make() -> Source:
-        segments: list[Segment] = [_MAGIC + count]
+    def segments() -> Iterator[Segment]:
+        yield _MAGIC + count
         for array, (header, size) in zip(arrays, kinds, strict=True):
-            segments += header, (size, array.open)
-        return Concat([*segments, count + b"".join(struct.pack("<Q", len(name)) + name for name in names)])
+            yield from (header, (size, array.open))
+        yield from (count, names)
 
     stored = sum(len(header) + size for header, size in kinds)
-    return Deferred(len(_MAGIC) + 2 * len(count) + stored + 8 * len(names) + sum(map(len, names)), make)
+    return Deferred(len(_MAGIC) + 2 * len(count) + stored + len(names), lambda: Concat(segments()))
 
 
 def _header(array: Array, numpy_shape: bool) -> bytes:

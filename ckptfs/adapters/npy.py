@@ -5,10 +5,11 @@ import re
 import struct
 from collections.abc import Iterator, Sequence
 
-from ckptfs.adapters.arrays import c_strides, checked_shape, nbytes
+from ckptfs.adapters.arrays import nbytes
 from ckptfs.adapters.dtypes import from_descr, is_native, itemsize, number_width, numpy_dtype
 from ckptfs.adapters.layout import Adapter, Array, Layout, Part, Source, Span, Stream, Tensor
-from ckptfs.adapters.sources import Concat, Segment, read_exactly
+from ckptfs.adapters.shapes import checked_shape, fortran_strides
+from ckptfs.adapters.sources import Concat, read_exactly
 from ckptfs.errors import FormatError, Truncated
 
 FORMAT = "npy"
@@ -55,7 +56,7 @@ def read_header(stream: Stream) -> Tensor:
         raise FormatError("it is an array of records, which is not supported")
     dtype, big_endian = from_descr(descr[1])
     shape = checked_shape([int(size) for size in re.findall("[0-9]+", sizes[1])])
-    strides = c_strides(shape[::-1])[::-1] if order[1] == "True" else None
+    strides = fortran_strides(shape) if order[1] == "True" else None
     part = Part(8 + width + length, math.prod(shape) * itemsize(dtype), strides=strides, big_endian=big_endian)
     return Tensor("", "", dtype, shape, (part,))
 
@@ -71,8 +72,8 @@ def header(array: Array) -> bytes:
 def render(arrays: Sequence[Array]) -> Source:
     if len(arrays) != 1:
         raise FormatError(f"a .npy file holds one array, not {len(arrays):,}")
-    data: Segment = nbytes(arrays[0]), arrays[0].open
-    return Concat([header(arrays[0]), data])
+    (array,) = arrays
+    return Concat([header(array), (nbytes(array), array.open)])
 
 
 ADAPTER = Adapter(FORMAT, claims, inspect, outline, renderers={".npy": render})

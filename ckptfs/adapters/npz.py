@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ckptfs.adapters import metadata, npy, torch, zips
-from ckptfs.adapters.arrays import by_kind, require_distinct_names
+from ckptfs.adapters import metadata, npy, torch, zip_writer, zips
+from ckptfs.adapters.arrays import by_kind, nbytes, require_distinct_names
 from ckptfs.adapters.dtypes import number_width
 from ckptfs.adapters.layout import Adapter, Array, Layout, Source, Span, Tensor
 from ckptfs.errors import FormatError
@@ -39,11 +39,14 @@ def inspect(source: Source) -> Layout:
 
 def render(arrays: Sequence[Array]) -> Source:
     require_distinct_names(arrays)
-    files = [f"{array.name}.npy" for array in arrays]
-    if clash := min({array.name for array in arrays}.intersection(files), default=""):
-        raise FormatError(f"np.load cannot tell {clash.removesuffix('.npy')!r} from {clash!r}")
-    sizes = by_kind(arrays, lambda array: npy.render([array]).size)
-    return zips.write(files, sizes, lambda position: npy.render([arrays[position]]))
+    endings = {array.name for array in arrays if array.name.endswith(".npy")}
+    if (
+        endings
+        and (clash := next((array.name for array in arrays if f"{array.name}.npy" in endings), None)) is not None
+    ):
+        raise FormatError(f"np.load cannot tell {clash!r} from {clash + '.npy'!r}")
+    sizes = by_kind(arrays, lambda array: len(npy.header(array)) + nbytes(array))
+    return zip_writer.write(sizes, lambda at: f"{arrays[at].name}.npy", lambda at: npy.render([arrays[at]]))
 
 
 def _tensor(source: Source, entry: zips.Entry) -> Tensor:

@@ -1,5 +1,6 @@
 """What the records that torch and NumPy leave in a pickle mean."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from ckptfs.adapters.arrays import c_strides, checked_shape, extent, is_contiguous
 from ckptfs.adapters.dtypes import from_descr, itemsize, numpy_dtype
+from ckptfs.adapters.layout import MAX_RANK
+from ckptfs.adapters.shapes import checked_shape, extent, fortran_strides, is_contiguous
 from ckptfs.adapters.unpickle import ENCODE, PERSISTENT, Blob, Global, Record, as_dict
 from ckptfs.errors import FormatError
 
@@ -47,6 +49,8 @@ _DTYPES = {
 }
 _LONGEST_INLINE = 4096
 FOLDED = Global("<folded>")  # the maker of a record whose one argument is its meaning
+
+_Numbers = tuple[int, ...]
 
 
 class Storage(Struct, frozen=True, gc=False):
@@ -101,17 +105,26 @@ def meaning(record: Record) -> View | Embedded | Omitted | Compound | None:
         raise FormatError(f"has a damaged {record.kind} in its pickle") from None
 
 
-def fold(record: Record) -> bool:
-    """Reads a plain tensor as soon as it is unpickled: its arguments take twice the memory that their meaning does."""
+def fold(storages: dict[str, Storage], record: Record) -> bool:
+    """Reads a storage or a plain tensor as soon as it is unpickled, as its arguments take far more memory.
+
+    Each storage is added to `storages`.
+    """
+    if record.maker is PERSISTENT:
+        if found := _storage(record):
+            storages[found.key], record.args = found, (found,)
+        return found is not None
     if record.kind != "torch._utils._rebuild_tensor_v2":
         return False
     record.maker, record.args = FOLDED, (meaning(record),)
     return True
 
 
-def storage(record: Any) -> Storage | None:
+def _storage(record: Any) -> Storage | None:
     """The storage that a persistent id names, if it names one."""
     identity = record.args[0] if type(record) is Record and record.maker is PERSISTENT else None
+    if type(identity) is Storage:
+        return identity
     if type(identity) is not tuple or identity[:1] != ("storage",):
         return None
     _, cls, key, _, count, view = (*identity, *(None,) * 5)[:6]
@@ -128,10 +141,16 @@ def storage(record: Any) -> Storage | None:
 
 
 def sizes(value: Any) -> tuple[int, ...]:
-    """A torch.Size, or a plain sequence of sizes."""
+    return checked_shape(_sequence(value))
+
+
+def _sequence(value: Any) -> tuple[Any, ...]:
+    """A torch.Size, or a plain sequence with an entry for each axis."""
     if type(value) is Record and value.kind == "torch.Size" and value.args:
         value = value.args[0]
-    return checked_shape(value)
+    if type(value) not in (tuple, list) or len(value) > MAX_RANK:
+        raise FormatError("a tensor has an impossible shape")
+    return tuple(value)
 
 
 def embedded_scalar(array: Embedded) -> Any:
@@ -141,14 +160,14 @@ def embedded_scalar(array: Embedded) -> Any:
 
 
 def _storage_of(record: Any) -> Storage:
-    found = storage(record)
+    found = _storage(record)
     if found is None:
         raise ValueError
     return found
 
 
 def _whole_storage(record: Record) -> View | None:
-    found = storage(record)
+    found = _storage(record)
     if found is None:
         return None
     length = found.length - found.skip
@@ -156,25 +175,30 @@ def _whole_storage(record: Record) -> View | None:
 
 
 def _view(args: tuple[Any, ...], torch_dtype: str = "", flags: Any = None) -> View | Omitted:
-    source, start, shape, strides = _storage_of(args[0]), args[1], sizes(args[2]), args[3]
-    if type(strides) not in (tuple, list) or len(strides) != len(shape):
-        raise ValueError
-    if not all(type(number) is int and 0 <= number < 1 << 63 for number in (start, *strides)):
+    source, start, shape, strides = _storage_of(args[0]), args[1], _sequence(args[2]), _sequence(args[3])
+    if not {int}.issuperset(map(type, (start, *shape, *strides))) or start < 0:
         raise ValueError
     dtype = _DTYPES.get(torch_dtype) if torch_dtype else source.dtype
     if dtype is None:
         return Omitted(f"the dtype {torch_dtype!r} is not supported")
     if torch_dtype == "complex32":
-        start, shape, strides = 2 * start, sizes((*shape, 2)), (*(2 * stride for stride in strides), 1)
-    item = itemsize(dtype)
-    length = extent(shape, strides) * item
-    offset = source.skip + start * item if length else 0
+        start, shape, strides = 2 * start, (*shape, 2), (*(2 * stride for stride in strides), 1)
+    shape, kept, length = _geometry(shape, strides, dtype)
+    offset = source.skip + start * itemsize(dtype) if length else 0
     if offset + length > source.length:
         return Omitted("it lies outside its storage")
-    flags = flags if type(flags) is dict else {}
+    if type(flags) is not dict:
+        return View(source, dtype, shape, offset, length, kept)
     conjugated = bool(flags.get("conj")) and (torch_dtype == "complex32" or dtype.startswith("complex"))
-    kept = None if is_contiguous(shape, strides) else tuple(strides)
     return View(source, dtype, shape, offset, length, kept, conjugated, bool(flags.get("neg")))
+
+
+@functools.lru_cache(1024)
+def _geometry(shape: _Numbers, strides: _Numbers, dtype: str) -> tuple[_Numbers, _Numbers | None, int]:
+    """The shape, the strides unless they are C's, and the bytes that they span. A model has few of these."""
+    if len(strides) != len(checked_shape(shape)) or not all(0 <= stride < 1 << 63 for stride in strides):
+        raise ValueError
+    return shape, None if is_contiguous(shape, strides) else strides, extent(shape, strides) * itemsize(dtype)
 
 
 def _tensor(record: Record) -> View | Omitted:
@@ -266,7 +290,7 @@ def _array(data: Any, dtype: Any, shape: Any, fortran: bool) -> Embedded | Omitt
         return Omitted("pickle protocol 0 stores it as escaped text")
     if not (len(data) == size if type(data) is bytes else type(data) is Blob and size <= data.length <= 2 * size):
         raise ValueError
-    return Embedded(data, name, shape, c_strides(shape[::-1])[::-1] if fortran else None, big_endian)
+    return Embedded(data, name, shape, fortran_strides(shape) if fortran else None, big_endian)
 
 
 def _reconstructed(record: Record) -> Embedded | Omitted:

@@ -75,7 +75,15 @@ def single(name: str, member: Member) -> Checkpoint:
 
 def in_file(tensor: Tensor, name: str) -> Tensor:
     """A tensor of a layout, as one of a checkpoint: each part names the member that holds it."""
-    return replace(tensor, parts=tuple([replace(part, file=name) for part in tensor.parts]))
+    parts = tuple([replace(part, file=name) for part in tensor.parts])
+    group, dtype, shape = _shared(tensor.group, tensor.dtype, tensor.shape)
+    return Tensor(group, tensor.name, dtype, shape, parts)
+
+
+@functools.lru_cache(1024)
+def _shared(group: str, dtype: str, shape: tuple[int, ...]) -> tuple[str, str, tuple[int, ...]]:
+    """A decoded layout has a copy of these for each tensor."""
+    return group, dtype, shape
 
 
 def decoder(encoding: str) -> Decoder:

@@ -1,5 +1,6 @@
 """safetensors: the length of a JSON header, the header, and the tensors' bytes without gaps."""
 
+import functools
 import json
 import math
 import re
@@ -9,9 +10,10 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from ckptfs.adapters import metadata
-from ckptfs.adapters.arrays import by_kind, checked_shape, nbytes, require_distinct_names
+from ckptfs.adapters.arrays import by_kind, nbytes, require_distinct_names
 from ckptfs.adapters.dtypes import itemsize, number_width
 from ckptfs.adapters.layout import (
     MAX_HEADER_BYTES,
@@ -25,7 +27,8 @@ from ckptfs.adapters.layout import (
     Stream,
     Tensor,
 )
-from ckptfs.adapters.sources import Concat, Deferred, read_exactly
+from ckptfs.adapters.shapes import checked_shape
+from ckptfs.adapters.sources import Concat, Deferred, Segment, read_exactly
 from ckptfs.errors import FormatError, Truncated
 
 FORMAT = "safetensors"
@@ -80,7 +83,7 @@ def render(arrays: Sequence[Array]) -> Source:
         if name == _METADATA or (not name.isascii() and name != metadata.storable(name)):
             raise FormatError(f"safetensors cannot hold a tensor named {name!r}")
     kinds = by_kind(arrays, _kind)
-    aligned = sorted(range(len(arrays)), key=[-item for item, _, _ in kinds].__getitem__)
+    aligned = np.argsort([-item for item, _, _ in kinds], kind="stable").data
     # transformers refuses a file without this entry.
     header: dict[str, Any] = {_METADATA: {"format": "pt"}, **dict.fromkeys([array.name for array in arrays])}
     offset = 0
@@ -89,14 +92,16 @@ def render(arrays: Sequence[Array]) -> Source:
         header[array.name] = _Entry(code, array.shape, (offset, offset + size))
         offset += size
     text = msgspec.json.encode(header)
+    del header
     text += b" " * (-len(text) % 8)
     if len(text) > _LOADER_HEADER_LIMIT:
         raise FormatError("safetensors cannot load a header of more than 100 MB")
 
-    def make() -> Source:
-        return Concat([struct.pack("<Q", len(text)), text, *((kinds[at][2], arrays[at].open) for at in aligned)])
+    def segments() -> Iterator[Segment]:
+        yield from (struct.pack("<Q", len(text)), text)
+        yield from ((kinds[at][2], arrays[at].open) for at in aligned)
 
-    return Deferred(8 + len(text) + offset, make)
+    return Deferred(8 + len(text) + offset, lambda: Concat(segments()))
 
 
 def _kind(array: Array) -> tuple[int, str, int]:
@@ -119,6 +124,7 @@ def _read(stream: Stream) -> tuple[Layout, int]:
         tensors = tuple(_tensor(name, decode(raw), 8 + length) for name, raw in header.items())
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise FormatError(f"has a damaged header: {error}") from None
+    del header
     spans = []
     end = 8 + length
     for tensor in sorted(tensors, key=lambda tensor: (tensor.parts[0].offset, tensor.parts[0].length)):
@@ -141,19 +147,22 @@ def _metadata(values: dict[str, str]) -> dict[str, Any]:
 
 
 def _tensor(name: str, entry: _Entry, base: int) -> Tensor:
-    shape, (start, stop) = checked_shape(entry.shape), entry.data_offsets
-    if entry.dtype in _PACKED_BITS and shape:
-        bits = _PACKED_BITS[entry.dtype]
-        shape = (math.prod(shape),) if shape[-1] * bits % 8 else shape
-        dtype, shape = "uint8", (*shape[:-1], shape[-1] * bits // 8)
-    elif entry.dtype in _DTYPES:
-        dtype = _DTYPES[entry.dtype]
-    else:
+    if entry.dtype not in _DTYPES and not (entry.dtype in _PACKED_BITS and entry.shape):
         raise FormatError(f"the tensor {name!r} has the unknown dtype {entry.dtype[:40]!r}")
-    tensor = Tensor("", name, dtype, shape, (Part(base + start, stop - start),))
-    if nbytes(tensor) != stop - start:
+    (dtype, shape, size), (start, stop) = _shown(entry.dtype, entry.shape), entry.data_offsets
+    if size != stop - start:
         raise FormatError(f"the tensor {name!r} has a size that does not fit its shape")
-    return tensor
+    return Tensor("", name, dtype, shape, (Part(base + start, size),))
+
+
+@functools.lru_cache(1024)
+def _shown(code: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...], int]:
+    """A dtype, shape and size, which all tensors of a kind then share."""
+    count = math.prod(checked_shape(shape))
+    if bits := _PACKED_BITS.get(code):
+        shape = (count,) if shape[-1] * bits % 8 else shape
+        return "uint8", (*shape[:-1], shape[-1] * bits // 8), count * bits // 8
+    return _DTYPES[code], shape, count * itemsize(_DTYPES[code])
 
 
 ADAPTER = Adapter(FORMAT, claims, inspect, outline, renderers={".safetensors": render})

@@ -1,20 +1,22 @@
 """Sources made of memory, of files and of one another."""
 
+import array
 import bisect
 import functools
 import io
-import itertools
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from ckptfs.adapters.layout import Source, Stream
 from ckptfs.errors import FormatError, Truncated
 
 BLOCK_BYTES = 4 << 20
+MAX_FILE_BYTES = 1 << 62
 
 Segment = bytes | tuple[int, Callable[[], Source]]
 
@@ -24,6 +26,13 @@ def read_exactly(stream: Stream, offset: int, length: int) -> bytes:
     if len(data) != length:
         raise Truncated(f"is cut short: it ends before byte {offset + length:,}")
     return data
+
+
+def checked_file_size(size: int) -> int:
+    """A small file can describe tensors of any size, as a broadcast view or an unwritten dataset does."""
+    if size > MAX_FILE_BYTES:
+        raise FormatError(f"no file can hold {size:,} bytes")
+    return size
 
 
 def blocks(source: Source) -> Iterator[bytes]:
@@ -58,8 +67,7 @@ class FileSource:
         return b"".join(pieces)
 
 
-@dataclass(frozen=True)
-class Slice:
+class Slice(Struct, frozen=True):
     """A range of another source. Reading a part of it that the source lacks raises Truncated."""
 
     source: Stream
@@ -96,9 +104,13 @@ class Concat(Pieces):
     """Segments end to end."""
 
     def __init__(self, segments: Iterable[Segment]) -> None:
-        kept = list(segments)
-        starts = [0, *itertools.accumulate(len(each) if isinstance(each, bytes) else each[0] for each in kept)]
-        super().__init__(starts, lambda at: BytesSource(each) if isinstance(each := kept[at], bytes) else each[1]())
+        kept: list[bytes | Callable[[], Source]] = []
+        starts = array.array("q", [0])
+        for segment in segments:
+            size, content = (len(segment), segment) if isinstance(segment, bytes) else segment
+            starts.append(checked_file_size(starts[-1] + size))
+            kept.append(content)
+        super().__init__(starts, lambda at: BytesSource(each) if isinstance(each := kept[at], bytes) else each())
 
 
 class Computed:
@@ -126,7 +138,7 @@ class Deferred:
     """A source whose size is known, and which is costly enough to make that only a read does so."""
 
     def __init__(self, size: int, make: Callable[[], Source]) -> None:
-        self.size = size
+        self.size = checked_file_size(size)
         self._make = functools.cache(make)
         self._lock = threading.Lock()
 

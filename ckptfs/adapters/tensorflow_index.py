@@ -6,11 +6,11 @@ import re
 
 from msgspec import Struct, to_builtins
 
-from ckptfs.adapters import sorted_table
-from ckptfs.adapters.arrays import checked_shape
+from ckptfs.adapters import metadata, sorted_table
 from ckptfs.adapters.dtypes import itemsize
 from ckptfs.adapters.layout import MAX_TENSORS, Layout, Source
 from ckptfs.adapters.protobuf_wire import Message, text
+from ckptfs.adapters.shapes import checked_shape
 from ckptfs.errors import FormatError
 
 FORMAT = "tensorflow"
@@ -66,7 +66,7 @@ def inspect(source: Source) -> Layout:
     shards = header.number(1)
     slices: dict[bytes, bytes] = {}  # their keys start with a zero, so all come before the tensors that they make up
     entries: list[Entry] = []
-    problems: list[str] = []
+    omitted = []
     for count, (key, value) in enumerate(items):
         if count == MAX_TENSORS:
             raise FormatError(f"has more than {MAX_TENSORS:,} tensors")
@@ -77,10 +77,9 @@ def inspect(source: Source) -> Layout:
         try:
             entries.append(_entry(name, Message(value), slices, shards))
         except FormatError as error:
-            problems.append(f"{name!r} is left out: {error}")
-    more = f" (and {len(problems) - 1:,} more)" if len(problems) > 1 else ""
+            omitted.append((name, str(error)))
     bundle = Bundle(shards, header.number(2) == 1, tuple(entries))
-    return Layout(FORMAT, detail=to_builtins(bundle), problem="".join(problems[:1]) + more)
+    return Layout(FORMAT, detail=to_builtins(bundle), problem=metadata.left_out(omitted))
 
 
 def _entry(name: str, record: Message, slices: dict[bytes, bytes], shards: int) -> Entry:

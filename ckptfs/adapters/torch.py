@@ -1,21 +1,21 @@
 """torch.save: the zip format, the format before 1.6, and the zips laid end to end of a .distcp file."""
 
-import codecs
+import functools
 import re
 import struct
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from msgspec.structs import replace
 
 from ckptfs.adapters import metadata, torch_writer, unpickle, zips
-from ckptfs.adapters.arrays import bind, nbytes, to_numpy
-from ckptfs.adapters.dtypes import number_width, numpy_dtype
-from ckptfs.adapters.layout import MAX_TENSORS, Adapter, Layout, Part, Source, Span, Stream, Tensor
-from ckptfs.adapters.pickled_tensors import Embedded, Omitted, Storage, View, fold, storage
-from ckptfs.adapters.sources import BytesSource, Computed, Slice, blocks, read_exactly
+from ckptfs.adapters.arrays import bind, to_numpy
+from ckptfs.adapters.dtypes import number_width
+from ckptfs.adapters.layout import MAX_TENSORS, Adapter, Layout, Source, Span, Stream, Tensor
+from ckptfs.adapters.pickled_tensors import Embedded, Omitted, Storage, View, fold
+from ckptfs.adapters.sources import Slice
+from ckptfs.adapters.torch_parts import DECODERS, embedded_part, view_part
 from ckptfs.adapters.training_state import Named, describe, name_tensors
 from ckptfs.errors import FormatError, Truncated
 
@@ -41,13 +41,16 @@ _SHARDED_CLASSES = (".DTensor", ".ShardedTensor")
 class _Saved:
     """What the pickle says, before it is known where the storages lie."""
 
-    root: Any
     tensors: list[Named]
     storages: dict[str, Storage]
-    labels: dict[str, tuple[int, str]]  # by storage: the width and key of its span
+    owners: dict[str, Named]  # by storage: the first tensor in it
+    root: Any
+    end: int  # of the pickle
 
     def span(self, key: str, offset: int) -> Span:
-        return Span(offset, self.storages[key].length, *self.labels.get(key, (1, "")))
+        group, name, leaf = self.owners.get(key, ("", "", None))
+        width = number_width(leaf.dtype) if isinstance(leaf, View) else 1
+        return Span(offset, self.storages[key].length, width, f"{group}/{name}" if group else name)
 
 
 def claims(source: Source) -> bool:
@@ -95,16 +98,13 @@ def outline(stream: Stream) -> Iterator[Span]:
         yield from _spans(saved, places)
 
 
-def _read(pickle: unpickle.Pickle) -> _Saved:
-    storages = {found.key: found for found in map(storage, pickle.references) if found}
-    pickle.references.clear()
+def _read(stream: Stream, offset: int) -> _Saved:
+    storages: dict[str, Storage] = {}
+    pickle = unpickle.load(stream, offset, functools.partial(fold, storages))
     partial = any(name.endswith(_SHARDED_CLASSES) for name in pickle.globals)
     tensors = name_tensors(pickle.value, pickle.operations, partial=partial)
-    labels: dict[str, tuple[int, str]] = {}
-    for group, name, leaf in tensors:
-        if type(leaf) is View and leaf.storage.key not in labels:
-            labels[leaf.storage.key] = number_width(leaf.dtype), f"{group}/{name}" if group else name
-    return _Saved(pickle.value, tensors, storages, labels)
+    owners = {named.leaf.storage.key: named for named in reversed(tensors) if type(named.leaf) is View}
+    return _Saved(tensors, storages, owners, pickle.value, pickle.end)
 
 
 def _spans(saved: _Saved, places: Mapping[str, zips.Entry]) -> Iterator[Span]:
@@ -118,11 +118,11 @@ def _of_archive(span: Span, index: int) -> Span:
 def _read_legacy(stream: Stream) -> tuple[_Saved, dict[str, zips.Entry], int]:
     """Five pickles, the last a list of keys, and then each key's storage after its 8-byte size."""
     offset = 0
-    pickles = []
-    for _ in range(5):
-        pickles.append(unpickle.load(stream, offset, fold))
-        offset = pickles[-1].end
-    saved, keys = _read(pickles[3]), pickles[4].value
+    for _ in range(3):
+        offset = unpickle.load(stream, offset).end
+    saved = _read(stream, offset)
+    listed = unpickle.load(stream, saved.end)
+    keys, offset = listed.value, listed.end
     if type(keys) is not list or not all(type(key) is str for key in keys) or sorted(keys) != sorted(saved.storages):
         raise FormatError("its list of storages does not match its tensors")
     places = {}
@@ -142,26 +142,30 @@ def _inspect_legacy(source: Source) -> Layout:
 
 def _inspect_zip(source: Source, start: int, end: int) -> Layout:
     entries = zips.members(Slice(source, start, end - start))
-    members = {entry.name.partition("/")[2]: entry._replace(offset=start + entry.offset) for entry in entries}
-    del entries
-    if "data.pkl" not in members:
+    if start:
+        entries = [replace(entry, offset=start + entry.offset) for entry in entries]
+    others = {name: entry for entry in entries if not (name := entry.name.partition("/")[2]).startswith("data/")}
+    if "data.pkl" not in others:
         raise FormatError("is a torch archive without a data.pkl, as torch.package and torch.export write")
     try:
-        saved = _read(unpickle.load(zips.open_member(source, members["data.pkl"]), 0, fold))
+        saved = _read(zips.open_member(source, others["data.pkl"]), 0)
     except Truncated:
         raise FormatError("has a damaged pickle") from None
-    places = {name[5:]: at for name, at in members.items() if name.startswith("data/") and name[5:] in saved.storages}
+    places = {}
+    for entry in entries:
+        folder, _, key = entry.name.partition("/")[2].partition("/")
+        if folder == "data" and (wanted := saved.storages.get(key)):
+            places[wanted.key] = entry
     for key, wanted in saved.storages.items():
         if key not in places or places[key].size != wanted.length:
             raise FormatError(f"the storage {key[:40]!r} is missing or has the wrong size")
-    byteorder = zips.open_member(source, members["byteorder"]).read(0, 8) if "byteorder" in members else b"little"
+    byteorder = zips.open_member(source, others["byteorder"]).read(0, 8) if "byteorder" in others else b"little"
     if byteorder not in (b"little", b"big"):
         raise FormatError("has an unknown byte order")
-    pickle, has_constants = members["data.pkl"], any(name.startswith("constants/") for name in members)
-    del members
-    layout = _layout(source, saved, places, pickle, big_endian=byteorder == b"big")
-    if has_constants:
-        return replace(layout, problem="the constants in its TorchScript code are left out")
+    layout = _layout(source, saved, places, others["data.pkl"], big_endian=byteorder == b"big")
+    if any(name.startswith("constants/") for name in others):
+        problems = layout.problem, "the constants in its TorchScript code are left out"
+        return replace(layout, problem="; ".join(filter(None, problems)))
     return layout
 
 
@@ -170,9 +174,8 @@ def _outline_zip(stream: Stream, offset: int, index: int) -> Generator[Span, Non
     name, offset = zips.local_header(stream, offset)
     if not _PICKLE_NAME.fullmatch(name):
         return 0
-    pickle = unpickle.load(stream, offset, fold)
-    saved, offset = _read(pickle), pickle.end
-    pending = set(saved.storages)
+    saved = _read(stream, offset)
+    offset, pending = saved.end, set(saved.storages)
     is_item = name == "archive/data.pkl" and (index > 0 or not any(named.name for named in saved.tensors))
     while pending or is_item:
         offset = zips.next_header(stream, offset)
@@ -198,11 +201,11 @@ def _layout(
 ) -> Layout:
     def place(group: str, name: str, leaf: View | Embedded) -> Tensor:
         if isinstance(leaf, Embedded):
-            part = _embedded_part(leaf, pickle)
+            part = embedded_part(leaf, pickle)
         elif leaf.storage.length != places[leaf.storage.key].size:
             raise FormatError("gives one storage two sizes")
         else:
-            part = _view_part(leaf, places[leaf.storage.key], big_endian)
+            part = view_part(leaf, places[leaf.storage.key], big_endian)
         return Tensor(group, name, leaf.dtype, leaf.shape, (part,))
 
     def read_scalar(leaf: View | Tensor) -> Any:
@@ -219,73 +222,4 @@ def _layout(
     return Layout(FORMAT, tensors, tuple(_spans(saved, places)), values, detail, metadata.left_out(omitted))
 
 
-def _view_part(view: View, entry: zips.Entry, big_endian: bool) -> Part:
-    part = zips.member_part(entry, view.offset, view.length)
-    if view.conjugated or view.negated:
-        part = _encoded(part, "torch-signs", (view.conjugated, view.negated))
-    return replace(part, strides=view.strides, big_endian=big_endian) if view.strides or big_endian else part
-
-
-def _embedded_part(array: Embedded, pickle: zips.Entry) -> Part:
-    if isinstance(array.data, bytes):
-        part = Part(0, 0, encoding="hex", detail=array.data.hex())
-    else:
-        part = zips.member_part(pickle, array.data.offset, array.data.length)
-        part = _encoded(part, "pickle-text", None) if array.data.as_text else part
-    return replace(part, strides=array.strides, big_endian=array.big_endian)
-
-
-def _encoded(part: Part, encoding: str, detail: Any) -> Part:
-    """Adds an encoding to a part that may be compressed already."""
-    return replace(part, encoding=encoding, detail=(part.detail, detail))
-
-
-def _stored(file: Source, tensor: Tensor, part: Part) -> Source:
-    """The bytes under an `_encoded` part."""
-    if part.detail[0] is None:
-        return Slice(file, part.offset, part.length)
-    return zips.decode(file, tensor, replace(part, detail=part.detail[0]))
-
-
-def _decode_signs(file: Source, tensor: Tensor, part: Part) -> Source:
-    """torch conjugates and negates lazily, and saves the flags in place of the result."""
-    stored, (conjugated, negated) = _stored(file, tensor, part), part.detail[1]
-    width = number_width(tensor.dtype)
-    numbers = np.dtype(f"{'>' if part.big_endian else '<'}u{width}")
-    is_float = numpy_dtype(tensor.dtype).kind not in "iub"
-
-    def compute(offset: int, length: int) -> bytes:
-        values = np.frombuffer(read_exactly(stored, offset, length), numbers).copy()
-        sign = numbers.type(1 << 8 * width - 1)
-        if conjugated:
-            values[1::2] ^= sign
-        if negated:
-            values[:] = values ^ sign if is_float else -values
-        return values.tobytes()
-
-    return Computed(stored.size, 1 << 20, compute)
-
-
-def _decode_text(file: Source, tensor: Tensor, part: Part) -> Source:
-    try:
-        pieces = codecs.iterdecode(blocks(_stored(file, tensor, part)), "utf-8")
-        data = b"".join(piece.encode("latin-1") for piece in pieces)
-    except UnicodeError:
-        data = b""
-    if len(data) != nbytes(tensor):
-        raise FormatError(f"the array {tensor.name!r} is damaged")
-    return BytesSource(data)
-
-
-ADAPTER = Adapter(
-    FORMAT,
-    claims,
-    inspect,
-    outline,
-    decoders={
-        "torch-signs": _decode_signs,
-        "pickle-text": _decode_text,
-        "hex": lambda file, tensor, part: BytesSource(bytes.fromhex(part.detail)),
-    },
-    renderers={".pt": torch_writer.render},
-)
+ADAPTER = Adapter(FORMAT, claims, inspect, outline, decoders=DECODERS, renderers={".pt": torch_writer.render})

@@ -1,13 +1,15 @@
 """Writes a state dict as torch.save does, for torch.load with weights_only and mmap."""
 
+import io
 import math
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from ckptfs.adapters import zips
-from ckptfs.adapters.arrays import by_kind, c_strides, nbytes, require_distinct_names
+from ckptfs.adapters import zip_writer
+from ckptfs.adapters.arrays import by_kind, nbytes, require_distinct_names
 from ckptfs.adapters.layout import Array, Source
 from ckptfs.adapters.pickled_tensors import STORAGE_CLASSES, UNTYPED
+from ckptfs.adapters.shapes import c_strides
 from ckptfs.adapters.sources import BytesSource, Deferred
 from ckptfs.errors import FormatError
 
@@ -19,23 +21,35 @@ _NO_GRAD = b"\x89ccollections\nOrderedDict\n)R"
 
 def render(arrays: Sequence[Array]) -> Source:
     require_distinct_names(arrays)
-    keys = list(map(str, range(len(arrays))))
     kinds = by_kind(arrays, _tensor)
 
-    def pickled() -> Source:
-        rows = zip(arrays, keys, kinds, strict=True)
-        text = bytearray(_START)
-        for array, key, (before, after) in rows:
-            text += _text(array.name) + before + _text(key) + after
-        return BytesSource(bytes(text + _STOP))
+    def entries() -> Iterator[bytes]:
+        yield _START
+        for key, (array, (before, after)) in enumerate(zip(arrays, kinds, strict=True)):
+            yield _text(array.name) + before + _text(str(key)) + after
+        yield _STOP
 
-    texts = len(_text("".join([*keys, *(array.name for array in arrays)]))) + (2 * len(arrays) - 1) * len(_text(""))
-    size = len(_START + _STOP) + texts + sum(len(before) + len(after) for before, after in kinds)
-    pickle, order, version = Deferred(size, pickled), BytesSource(b"little"), BytesSource(b"3\n")
-    names = ["archive/data.pkl", "archive/byteorder", *(f"archive/data/{key}" for key in keys), "archive/version"]
-    sizes = [pickle.size, order.size, *by_kind(arrays, nbytes), version.size]
-    contents: list[Callable[[], Source]] = [lambda: pickle, lambda: order, *(it.open for it in arrays), lambda: version]
-    return zips.write(names, sizes, lambda position: contents[position](), _ALIGNMENT)
+    def pickled() -> Source:
+        text = io.BytesIO()
+        text.writelines(entries())
+        return BytesSource(text.getvalue())
+
+    pickle = Deferred(sum(map(len, entries())), pickled)
+    # The pickle comes first and the version last, as in torch's own files.
+    others: dict[int, tuple[str, Source]] = {
+        -2: ("data.pkl", pickle),
+        -1: ("byteorder", BytesSource(b"little")),
+        len(arrays): ("version", BytesSource(b"3\n")),
+    }
+
+    def name(position: int) -> str:
+        return f"archive/{others[key][0]}" if (key := position - 2) in others else f"archive/data/{key}"
+
+    def content(position: int) -> Source:
+        return others[key][1] if (key := position - 2) in others else arrays[key].open()
+
+    *first, last = (source.size for _, source in others.values())
+    return zip_writer.write([*first, *by_kind(arrays, nbytes), last], name, content, _ALIGNMENT)
 
 
 def _tensor(array: Array) -> tuple[bytes, bytes]:

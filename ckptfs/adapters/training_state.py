@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from ckptfs.adapters import metadata
 from ckptfs.adapters.layout import MAX_HEADER_BYTES, MAX_NESTING, MAX_TENSORS, MODEL, OPTIMIZER, Tensor
@@ -45,14 +46,13 @@ class Named(NamedTuple):
     leaf: Leaf
 
 
-class _Edge(NamedTuple):
+class _Edge(Struct, frozen=True, gc=False):
     label: str | None  # None where the child goes by its parent's name
     node: "_Node"
     incidental: bool = False  # outside a module's state dict
 
 
-@dataclass(slots=True)
-class _Node:
+class _Node(Struct, frozen=True, gc=False):
     """An object that holds tensors. Shared objects share a node, so the totals are known before any name is made."""
 
     value: Any
@@ -106,7 +106,7 @@ def describe(root: Any, read_scalar: Callable[[View | Tensor], Any]) -> dict[str
         inner = as_dict(state.get(key)) or {}
         state = {**inner, **state} if _MODEL_KEYS & inner.keys() else state
     # In a bare state dict, a tensor with no axes is a weight.
-    is_nested = any(as_dict(value) for value in state.values())
+    is_nested = any(as_dict(value) or _is_module(value) for value in state.values())
     values = section(state) if is_nested else metadata.scalars(state.items())
     values |= {key: found for key in _SECTION_KEYS if (found := section(as_dict(state.get(key)) or {}))}
     callbacks = [as_dict(callback) or {} for callback in (as_dict(state.get("callbacks")) or {}).values()]
@@ -124,7 +124,7 @@ def _search(value: Any, nodes: dict[int, tuple[Any, _Node | None]], effort: Iter
     nodes[id(value)] = value, None  # until it is done, which ends a cycle
     tensor = meaning(value) if type(value) is Record else value
     node = _Node(tensor) if isinstance(tensor, _LEAVES) else None
-    if node is None:
+    if node is None and not (type(value) in (list, tuple) and _SEARCHED.isdisjoint(map(type, value))):
         if depth >= MAX_NESTING:
             raise FormatError(f"is nested more than {MAX_NESTING} deep")
         edges = []
@@ -202,8 +202,12 @@ def _leaves(node: _Node, name: str | None = None, incidental: bool = False) -> I
     """The name is None for a tensor that no key leads to. An empty key is a name."""
     if not node.edges:
         yield name, node.value, incidental
-    for label, child, aside in node.edges:
-        yield from _leaves(child, label if name is None else _dotted(name, label), incidental or aside)
+    for edge in node.edges:
+        label, aside = edge.label if name is None else _dotted(name, edge.label), incidental or edge.incidental
+        if edge.node.edges:
+            yield from _leaves(edge.node, label, aside)
+        else:
+            yield label, edge.node.value, aside
 
 
 def _is_optimizer(value: Any) -> bool:

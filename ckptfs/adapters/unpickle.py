@@ -1,14 +1,13 @@
 """Reads a pickle as data. Nothing is imported or called: what the pickle would build is left as an inert Record."""
 
 import codecs
-import itertools
 import struct
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from ckptfs.adapters.layout import MAX_HEADER_BYTES, MAX_TENSORS, Stream
+from ckptfs.adapters.layout import MAX_HEADER_BYTES, MAX_RANK, MAX_TENSORS, Stream
 from ckptfs.errors import FormatError, Truncated
 
 # A tensor takes about 30 operations. Without this, a pickle of the greatest size could build 256 million objects.
@@ -17,6 +16,9 @@ _SHORT = 256  # longer byte strings are left in the file
 _MARGIN = 272  # the longest operation whose length fits one byte, rounded up
 _LARGEST_READ = 64 << 10
 _RECENT = 6  # the entries of the memo that a tensor's arguments take
+_MOST_GAPS = 1 << 20  # picklers number the memo's entries in order
+_LARGE_PICKLE = 4 << 20
+_GONE = object()  # in the memo: an entry that was let go, or never made
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +56,6 @@ class Pickle:
     value: Any = None
     end: int = 0
     operations: int = 0
-    references: list[Record] = field(default_factory=list)  # every PERSISTENT record
     globals: dict[str, Global] = field(default_factory=dict)
 
 
@@ -62,7 +63,7 @@ class Pickle:
 PERSISTENT, KEY = Global("<persistent>"), Global("<key>")
 ENCODE = Global("_codecs.encode")
 
-_U16, _U32, _I32, _F64 = (struct.Struct(code).unpack_from for code in ("<H", "<I", "<i", ">d"))
+_U32, _I32, _F64 = (struct.Struct(code).unpack_from for code in ("<I", "<i", ">d"))
 _CONSTANTS = {ord("N"): None, 0x88: True, 0x89: False, ord(")"): ()}
 # The opcodes of strings and long integers, with the size of the length that follows each.
 _COUNTED = {0x58: 4, 0x8C: 1, 0x8D: 8, 0x43: 1, 0x42: 4, 0x8E: 8, 0x96: 8, 0x55: 1, 0x54: 4, 0x8A: 1, 0x8B: 4}
@@ -73,11 +74,13 @@ _LINES = {**dict.fromkeys(b"ILFSVPgp", 1), **dict.fromkeys(b"ci", 2)}
 def load(stream: Stream, offset: int = 0, fold: Callable[[Record], bool] | None = None) -> Pickle:
     """The pickle at `offset`, of protocol 0 to 5. Sets become lists. Reads at most 64 KiB past its end.
 
-    `fold` may rewrite a new record in a smaller form, and says whether it did. Its old arguments are then let go.
+    `fold` is for a caller that wants the tensors alone. It may rewrite a new record in a smaller form, and says
+    whether it did; the old arguments are then let go. So are long runs of numbers in a large pickle's lists, which a
+    data set or a sampler may have millions of: each becomes None.
     """
     with suppress(_Forgotten):
-        return _Machine(stream, offset, fold).run()
-    return _Machine(stream, offset, None).run()
+        return _Machine(stream, offset, fold, _RECENT).run()
+    return _Machine(stream, offset, fold, 0).run()
 
 
 def as_dict(value: Any) -> dict[Any, Any] | None:
@@ -118,6 +121,12 @@ def _set_items(target: Any, values: list[Any]) -> None:
     _contents(target, dict).update(zip(map(_key, values[::2]), values[1::2], strict=True))
 
 
+def _index(line: bytes) -> int:
+    if not line.isdigit():
+        raise ValueError
+    return int(line)
+
+
 def _call(maker: Any, args: Any) -> Record:
     if type(args) is not tuple:
         raise TypeError
@@ -129,20 +138,21 @@ class _Forgotten(Exception):
 
 
 class _Machine:
-    def __init__(self, stream: Stream, offset: int, fold: Callable[[Record], bool] | None) -> None:
-        self.fold, self.forgotten = fold, 0
-        self.stream, self.limit = stream, offset + MAX_HEADER_BYTES
+    def __init__(self, stream: Stream, offset: int, fold: Callable[[Record], bool] | None, recent: int) -> None:
+        self.fold, self.recent = fold, recent
+        self.stream, self.start = stream, offset
         self.data, self.base = b"", offset  # a window on the stream, and where it starts
         self.valid = 0  # at the end of the stream, zeros follow this much of the window
         self.step = 1 << 10
         self.stack: list[Any] = []
         self.marks: list[int] = []
-        self.memo: dict[int, Any] = {}
+        self.memo: list[Any] = []
+        self.gaps = 0
         self.result = Pickle(globals={ENCODE.name: ENCODE})
 
     def run(self) -> Pickle:
         """The operations that make up nearly all of a checkpoint are here, commonest first, for speed."""
-        stack, memo, push, pop = self.stack, self.memo, self.stack.append, self.stack.pop
+        stack, memo, marks, push, pop = self.stack, self.memo, self.marks, self.stack.append, self.stack.pop
         data, at, safe = b"", 0, 0
         try:
             for count in range(MAX_OPERATIONS):
@@ -152,25 +162,33 @@ class _Machine:
                 code = data[at]
                 at += 1
                 if code == 0x72:  # LONG_BINPUT
+                    if (index := _U32(data, at)[0]) == len(memo):
+                        memo.append(stack[-1])
+                    else:
+                        self.put(index)
                     at += 4
-                    memo[_U32(data, at - 4)[0]] = stack[-1]
                 elif code == 0x68:  # BINGET
                     at += 1
-                    push(memo[data[at - 1]])
+                    push(self.get(data[at - 1]))
                 elif code == 0x4B:  # BININT1
                     push(data[at])
                     at += 1
+                elif code == 0x4D:  # BININT2
+                    push(data[at] | data[at + 1] << 8)
+                    at += 2
                 elif code == 0x28:  # MARK
-                    self.marks.append(len(stack))
+                    marks.append(len(stack))
                 elif code == 0x74:  # TUPLE
-                    push(tuple(self.marked()))
+                    mark = marks.pop()
+                    stack[mark:] = (tuple(stack[mark:]),)
                 elif code == 0x52 or code == 0x81:  # REDUCE, NEWOBJ
                     args = pop()
                     stack[-1] = _call(stack[-1], args)
-                    if args and self.fold and self.fold(stack[-1]):
-                        self.forget(args)
-                elif code == 0x94:  # MEMOIZE
-                    memo[len(memo) + self.forgotten] = stack[-1]
+                    if args:
+                        self.settle()
+                elif code == 0x58 and (length := _U32(data, at)[0]) <= _SHORT:  # BINUNICODE
+                    at += 4 + length
+                    push(data[at - length : at].decode("utf-8", "surrogatepass"))
                 elif code in _CONSTANTS:
                     push(_CONSTANTS[code])
                 elif code == 0x85:  # TUPLE1
@@ -179,15 +197,14 @@ class _Machine:
                     stack[-2:] = [(stack[-2], stack[-1])]
                 elif code == 0x51:  # BINPERSID
                     self.persistent(pop())
-                elif code == 0x58 and (length := _U32(data, at)[0]) <= _SHORT:  # BINUNICODE
-                    at += 4 + length
-                    push(data[at - length : at].decode("utf-8", "surrogatepass"))
+                elif code == 0x94:  # MEMOIZE
+                    memo.append(stack[-1])
                 elif code == 0x71:  # BINPUT
                     at += 1
-                    memo[data[at - 1]] = stack[-1]
+                    self.put(data[at - 1])
                 elif code == 0x6A:  # LONG_BINGET
                     at += 4
-                    push(memo[_U32(data, at - 4)[0]])
+                    push(self.get(_U32(data, at - 4)[0]))
                 elif code == 0x2E:  # STOP
                     self.result.value, self.result.end, self.result.operations = pop(), self.base + at, count
                     return self.result
@@ -197,21 +214,38 @@ class _Machine:
                     data, safe = self.data, min(self.valid, len(self.data) - _MARGIN + 1)
                 else:
                     at += self.other(code, at)
-        except (LookupError, TypeError, ValueError) as error:
-            if self.forgotten and isinstance(error, KeyError):
-                raise _Forgotten from None
+        except (LookupError, TypeError, ValueError):
             if at > self.valid:
                 raise Truncated("is cut short inside its pickle") from None
             raise FormatError("has a damaged pickle") from None
         raise FormatError(f"has a pickle of more than {MAX_OPERATIONS:,} operations")
 
-    def forget(self, args: tuple[Any, ...]) -> None:
-        """Takes `args`, and the tuples and records in them, out of the memo, which would keep them to the end."""
-        own = {id(args), *map(id, args), *(id(inner) for it in args if type(it) is Record for inner in it.args[:1])}
-        for index in list(itertools.islice(reversed(self.memo), _RECENT)):
-            if id(value := self.memo[index]) in own and type(value) in (tuple, Record):
-                del self.memo[index]
-                self.forgotten += 1
+    def get(self, index: int) -> Any:
+        if (value := self.memo[index]) is _GONE:
+            raise _Forgotten if self.recent else KeyError
+        return value
+
+    def put(self, index: int) -> None:
+        if (gap := index - len(self.memo)) > 0:
+            self.gaps += gap
+        if self.gaps > _MOST_GAPS:
+            raise KeyError
+        self.memo += [_GONE] * (gap + 1)
+        self.memo[index] = self.stack[-1]
+
+    def settle(self) -> None:
+        """Folds the newest record, and takes its arguments out of the memo, which would keep them to the end."""
+        memo, args = self.memo, self.stack[-1].args
+        if self.fold and self.fold(self.stack[-1]):
+            own = (id(args), *map(id, args))
+            for index in range(max(0, len(memo) - self.recent), len(memo)):
+                if type(value := memo[index]) in (tuple, Record) and id(value) in own:
+                    memo[index] = _GONE
+
+    def extend(self, values: list[Any]) -> None:
+        is_large = self.fold and self.base > self.start + _LARGE_PICKLE and len(values) > MAX_RANK
+        is_numbers = is_large and {int, float}.issuperset(map(type, values))
+        _contents(self.stack[-1], list).extend([None] * len(values) if is_numbers else values)
 
     def fill(self, at: int, length: int) -> int:
         """Makes the window hold `length` bytes from `at`, and gives their new position in it."""
@@ -228,7 +262,7 @@ class _Machine:
         return 0
 
     def check_limit(self, at: int) -> None:
-        if self.base + at > self.limit:
+        if self.base + at > self.start + MAX_HEADER_BYTES:
             raise FormatError(f"has a pickle of more than {MAX_HEADER_BYTES >> 20} MiB")
 
     def marked(self) -> list[Any]:
@@ -239,7 +273,7 @@ class _Machine:
 
     def persistent(self, identity: Any) -> None:
         self.stack.append(Record(PERSISTENT, (identity,)))
-        self.result.references.append(self.stack[-1])
+        self.settle()
 
     def named(self, module: Any, name: Any) -> Global:
         if type(module) is not str or type(name) is not str or len(module) + len(name) > 4096:
@@ -290,18 +324,15 @@ class _Machine:
             case "P":
                 self.persistent(line.decode())
             case "g":
-                push(self.memo[int(line)])
+                push(self.get(_index(line)))
             case "p":
-                self.memo[int(line) & 0xFFFFFFFF] = self.stack[-1]
+                self.put(_index(line))
         return at
 
     def other(self, code: int, at: int) -> int:
         """Gives the size of the operation's argument."""
         stack, push, pop = self.stack, self.stack.append, self.stack.pop
         match chr(code):
-            case "M":  # BININT2
-                push(_U16(self.data, at)[0])
-                return 2
             case "J":  # BININT
                 push(_I32(self.data, at)[0])
                 return 4
@@ -316,8 +347,7 @@ class _Machine:
                 values = self.marked() if code == 0x75 else [pop(-2), pop()]
                 _set_items(stack[-1], values)
             case "e" | "\x90" | "a":  # APPENDS, ADDITEMS, APPEND
-                values = [pop()] if code == 0x61 else self.marked()
-                _contents(stack[-1], list).extend(values)
+                self.extend([pop()] if code == 0x61 else self.marked())
             case "\x87":  # TUPLE3
                 push((pop(-3), pop(-2), pop()))
             case "b":  # BUILD

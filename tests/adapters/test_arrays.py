@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from ckptfs.adapters import arrays
+from ckptfs.adapters import elements
 from ckptfs.adapters.arrays import bind, from_numpy, to_numpy, widen
 from ckptfs.adapters.dtypes import dtype_name, is_native, number_width, numpy_dtype
 from ckptfs.adapters.layout import Part, Tensor
@@ -16,8 +16,8 @@ from tests.adapters.reading import Recording
 
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "int64", "complex128", "S3", "U2"])
 def test_chunks_in_any_order_of_axes_and_bytes_make_the_whole_tensor(dtype, monkeypatch):
-    monkeypatch.setattr(arrays, "_STRIDED_BLOCK_BYTES", 100)
-    monkeypatch.setattr(arrays, "_SMALL_READ_BYTES", 8)
+    monkeypatch.setattr(elements, "_STRIDED_BLOCK_BYTES", 100)
+    monkeypatch.setattr(elements, "_SMALL_READ_BYTES", 8)
     rng = random.Random(dtype)
     for _ in range(40):
         shape = tuple(rng.randint(1, 7) for _ in range(rng.randint(0, 4)))
@@ -47,7 +47,7 @@ def test_a_contiguous_tensor_is_a_slice_of_its_file():
 
 
 def test_a_transposed_tensor_is_fetched_about_once_when_read_in_order(monkeypatch):
-    monkeypatch.setattr(arrays, "_STRIDED_BLOCK_BYTES", 256 << 10)
+    monkeypatch.setattr(elements, "_STRIDED_BLOCK_BYTES", 256 << 10)
     values = np.arange(1 << 21, dtype="int32").reshape(128, -1)
     file = Recording(values.tobytes())
     tensor = Tensor("", "t", "int32", values.T.shape, (Part(0, file.size, strides=(1, values.shape[1])),))

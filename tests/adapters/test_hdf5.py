@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from ckptfs.adapters import registry
+from ckptfs.adapters import hdf5_datasets, registry
 from ckptfs.adapters.arrays import bind, to_numpy
 from ckptfs.adapters.layout import MAX_NESTING, Layout
 from ckptfs.adapters.sources import BytesSource
@@ -149,6 +149,27 @@ def test_large_indexes_and_chunks_are_read(create, written):
         found = np.flatnonzero(arrays[name])
         assert found.tolist() == arrays[name][found].tolist() == [2, 300, 5000, 140_000, 141_100, 300_000, 599_999]
     np.testing.assert_array_equal(arrays["checked"], noise)
+
+
+def test_a_table_with_a_fill_value_and_few_rows_written_is_read(create, written):
+    with create() as file:
+        file.create_dataset("table", (20_000, 4), ">f4", chunks=(1, 3), fillvalue=np.nan)[7:9] = VALUES[:2, :4]
+    assert len(assert_reads_as_h5py_does(written()).tensors[0].parts) == 5
+
+
+def test_a_log_of_one_number_to_a_chunk_is_read(create, written):
+    with create() as file:
+        file.create_dataset("log", data=np.arange(6000).astype("u1"), chunks=(1,), maxshape=(None,))
+    assert len(registry.inspect(BytesSource(written())).tensors[0].parts) == 6000
+
+
+def test_past_the_limit_on_chunks_the_other_datasets_are_read(create, written, monkeypatch):
+    monkeypatch.setattr(hdf5_datasets, "_MAX_CHUNKS", 22)
+    with create() as file:
+        file.create_dataset("rows", data=VALUES, chunks=(1, 17))
+        file["w"] = VALUES
+    layout, arrays = read(written())
+    assert list(arrays) == ["w"] and layout.problem == "left out: 'rows' takes the file past 22 chunks"
 
 
 @pytest.mark.parametrize("track_order", [False, True])

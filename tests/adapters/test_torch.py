@@ -196,7 +196,8 @@ def test_every_prefix_is_cut_short(options):
         ("data.pkl", lambda data: data.replace(b"FloatStorage", b"OddStorage"), "unknown storage type"),
         ("data.pkl", lambda data: data.replace(b"K\x07t", b"Nt"), "damaged storage"),
         ("data.pkl", lambda data: data.replace(b"K\x07\x85", b"K\x08\x85"), "outside its storage"),
-        ("data.pkl", lambda data: data.replace(b"K\x07\x85", b"N\x85"), "impossible shape"),
+        ("data.pkl", lambda data: data.replace(b"K\x07\x85", b"J\xff\xff\xff\xff\x85"), "impossible shape"),
+        ("data.pkl", lambda data: data.replace(b"K\x07\x85", b"\x88\x85"), "damaged torch._utils"),
         ("data.pkl", lambda data: data.replace(b"K\x01\x85", b")"), "damaged torch._utils._rebuild_tensor_v2"),
     ],
 )

@@ -80,6 +80,8 @@ def test_metadata_is_small_plain_values_with_counters_under_one_name():
     expected = {"iter": 7, "step": 7, "epoch": 2, "loss": 0.5, "note": "ok", "metrics": {"top1": 0.75}}
     assert layout_of(saved(state)).metadata == expected
     assert layout_of(saved({"step": torch.tensor(7), "w": W})).metadata == {}
+    whole = {"model": torch.nn.Linear(1, 1), "step": torch.tensor(7), "epoch": np.int64(2)}
+    assert layout_of(saved(whole)).metadata == {"step": 7, "epoch": 2}
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -73,6 +73,9 @@ def test_every_prefix_is_truncated_and_damage_is_a_format_error(protocol):
         (b"R.", "damaged"),
         (b"h\x05.", "damaged"),
         (b"NNNs.", "damaged"),
+        (b"Nq\x05h\x02.", "damaged"),
+        (b"Nr\xff\xff\xff\x7f.", "damaged"),
+        (b"Np0\ng-1\n.", "damaged"),
         (b"\x80\x05\x97.", "damaged"),
         (b"\x8d" + b"\x7f" * 8, "more than 256 MiB"),
         (b"N0" * 600 + b"N.", "more than 1,000 operations"),
@@ -109,3 +112,12 @@ def test_an_argument_that_is_used_again_after_a_fold_keeps_its_value(protocol):
     alone = unpickle.load(BytesSource(pickle.dumps([Call(), later, later], protocol)), 0, fold).value
     assert (alone[0].args, alone[1:]) == ((), [later, later])
     assert unpickle.load(BytesSource(pickle.dumps([Call(), shared], protocol)), 0, fold).value[1] == shared
+
+
+def test_a_caller_that_wants_tensors_alone_keeps_no_long_run_of_numbers(monkeypatch):
+    monkeypatch.setattr(unpickle, "_LARGE_PICKLE", 0)
+    value = ["x" * 5000, [*range(3000), "last"], [0.5] * 100, [1, 2]]
+    data = pickle.dumps(value, 2)
+    _, indices, losses, pair = unpickle.load(BytesSource(data), 0, lambda _: False).value
+    assert (indices, losses, pair) == ([None] * 3000 + ["last"], [None] * 100, [1, 2])
+    assert load(data).value == value

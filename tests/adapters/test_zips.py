@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 
-from ckptfs.adapters import zips
+from ckptfs.adapters import zip_writer, zips
 from ckptfs.adapters.sources import BytesSource, SourceFile, blocks
 from ckptfs.errors import FormatError, Truncated
 from tests.adapters.reading import Recording, layout_of, unzipped, zipped
@@ -18,7 +18,7 @@ def read_all(source):
 
 def written(contents, align=1):
     data = list(contents.values())
-    return zips.write(list(contents), list(map(len, data)), lambda position: BytesSource(data[position]), align)
+    return zip_writer.write(list(map(len, data)), list(contents).__getitem__, lambda at: BytesSource(data[at]), align)
 
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
@@ -72,7 +72,7 @@ def test_members_that_overlap_or_cannot_be_inflated_are_refused():
 
 @pytest.mark.parametrize("zip64_from", [0xFFFFFFFF, 100])
 def test_a_written_zip_is_aligned_and_passes_its_checksums(zip64_from, monkeypatch):
-    monkeypatch.setattr(zips, "_ZIP64_FROM", zip64_from)
+    monkeypatch.setattr(zip_writer, "_ZIP64_FROM", zip64_from)
     source = written(CONTENTS, align=64)
     assert zipfile.ZipFile(SourceFile(source)).testzip() is None
     assert unzipped(b"".join(blocks(source))) == read_all(source) == CONTENTS
@@ -81,7 +81,7 @@ def test_a_written_zip_is_aligned_and_passes_its_checksums(zip64_from, monkeypat
 
 def test_writing_reads_each_member_once_and_only_on_demand():
     member = Recording(bytes(3 << 20))
-    source = zips.write(["a"], [member.size], lambda _: member)
+    source = zip_writer.write([member.size], lambda _: "a", lambda _: member)
     assert source.read(0, 31).endswith(b"a") and not member.reads
     for offset in range(0, source.size, 100_000):
         source.read(offset, 100_000)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from ckptfs.adapters import zips
+from ckptfs.adapters import zip_writer, zips
 from ckptfs.adapters.arrays import nbytes
 from ckptfs.adapters.layout import Array, Source, Tensor
 from ckptfs.adapters.sources import Concat, Segment, Slice
@@ -23,8 +23,8 @@ def refill(template: Source, tensors: Mapping[str, Tensor], arrays: Sequence[Arr
     if zips.first_name(template) is None:
         return patched
     entries = zips.members(template)  # zipped again, for the checksums
-    names, sizes = [entry.name for entry in entries], [entry.size for entry in entries]
-    return zips.write(names, sizes, lambda position: zips.open_member(patched, entries[position]))
+    sizes = [entry.size for entry in entries]
+    return zip_writer.write(sizes, lambda at: entries[at].name, lambda at: zips.open_member(patched, entries[at]))
 
 
 def _kept(template: Source, start: int, stop: int) -> Segment:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ckptfs.adapters.keras_layers import parse_spec
 from ckptfs.adapters.layout import Array
 from ckptfs.adapters.translation.layers import (
     Layer,
@@ -181,7 +182,7 @@ def _recurrent(owner: _Owner) -> list[Layer]:
     if owner.variables[:2] != ["kernel", "recurrent_kernel"]:
         return []
     inputs, hidden, *biases = owner.arrays
-    kind = recurrent_kind(hidden.shape[::-1])
+    kind = recurrent_kind(hidden.shape[::-1]) if inputs.shape[1:] == hidden.shape[1:] else None
     if not kind or [bias.shape for bias in biases] not in ([], [hidden.shape[1:]], [(2, *hidden.shape[1:])]):
         return []
     slots = {"weight_ih": transposed(inputs), "weight_hh": transposed(hidden)}
@@ -190,7 +191,7 @@ def _recurrent(owner: _Owner) -> list[Layer]:
         slots |= {role: Slot(bias, bias.shape[-1:], (0,), piece, len(roles)) for piece, role in enumerate(roles)}
     slots = {role: replace(slot, swap_gates=kind == "gru") for role, slot in slots.items()}
     layer = replace(owner, path=owner.path.removesuffix("/cell")).layer([Reading(kind, slots)])
-    config = owner.config.get("layer", {}).get("config", owner.config)
+    config = parse_spec(owner.config.get("layer")).config or owner.config
     if kind == "gru" and (len(slots) == 3 or config.get("reset_after") is False):
         return [replace(layer, obstacle="is a GRU with reset_after=False, which torch and MXNet do not have")]
     return [layer]

@@ -102,15 +102,17 @@ def _layers(weights: Weights, side: str, mentioned: set[str | None]) -> dict[str
 def _pair(sources: dict[str, Layer], targets: dict[str, Layer], rules: Sequence[Rule]) -> list[_Row]:
     """A row for each of the template's layers in their order, then one for each source layer that goes nowhere."""
     rows: dict[Layer, _Row] = {}
-    used = set()
+    used: dict[Layer | None, Rule] = {}
     for rule in rules:
         source, target = _find(rule, rule.source, sources, "source"), _find(rule, rule.target, targets, "template")
         subject = target or source
         assert subject
         if subject in rows:
             raise rule.error(f"{quoted(subject.name)} is already on line {rows[subject].rule.line}")
+        earlier = used.setdefault(source, rule)
+        if source and (earlier.target is None) != (target is None):
+            raise rule.error(f"{quoted(source.name)} is both dropped and used: see line {earlier.line}")
         rows[subject] = _Row(rule, source, target, notes=("as the mapping says",))
-        used.add(source)
     left = [layer for layer in sources.values() if layer not in used]
     for found in match(left, [layer for layer in targets.values() if layer not in rows]):
         row = _Row(Rule(found.source.name, found.target.name), found.source, found.target)
@@ -118,7 +120,7 @@ def _pair(sources: dict[str, Layer], targets: dict[str, Layer], rules: Sequence[
         rows[found.target] = (
             replace(row, notes=(f"by {found.basis}",)) if found.basis else replace(row, doubts=(doubt,))
         )
-        used.add(found.source)
+        used[found.source] = row.rule
     for layer in targets.values():
         doubt = "nothing in the source fits: name what does, or keep the template's values?"
         rows.setdefault(layer, _Row(Rule(None, layer.name), None, layer, doubts=(doubt,)))

@@ -99,6 +99,8 @@ def test_values_take_the_templates_dtype_unless_they_do_not_fit_it():
     [
         ("\n# note\nhedd -> out", "line 3 of the mapping: the source has no layer hedd; is it head?"),
         ("head -> out\nkeep out", "line 2 of the mapping: out is already on line 1"),
+        ("head -> out\ndrop head", "line 2 of the mapping: head is both dropped and used: see line 1"),
+        ("drop head\nhead -> out", "line 2 of the mapping: head is both dropped and used: see line 1"),
         ("head -> wide", "line 1 of the mapping: dense 3x3 does not fit dense 4x3"),
         ("head -> wide as=copy", "line 1 of the mapping: with as=copy"),
         ("head -> out as=lstm", "line 1 of the mapping: as=lstm does not fit"),
