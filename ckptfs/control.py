@@ -8,8 +8,9 @@ import json
 import os
 import re
 import sys
-from dataclasses import dataclass
-from typing import Any
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from ckptfs import errors
 from ckptfs.errors import MountError
@@ -18,8 +19,7 @@ CONTROL = ".ckptfs"
 FILESYSTEM_TYPE = "fuse.ckptfs"
 
 
-@dataclass(frozen=True)
-class Mounted:
+class Mounted(NamedTuple):
     path: str
     type: str
 
@@ -40,6 +40,19 @@ def mountpoint_of(path: str) -> str | None:
     return mount.path if mount and mount.type == FILESYSTEM_TYPE else None
 
 
+def locate(path: str) -> tuple[str, tuple[str, ...]] | None:
+    """The ckptfs mount that `path` leads into, and the names from there on. No link in the mount is followed."""
+    ours = [Path(mount.path) for mount in mounts() if mount.type == FILESYSTEM_TYPE]
+    if ours and path and "://" not in path:
+        with suppress(FileNotFoundError):  # the working directory is gone
+            whole = Path(os.path.abspath(path))
+            for start in (*reversed(whole.parents), whole):
+                real = Path(os.path.realpath(start))
+                if mount := next(filter(real.is_relative_to, ours), None):
+                    return str(mount), (*real.relative_to(mount).parts, *whole.relative_to(start).parts)
+    return None
+
+
 def is_mountpoint(path: str) -> bool:
     return mountpoint_of(path) == os.path.realpath(path)
 
@@ -55,6 +68,8 @@ def is_dead(mountpoint: str) -> bool:
 def ask(mountpoint: str, question: str, *words: str) -> Any:
     """The daemon's answer. An error that it meets is raised here."""
     if not is_mountpoint(mountpoint):
+        if around := mountpoint_of(mountpoint):
+            raise MountError(f"{mountpoint} is inside a mount: name its mountpoint, {around}")
         raise MountError(f"nothing is mounted by ckptfs at {mountpoint}: give the directory that `ckptfs mount` got")
     try:
         names = (f"={word}" for word in words)  # so that no word is "..", or "answer"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 from click.shell_completion import BashComplete, CompletionItem, add_completion_class
 
-from ckptfs.cli.options import Access
+from ckptfs.cli.access import Access
 from ckptfs.errors import CkptfsError
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _DEADLINE = 2.0  # somebody is waiting at a prompt
 
-_Completer = Callable[[click.Context, click.Parameter, str], list[str]]
+Completer = Callable[[click.Context, click.Parameter, str], list[str]]
 
 
 @add_completion_class
@@ -39,10 +39,7 @@ def local_paths(context: click.Context, parameter: click.Parameter, typed: str) 
     return [CompletionItem(typed, type="file")]
 
 
-store_argument = click.argument("store", shell_complete=local_paths)
-
-
-def _from_store(candidates: Callable[["View", str], Iterable[str]]) -> _Completer:
+def _from_store(candidates: Callable[["View", str], Iterable[str]]) -> Completer:
     def complete(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
         from ckptfs.store.cache import DEFAULT_CACHE_SIZE
         from ckptfs.tree.view import view_of
@@ -53,7 +50,7 @@ def _from_store(candidates: Callable[["View", str], Iterable[str]]) -> _Complete
         given = context.params
         access = Access(given.get("endpoint_url"), given.get("cache_dir"), DEFAULT_CACHE_SIZE, _DEADLINE)
         try:
-            with access.reading(os.path.expanduser(given["store"])) as store:
+            with access.reading(os.path.expanduser(given["store"] or "")) as store:
                 view = view_of(store)
                 found = matching(typed)
                 # A shell ends the word after a lone match, so a directory comes with what is in it.
@@ -85,13 +82,13 @@ def steps(view: "View", typed: str) -> Iterable[str]:
 def mount_paths(view: "View", typed: str) -> Iterable[str]:
     from ckptfs.store.entries import Directory
     from ckptfs.tree.derived import Blob, Folder
+    from ckptfs.tree.locating import in_mount
     from ckptfs.tree.selection import resolve
-    from ckptfs.tree.view import mount_path
 
     parent, _, start = typed.rpartition("/")
     if not parent:
         return ["runs/", "models/"]
-    match resolve(view, mount_path(parent))[1]:
+    match resolve(view, in_mount(view, parent))[1]:
         case Directory(children=children):
             return [f"{parent}/{name}{'/' * isinstance(each, Directory)}" for name, each in children.items()]
         case Folder(names=names, child=child):
@@ -103,12 +100,12 @@ def mount_paths(view: "View", typed: str) -> Iterable[str]:
 @_from_store
 def logged_paths(view: "View", typed: str) -> Iterable[str]:
     """Deleted files too."""
-    from ckptfs.tree.history import stored_versions
-    from ckptfs.tree.view import mount_path, shown
+    from ckptfs.tree.history import stored_state, versions
+    from ckptfs.tree.locating import in_runs
 
     parent = typed.rpartition("/")[0]
     if not parent:
         return ["runs/"]
-    top = mount_path(parent, ("runs",))[1:]
-    depth = len(top) + 1
-    return [shown(path[:depth]) + "/" * (len(path) > depth) for path in stored_versions(view.store, top)]
+    top = in_runs(view.store, parent)
+    below = (path[len(top) :] for path in versions(stored_state(view.store, top), top))
+    return [f"{parent}/{path[0]}{'/' * (len(path) > 1)}" for path in below if path]

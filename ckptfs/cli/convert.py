@@ -4,6 +4,8 @@ from pathlib import Path
 
 import click
 
+from ckptfs.cli import text
+from ckptfs.cli.tables import print_lines
 from ckptfs.errors import CkptfsError, UsageError
 
 _PATH = click.Path(path_type=Path)
@@ -44,6 +46,6 @@ def convert(
         raise CkptfsError(f"{dest if temporary or not error.filename else error.filename}: {error.strerror}") from None
     click.echo(done.mapping, nl=False)
     if problem := done.source.group.checkpoint.problem:
-        click.echo(f"Warning: {source}: {problem}", err=True)
+        print_lines([f"Warning: {source}: {problem}"], err=True)
     others = f"; not taken: {', '.join(map(mapping.quoted, done.source.others))}" if done.source.others else ""
-    click.echo(f"Wrote {done.tensors:,} tensors ({done.size:,} bytes) to {dest}{others}", err=True)
+    print_lines([f"Wrote {text.count(done.tensors, 'tensor')} ({text.size(done.size)}) to {dest}{others}"], err=True)

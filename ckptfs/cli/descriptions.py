@@ -24,7 +24,7 @@ def layer_options(default: str) -> Callable[[Command], Command]:
 
 def saved_ms(step: "Step") -> int:
     """When its last file was committed, by the store's clock. An mtime is whatever the writer chose."""
-    return int(1000 * max((file.saved for file in step.files.values()), default=0)) or step.mtime_ns // 1_000_000
+    return int(1000 * max((file.saved for file in step.own_files), default=0)) or step.mtime_ns // 1_000_000
 
 
 def size_of(step: "Step") -> int:
@@ -40,7 +40,7 @@ def describe_step(step: "Step") -> dict[str, Any]:
         "saved": times.exact(saved_ms(step)),
         "complete": not incomplete,
         "incomplete": incomplete,
-        "pinned": any(file.pinned for file in step.files.values()),
+        "pinned": any(file.pinned for file in step.own_files),
         "metadata": dict(step.metadata),
     }
 
@@ -70,11 +70,8 @@ def warn_of_gaps(step: "Step") -> None:
     print_lines((f"Warning: {step.model}/{step.name}{reason}" for reason in reasons), err=True)
 
 
-def metrics(metadata: Mapping[str, Any]) -> str:
-    """The metrics, and then the other numbers that a step records."""
-    recorded = metadata.get("metrics")
-    values = {**(recorded if isinstance(recorded, Mapping) else {}), **metadata}
-    return " ".join(f"{key}={number(value)}" for key, value in values.items() if type(value) in (int, float))
+def metrics(numbers: Mapping[str, float]) -> str:
+    return " ".join(f"{key}={number(value)}" for key, value in numbers.items())
 
 
 def number(value: float | None) -> str:

@@ -7,16 +7,17 @@ from typing import Any
 
 import click
 
-from ckptfs.cli import completion, descriptions
-from ckptfs.cli.options import Access, store_options
+from ckptfs.cli import arguments, completion, descriptions
+from ckptfs.cli.access import Access
+from ckptfs.cli.options import json_option, store_options
 from ckptfs.cli.progress import progress
-from ckptfs.cli.tables import json_option, print_json, print_lines, print_table
+from ckptfs.cli.tables import print_json, print_lines, print_table
 
 
 @click.command()
-@completion.store_argument
-@click.argument("first", metavar="MODEL/STEP", shell_complete=completion.steps)
-@click.argument("second", metavar="MODEL/STEP", shell_complete=completion.steps)
+@arguments.store
+@arguments.name("first", "MODEL/STEP", complete=completion.steps)
+@arguments.name("second", "MODEL/STEP", complete=completion.steps, required=True)
 @descriptions.layer_options("the model, if both have one")
 @json_option
 @store_options

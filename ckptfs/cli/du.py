@@ -4,31 +4,33 @@ import dataclasses
 
 import click
 
-from ckptfs.cli import completion, text
-from ckptfs.cli.options import Access, store_options
-from ckptfs.cli.tables import json_option, print_json, print_lines, print_table
+from ckptfs.cli import arguments, completion, text
+from ckptfs.cli.access import Access
+from ckptfs.cli.options import json_option, store_options
+from ckptfs.cli.tables import print_json, print_lines, print_table
 
 
 @click.command()
-@completion.store_argument
-@click.argument("model", required=False, shell_complete=completion.models)
+@arguments.store
+@arguments.name("model", "[MODEL]", complete=completion.models)
 @json_option
 @store_options
-def du(access: Access, store: str, model: str | None, as_json: bool) -> None:
+def du(access: Access, store: str, model: str, as_json: bool) -> None:
     """Show what each step takes, and what deleting it would free.
 
     SIZE is what its files read as, STORED is what they need in the store, and FREES is the part of that which no
-    other file needs. With MODEL, only that model's steps are listed.
+    other file needs. With MODEL, only it and the models below it are listed.
     """
     from ckptfs.tree.usage import usage
     from ckptfs.tree.view import view_of
 
     with access.reading(store) as opened:
         view = view_of(opened)
-        only = view.model(model) if model else None
+        only = view.named(model).model and view.model(model)
+        names = view.models_in(only)
         found = usage(view)
-    models = {name: use for name, use in found.models.items() if only in (None, name)}
-    unneeded = found.stored - found.current - found.history - found.hidden
+    models = {name: found.models[name] for name in names}
+    unneeded = max(found.stored - found.current - found.history - found.hidden, 0)
     if as_json:
         steps = {name: [{"step": k, **dataclasses.asdict(v)} for k, v in found.steps[name].items()] for name in models}
         totals = {name: getattr(found, name) for name in ("size", "stored", "current", "history", "plain", "hidden")}

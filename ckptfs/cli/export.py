@@ -1,16 +1,19 @@
 """`ckptfs export`."""
 
+import dataclasses
+
 import click
 
-from ckptfs.cli import completion, text
-from ckptfs.cli.options import Access, store_options
+from ckptfs.cli import arguments, completion, text
+from ckptfs.cli.access import Access
+from ckptfs.cli.options import json_option, store_options
 from ckptfs.cli.progress import progress
-from ckptfs.cli.tables import json_option, print_json, print_lines
+from ckptfs.cli.tables import print_json, print_lines
 
 
 @click.command()
-@completion.store_argument
-@click.argument("path", shell_complete=completion.mount_paths)
+@arguments.store
+@arguments.name("path", "PATH", complete=completion.mount_paths, required=True)
 @click.argument("dest", shell_complete=completion.local_paths)
 @click.option("--force", is_flag=True, help="Overwrite files that are at DEST.")
 @json_option
@@ -18,19 +21,23 @@ from ckptfs.cli.tables import json_option, print_json, print_lines
 def export(access: Access, store: str, path: str, dest: str, force: bool, as_json: bool) -> None:
     """Copy files out of a store, as plain files or S3 objects.
 
-    PATH is a file or a directory as in the mount: runs/... or models/... DEST, a local path or s3://bucket/prefix,
-    becomes its copy. A file goes into DEST if that is a directory or ends in a slash.
+    PATH is a file or a directory in runs/ or models/. A step stands for the files that were saved. DEST, a local path
+    or s3://bucket/prefix, becomes its copy. A file goes into DEST if that is a directory or ends in a slash.
     """
+    from ckptfs.store.places import is_local
     from ckptfs.tree import exporting
-    from ckptfs.tree.view import mount_path, view_of
+    from ckptfs.tree.locating import in_mount
+    from ckptfs.tree.view import view_of
 
-    names = mount_path(path)
-    with access.reading(store) as opened, progress("Exporting") as advance:
+    # Beside a local store, the endpoint is DEST's.
+    source = dataclasses.replace(access, endpoint=None) if is_local(store) and not is_local(dest) else access
+    with source.reading(store) as opened, progress("Exporting") as advance:
+        view = view_of(opened)
         done = exporting.export(
-            view_of(opened), names, dest, endpoint=access.endpoint, overwrite=force, progress=advance
+            view, in_mount(view, path), dest, endpoint=access.endpoint, overwrite=force, progress=advance
         )
     left_out = ["/".join(each) for each in done.left_out]
     if as_json:
         return print_json({"files": done.files, "size": done.size, "left_out": left_out})
     print_lines((f"Left out {each}: it is a link that leads to no file in the store" for each in left_out), err=True)
-    print_lines([f"Exported {done.files:,} file{'s' * (done.files != 1)} ({text.size(done.size)}) to {dest}"])
+    print_lines([f"Exported {text.count(done.files, 'file')} ({text.size(done.size)}) to {dest}"])

@@ -4,34 +4,32 @@ import dataclasses
 
 import click
 
-from ckptfs.cli import completion, text
-from ckptfs.cli.options import Access, store_options
+from ckptfs.cli import arguments, completion, text
+from ckptfs.cli.access import Access
+from ckptfs.cli.options import json_option, store_options
 from ckptfs.cli.progress import progress
-from ckptfs.cli.tables import json_option, print_json, print_lines
+from ckptfs.cli.tables import print_json, print_lines
 
 
 @click.command("import")
-@completion.store_argument
-@click.argument("path", default="runs", shell_complete=completion.mount_paths)
+@arguments.store
+@arguments.name("path", "[PATH]", complete=completion.mount_paths, default="runs")
 @json_option
 @store_options
 def import_(access: Access, store: str, path: str, as_json: bool) -> None:
     """Copy the plain objects of a bucket into its store, where they take less space.
 
-    PATH is as in the mount: runs/... The objects stay, hidden, until `ckptfs gc --delete-hidden`. A mount reads
+    PATH is a part of runs/. The objects stay, hidden, until `ckptfs gc --delete-hidden`. A mount reads
     them with no import.
     """
     from ckptfs.tree.importing import import_objects
-    from ckptfs.tree.view import RUNS, mount_path
+    from ckptfs.tree.locating import in_runs
 
-    below = mount_path(path, (RUNS,))[1:]
     with access.writing(store) as opened, progress("Importing") as advance:
-        done = import_objects(opened, below, advance)
+        done = import_objects(opened, in_runs(opened, path), advance)
     if as_json:
         return print_json(dataclasses.asdict(done))
     if not done.files:
-        return print_lines([f"{path} has no plain objects: nothing to import."])
-    summary = (
-        f"Imported {done.files:,} file{'s' * (done.files != 1)}: {text.size(done.size)} in {text.size(done.stored)}."
-    )
+        return print_lines([f"{path.strip('/')} has no plain objects: nothing to import."])
+    summary = f"Imported {text.count(done.files, 'file')}: {text.size(done.size)} in {text.size(done.stored)}."
     print_lines([summary, "The plain objects are hidden now. `ckptfs gc --delete-hidden` deletes them."])

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from ckptfs.cli import completion, descriptions, text, times
-from ckptfs.cli.options import Access, store_options
-from ckptfs.cli.tables import json_option, print_json, print_lines, print_table
+from ckptfs.cli import arguments, completion, descriptions, text, times
+from ckptfs.cli.access import Access
+from ckptfs.cli.options import json_option, store_options
+from ckptfs.cli.tables import print_json, print_lines, print_table
 from ckptfs.errors import NotFound
 
 if TYPE_CHECKING:
@@ -20,8 +21,8 @@ T = TypeVar("T")
 
 
 @click.command()
-@completion.store_argument
-@click.argument("name", metavar="[MODEL[/STEP]]", default="", shell_complete=completion.steps)
+@arguments.store
+@arguments.name("name", "[MODEL[/STEP]]", complete=completion.steps)
 @json_option
 @store_options
 def ls(access: Access, store: str, name: str, as_json: bool) -> None:
@@ -29,14 +30,13 @@ def ls(access: Access, store: str, name: str, as_json: bool) -> None:
     from ckptfs.tree.view import view_of
 
     with access.reading(store) as opened:
-        view, name = view_of(opened), name.strip("/")
-        known = view.models.names(view.runs)
-        below = [each for each in known if not name or each.startswith(f"{name}/")]
-        if not name or (below and name not in known):
-            return _models(view, below, as_json)
-        model, step = view.split(name)
+        view = view_of(opened)
+        model, step = view.named(name)
         if step:
-            return _files(view.step(name), as_json)
+            return _files(view.models.step(view.runs, model, step), as_json)
+        below = view.models_in(model)
+        if model not in below:
+            return _models(view, below, as_json)
         _steps(view, model, as_json)
 
 
@@ -65,22 +65,23 @@ def _models(view: "View", names: list[str], as_json: bool) -> None:
 
 
 def _steps(view: "View", model: str, as_json: bool) -> None:
-    found = _in_parallel(descriptions.describe_step, view.models.steps(view.runs, model))
+    steps = view.models.steps(view.runs, model)
+    found = _in_parallel(descriptions.describe_step, steps)
     latest = _latest(view, model)
     found = [{**each, "latest": each["step"] == latest} for each in found]
     if as_json:
         return print_json(found)
 
-    def row(step: dict[str, Any]) -> list[str]:
+    def row(step: dict[str, Any], numbers: dict[str, float]) -> list[str]:
         state = ", ".join(flag for flag in ("latest", "pinned", "incomplete") if step[flag])
-        news = {key: value for key, value in step["metadata"].items() if (key, str(value)) != ("step", step["step"])}
+        news = {key: value for key, value in numbers.items() if (key, str(value)) != ("step", step["step"])}
         return [step["step"], text.size(step["size"]), times.brief(step["saved"]), state, descriptions.metrics(news)]
 
-    print_table("~STEP >SIZE SAVED STATE ~METRICS", map(row, found))
+    print_table("~STEP >SIZE SAVED STATE ~METRICS", map(row, found, (step.numbers for step in steps)))
 
 
 def _files(step: "Step", as_json: bool) -> None:
-    from ckptfs.tree.view import shown
+    from ckptfs.tree.naming import shown
 
     def format_of(content: "Content") -> str:
         return step.reader.contents.layout(content).format if content.key else content.format

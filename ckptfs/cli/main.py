@@ -1,32 +1,55 @@
 """The group of commands, and how an error ends one."""
 
+import atexit
+import gc
 import importlib
-import pkgutil
+import os
 import sys
+from importlib.util import find_spec
 
 import click
 
+from ckptfs.cli import completion as completion  # it mends the completion of bash, before any command is known
 from ckptfs.cli.text import printable
 from ckptfs.errors import CkptfsError
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+class _Commands(click.Group):
+    """Every command that a module of this package defines. One in a module of its own name starts without the rest."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        import pkgutil
+
+        for module in pkgutil.iter_modules([os.path.dirname(__file__)]):
+            self._add(module.name)
+        return super().list_commands(ctx)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name.isidentifier() and find_spec(f"ckptfs.cli.{cmd_name}"):
+            self._add(cmd_name)
+        if cmd_name not in self.commands:
+            self.list_commands(ctx)
+        return self.commands.get(cmd_name)
+
+    def _add(self, module: str) -> None:
+        for value in vars(importlib.import_module(f"ckptfs.cli.{module}")).values():
+            if isinstance(value, click.Command) and value is not self:
+                self.add_command(value)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.version_option(package_name="ckptfs")
 def ckptfs() -> None:
     """An object store as a filesystem that understands ML checkpoints.
 
-    STORE is s3://bucket/prefix or a local directory. Commands that only read also take a mountpoint.
+    STORE is s3://bucket/prefix or a local directory. Commands that only read also take a mountpoint, or a path in one.
+    A model or a step may be named as in models/, or by its path in runs/.
     """
 
 
-# Every command that a module of this package defines belongs to the group.
-for _module in pkgutil.iter_modules(sys.modules["ckptfs.cli"].__path__, "ckptfs.cli."):
-    for _value in list(vars(importlib.import_module(_module.name)).values()):
-        if isinstance(_value, click.Command) and _value is not ckptfs:
-            ckptfs.add_command(_value)
-
-
 def main() -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start a thread for each core, and none is used
+    atexit.register(gc.freeze)  # the last collection frees nothing that the exit does not
     try:
         ckptfs(prog_name="ckptfs")
     except CkptfsError as error:

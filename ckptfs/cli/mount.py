@@ -1,7 +1,6 @@
 """`ckptfs mount`, `unmount`, `flush` and `status`."""
 
-import dataclasses
-import json
+import logging
 import os
 import signal
 import sys
@@ -12,7 +11,9 @@ import click
 
 from ckptfs import control
 from ckptfs.cli import service, text
-from ckptfs.cli.options import DURATION, SIZE, Access, refuse_mountpoint, store_options
+from ckptfs.cli.access import Access, novelty, refuse_mountpoint
+from ckptfs.cli.options import SIZE, grace_option, json_option, store_options
+from ckptfs.cli.tables import print_json, print_lines
 from ckptfs.errors import StoreError, UsageError
 from ckptfs.mount import mountpoint
 
@@ -24,7 +25,7 @@ from ckptfs.mount import mountpoint
 @click.option("--write-back", is_flag=True, help="Let close return before the file is in the store.")
 @click.option("--allow-other", is_flag=True, help="Let every user of this machine read and write.")
 @click.option("--spool-size", type=SIZE, default="20G", help="Writers wait while this much is closed and not stored.")
-@click.option("--grace", type=DURATION, default="1h", help="How long deleted and replaced files are kept.")
+@grace_option
 @service.metrics_option
 @store_options
 def mount(
@@ -45,7 +46,7 @@ def mount(
     import platformdirs
 
     from ckptfs.mount.background import run_in_background
-    from ckptfs.store.places import default_cache_dir, is_inside, is_local, refuse_inside
+    from ckptfs.store.places import is_local
 
     if len(paths) > 2:
         raise click.UsageError("Give at most a store and a mountpoint.")
@@ -53,15 +54,12 @@ def mount(
     if len(paths) == 1:
         os.makedirs(data := platformdirs.user_data_dir("ckptfs"), mode=0o700, exist_ok=True)
         store = os.path.join(data, "store")
-    store = os.path.abspath(os.path.expanduser(store)) if is_local(store) else store
     if not is_local(paths[-1]):
         raise UsageError("give a directory to mount it on: ckptfs mount STORE MOUNTPOINT")
-    path, cache_dir = os.path.abspath(paths[-1]), os.path.abspath(access.cache_dir or default_cache_dir())
+    path, cache_dir = os.path.abspath(paths[-1]), access.cache
     refuse_mountpoint(store)
-    refuse_inside(store, path, "its mountpoint")
-    refuse_inside(store, cache_dir, "its cache")
-    if is_inside(store, path) or is_inside(cache_dir, path):
-        raise UsageError(f"neither the store nor the cache may be inside the mountpoint {path}")
+    access.keep_apart(store, path, "its mountpoint")
+    notice = novelty(store)
     mountpoint.check_fuse()
     mountpoint.prepare(path)
 
@@ -71,7 +69,9 @@ def mount(
 
         server.tune_process()
         service.start_logging()
-        opened = dataclasses.replace(access, cache_dir=cache_dir).open(store)
+        opened = access.open(store)
+        if notice:
+            logging.getLogger("ckptfs").info("%s", notice)
         os.chdir("/")
         filesystem = Filesystem(opened, Options(read_only, write_back, int(spool_size), grace))
         if metrics_port:
@@ -100,6 +100,7 @@ def mount(
     else:
         os.makedirs(cache_dir, mode=0o700, exist_ok=True)
         run_in_background(daemon, os.path.join(cache_dir, "mount.log"))
+        print_lines(filter(None, [notice]), err=True)
 
 
 @click.command()
@@ -117,15 +118,15 @@ def unmount(path: str, force: bool) -> None:
 @click.argument("path", metavar="MOUNTPOINT")
 def flush(path: str) -> None:
     """Wait until all that was closed is in the store."""
-    control.ask(path, "flush")
+    control.ask(control.mountpoint_of(path) or path, "flush")
 
 
 @click.command()
 @click.argument("path", metavar="MOUNTPOINT")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 def status(path: str, as_json: bool) -> None:
     """Show a mount's store, pending work and errors. Exits with 4 if there are errors."""
-    found = control.ask(path, "status")
+    found = control.ask(control.mountpoint_of(path) or path, "status")
     rows = [
         ("store", f"{found['store']} at {found['endpoint']}" if found["endpoint"] else found["store"]),
         ("commit", str(found["commit"])),
@@ -135,6 +136,9 @@ def status(path: str, as_json: bool) -> None:
         ("traffic", f"{text.size(found['sent_bytes'])} sent, {text.size(found['fetched_bytes'])} fetched"),
         *(("error", error) for error in found["errors"]),
     ]
-    click.echo(json.dumps(found) if as_json else "\n".join(f"{key:9}{text.printable(value)}" for key, value in rows))
+    if as_json:
+        print_json(found)
+    else:
+        print_lines(f"{key:9}{value}" for key, value in rows)
     if found["errors"]:
         raise click.exceptions.Exit(StoreError.exit_code)

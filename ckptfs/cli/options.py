@@ -1,19 +1,14 @@
-"""The arguments and options that several commands share."""
+"""The options that several commands share."""
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import click
 
-from ckptfs import control
-from ckptfs.errors import NotFound, UsageError
-
-if TYPE_CHECKING:
-    from ckptfs.store.store import Store
+from ckptfs.cli.access import Access
+from ckptfs.errors import UsageError
 
 
 class _Quantity(click.ParamType):  # type: ignore[type-arg, unused-ignore]
@@ -21,7 +16,7 @@ class _Quantity(click.ParamType):  # type: ignore[type-arg, unused-ignore]
         self.name, self._units, self._example = name, units, example
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]*)\s*", str(value).lower())
+        match = re.fullmatch(r"\s*(\d{1,15}(?:\.\d*)?)\s*([a-z]*)\s*", str(value).lower())
         if match and float(match[1]) == 0:
             return 0.0
         if not match or match[2] not in self._units:
@@ -34,56 +29,8 @@ SIZE = _Quantity("size", {"b": 1, **_BYTE_UNITS}, "500M or 20G")
 DURATION = _Quantity("duration", {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}, "30s, 10m, 1h or 7d")
 
 
-@dataclass(frozen=True)
-class Access:
-    """How to reach a store."""
-
-    endpoint: str | None
-    cache_dir: str | None
-    cache_size: int
-    deadline: float
-
-    def open(self, store: str, endpoint: str | None = None) -> "Store":
-        from ckptfs.store.store import open_store
-
-        return open_store(
-            store,
-            endpoint or self.endpoint,
-            cache_dir=self.cache_dir,
-            cache_size=self.cache_size,
-            deadline=self.deadline,
-        )
-
-    @contextmanager
-    def reading(self, store: str) -> Iterator["Store"]:
-        """The store, or the one that is mounted there."""
-        endpoint = None
-        if control.is_mountpoint(store):
-            status = control.ask(store, "status")
-            store, endpoint = status["store"], status["endpoint"]
-        with self._opened(store, endpoint, existing=True) as opened:
-            yield opened
-
-    @contextmanager
-    def writing(self, store: str, existing: bool = True) -> Iterator["Store"]:
-        refuse_mountpoint(store)
-        with self._opened(store, None, existing) as opened:
-            yield opened
-
-    @contextmanager
-    def _opened(self, store: str, endpoint: str | None, existing: bool) -> Iterator["Store"]:
-        opened = self.open(store, endpoint)
-        try:
-            if existing and not opened.id and not opened.plain.probe():
-                raise NotFound(f"{store} is neither a store nor a mountpoint: nothing was ever saved there")
-            yield opened
-        finally:
-            opened.close()
-
-
-def refuse_mountpoint(store: str) -> None:
-    if "://" not in store and (mountpoint := control.mountpoint_of(store)):
-        raise UsageError(f"{mountpoint} is a mountpoint: name its store, which `ckptfs status` shows")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+grace_option = click.option("--grace", type=DURATION, default="1h", help="How long deleted and replaced files stay.")
 
 
 def store_options(command: Callable[..., None]) -> Callable[..., None]:

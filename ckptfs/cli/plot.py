@@ -4,16 +4,17 @@ import dataclasses
 
 import click
 
-from ckptfs.cli import completion, descriptions, heat_map
-from ckptfs.cli.options import Access, store_options
+from ckptfs.cli import arguments, completion, descriptions, heat_map, text
+from ckptfs.cli.access import Access
+from ckptfs.cli.options import json_option, store_options
 from ckptfs.cli.progress import progress
-from ckptfs.cli.tables import json_option, print_json, print_lines
+from ckptfs.cli.tables import print_json, print_lines
 from ckptfs.errors import NotFound, UsageError
 
 
 @click.command()
-@completion.store_argument
-@click.argument("model", shell_complete=completion.models)
+@arguments.store
+@arguments.name("model", "MODEL", complete=completion.models)
 @click.option("-o", "--output", type=click.Path(dir_okay=False), help="The picture: a .png, .svg or .pdf file.")
 @descriptions.layer_options("the model")
 @json_option
@@ -54,7 +55,7 @@ def plot(
     if as_json:
         rows = {name: [move and dataclasses.asdict(move) for move in row] for name, row in moves.items()}
         return print_json({"model": model, "group": group, "steps": list(chosen), "layers": rows})
-    print_lines([f"Drew {len(moves):,} layers over {len(chosen):,} steps in {output}"])
+    print_lines([f"Drew {text.count(len(moves), 'layer')} over {len(chosen):,} steps in {output}"])
     for column, name in enumerate(chosen):
         if bad := [layer for layer, row in moves.items() if (move := row[column]) and (move.nan or move.inf)]:
             more = f" and {len(bad) - 1:,} more" if bad[1:] else ""

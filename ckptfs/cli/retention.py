@@ -7,9 +7,10 @@ from typing import Any
 
 import click
 
-from ckptfs.cli import completion
-from ckptfs.cli.options import DURATION, Access, store_options
-from ckptfs.cli.tables import json_option, print_json, print_lines, print_table
+from ckptfs.cli import arguments, completion, text
+from ckptfs.cli.access import Access
+from ckptfs.cli.options import DURATION, json_option, store_options
+from ckptfs.cli.tables import print_json, print_lines, print_table
 from ckptfs.errors import UsageError
 from ckptfs.tree.retention import Policy
 
@@ -39,8 +40,8 @@ def retention_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @click.command()
-@completion.store_argument
-@click.argument("model", shell_complete=completion.models)
+@arguments.store
+@arguments.name("model", "MODEL", complete=completion.models, required=True)
 @retention_options
 @click.option("--dry-run", is_flag=True, help="Print the plan and remove nothing.")
 @json_option
@@ -56,10 +57,8 @@ def prune(access: Access, policy: Policy, store: str, model: str, dry_run: bool,
 
     with access.reading(store) if dry_run else access.writing(store) as opened:
         view = view_of(opened)
+        model = view.model(model)
         verdicts = pruning.plan(view.runs, view.models, model, policy, nested=True)
-        if not verdicts:
-            model = view.model(model)
-            verdicts = pruning.plan(view.runs, view.models, model, policy, nested=True)
         if problem := pruning.metric_problem(verdicts, policy):
             raise UsageError(problem)
         if not dry_run:
@@ -72,12 +71,12 @@ def prune(access: Access, policy: Policy, store: str, model: str, dry_run: bool,
     rows = [[str(each["step"]), "keep" if each["kept"] else "remove", str(each["reason"])] for each in found]
     print_table("~STEP ACTION ~REASON", rows)
     count = sum(not verdict.reason for verdict in verdicts)
-    click.echo(f"{'Would remove' if dry_run else 'Removed'} {count} of {len(verdicts)} steps.")
+    click.echo(f"{'Would remove' if dry_run else 'Removed'} {count} of {text.count(len(verdicts), 'step')}.")
 
 
 @click.command()
-@completion.store_argument
-@click.argument("step", metavar="MODEL/STEP", shell_complete=completion.steps)
+@arguments.store
+@arguments.name("step", "MODEL/STEP", complete=completion.steps, required=True)
 @store_options
 def pin(access: Access, store: str, step: str) -> None:
     """Keep a step from being pruned, deleted or overwritten."""
@@ -85,8 +84,8 @@ def pin(access: Access, store: str, step: str) -> None:
 
 
 @click.command()
-@completion.store_argument
-@click.argument("step", metavar="MODEL/STEP", shell_complete=completion.steps)
+@arguments.store
+@arguments.name("step", "MODEL/STEP", complete=completion.steps, required=True)
 @store_options
 def unpin(access: Access, store: str, step: str) -> None:
     """Take a step's pin off."""
@@ -99,7 +98,7 @@ def _set_pin(access: Access, store: str, name: str, pinned: bool) -> str:
 
     with access.writing(store) as opened:
         view = view_of(opened)
-        model, step = view.split(name)
+        model, step = view.named(name)
         if not step:
-            raise UsageError(f"{name} is a model: name one of its steps, such as {model}/latest")
+            raise UsageError(f"{name!r} is a model: name one of its steps, such as {model or 'MODEL'}/latest")
         return f"{model}/{set_pin(opened, view.models, model, step, pinned).name}"

@@ -6,15 +6,16 @@ from typing import Any
 
 import click
 
-from ckptfs.cli import completion, descriptions, text, times
-from ckptfs.cli.options import Access, store_options
+from ckptfs.cli import arguments, completion, descriptions, text, times
+from ckptfs.cli.access import Access
+from ckptfs.cli.options import json_option, store_options
 from ckptfs.cli.progress import progress
-from ckptfs.cli.tables import json_option, print_json, print_lines, print_table
+from ckptfs.cli.tables import print_json, print_lines, print_table
 
 
 @click.command()
-@completion.store_argument
-@click.argument("name", metavar="MODEL/STEP", shell_complete=completion.steps)
+@arguments.store
+@arguments.name("name", "MODEL[/STEP]", complete=completion.steps)
 @click.option("--stats", is_flag=True, help="Read the tensors: mean, deviation, range, and counts of NaN and Inf.")
 @descriptions.layer_options("the model, if there is one")
 @json_option
@@ -51,7 +52,7 @@ def show(access: Access, store: str, name: str, stats: bool, group: str | None, 
         rows = [[g["group"], f"{g['tensors']:,}", f"{g['parameters']:,}", text.size(g["size"])] for g in groups]
         print_table("~GROUP >TENSORS >PARAMETERS >SIZE", rows)
         title = f"{step.model}/{step.name}: {text.size(about['size'])}, saved {times.brief(about['saved'])}"
-        print_lines([*[""] * bool(groups), title, *filter(None, [descriptions.metrics(about["metadata"])])])
+        print_lines([*[""] * bool(groups), title, *filter(None, [descriptions.metrics(step.numbers)])])
         descriptions.warn_of_gaps(step)
 
 

@@ -9,8 +9,6 @@ import click
 
 from ckptfs.cli.text import printable
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-
 _GAP = "  "
 _READABLE = 32
 _NARROWEST = 10

@@ -3,7 +3,7 @@
 
 def printable(text: str) -> str:
     """Users' names may hold control characters, and a terminal would obey those."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def count(number: int, noun: str) -> str:

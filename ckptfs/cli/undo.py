@@ -4,9 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ckptfs.cli import completion, text, times
-from ckptfs.cli.options import Access, store_options
-from ckptfs.cli.tables import json_option, print_json, print_lines, print_table
+from ckptfs.cli import arguments, completion, text, times
+from ckptfs.cli.access import Access
+from ckptfs.cli.options import json_option, store_options
+from ckptfs.cli.tables import print_json, print_lines, print_table
 from ckptfs.errors import UsageError
 
 if TYPE_CHECKING:
@@ -14,22 +15,22 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@completion.store_argument
-@click.argument("path", default="runs", shell_complete=completion.logged_paths)
+@arguments.store
+@arguments.name("path", "[PATH]", complete=completion.logged_paths, default="runs")
 @json_option
 @store_options
 def log(access: Access, store: str, path: str, as_json: bool) -> None:
     """List the versions of a file, or of the files below a directory.
 
-    PATH is as in the mount: runs/... The last to change come first. Replaced and deleted files are listed until they
+    PATH is in runs/. The last to change come first. Replaced and deleted files are listed until they
     are collected, and `ckptfs restore` brings them back.
     """
-    from ckptfs.tree.history import stored_versions
-    from ckptfs.tree.view import RUNS, mount_path
+    from ckptfs.tree.history import stored_state, versions
+    from ckptfs.tree.locating import in_runs
 
-    below = mount_path(path, (RUNS,))[1:]
     with access.reading(store) as opened:
-        lines = sorted(stored_versions(opened, below).items())
+        below = in_runs(opened, path)
+        lines = sorted(versions(stored_state(opened, below), below).items())
     lines.sort(key=lambda pair: pair[1][-1].until or pair[1][-1].since or 0, reverse=True)
     found = [_describe(version) for _, line in lines for version in reversed(line)]
     if as_json:
@@ -39,28 +40,28 @@ def log(access: Access, store: str, path: str, as_json: bool) -> None:
 
 
 @click.command()
-@completion.store_argument
-@click.argument("path", shell_complete=completion.logged_paths)
+@arguments.store
+@arguments.name("path", "PATH", complete=completion.logged_paths, required=True)
 @click.option("--at", metavar="TIME", help="As it was at this time, as `log` prints it, or this long ago, as in 10m.")
 @json_option
 @store_options
 def restore(access: Access, store: str, path: str, at: str | None, as_json: bool) -> None:
     """Bring back what was deleted, overwritten or cut short.
 
-    PATH is as in the mount: runs/... A file gets the version before, or the last whole one if it is cut short. A
+    PATH is in runs/. A file gets the version before, or the last whole one if it is cut short. A
     directory gets back what was deleted or cut short below it. What is replaced can be restored in its turn.
     """
     from ckptfs.tree import restoring
-    from ckptfs.tree.view import RUNS, mount_path
+    from ckptfs.tree.locating import in_runs
 
-    below = mount_path(path, (RUNS,))[1:]
     with access.writing(store) as opened:
+        below = in_runs(opened, path)
         done = restoring.restore(opened, below, None if at is None else times.parse(at, opened.backend.now()))
     found = [_describe(version) for version in sorted(done.versions, key=lambda version: version.path)]
     if as_json:
         print_json({"restored": found, "blocked": done.blocked})
     else:
-        print_lines(map(_restored, found) if found else [f"{path} is as it was then: nothing to restore."])
+        print_lines(map(_restored, found) if found else [f"{path.strip('/')} is as it was then: nothing to restore."])
     if done.blocked:
         print_lines(done.blocked, err=True)
         raise click.exceptions.Exit(UsageError.exit_code)
@@ -68,7 +69,7 @@ def restore(access: Access, store: str, path: str, at: str | None, as_json: bool
 
 def _describe(version: "Version") -> dict[str, Any]:
     from ckptfs.tree.history import is_cut_short
-    from ckptfs.tree.view import shown
+    from ckptfs.tree.naming import shown
 
     return {
         "path": shown(version.path),

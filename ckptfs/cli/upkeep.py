@@ -2,14 +2,17 @@
 
 import click
 
-from ckptfs.cli import text
-from ckptfs.cli.options import DURATION, Access, store_options
+from ckptfs.cli import arguments, text
+from ckptfs.cli.access import Access
+from ckptfs.cli.options import grace_option, store_options
+from ckptfs.cli.progress import progress
+from ckptfs.cli.tables import print_lines
 from ckptfs.errors import Damaged
 
 
 @click.command()
-@click.argument("store")
-@click.option("--grace", type=DURATION, default="1h", help="Keep what was deleted or replaced within this time.")
+@arguments.store
+@grace_option
 @click.option(
     "--delete-hidden",
     is_flag=True,
@@ -25,19 +28,18 @@ def gc(access: Access, store: str, grace: float, delete_hidden: bool) -> None:
         done = collect(opened, grace)
         if delete_hidden:
             sizes = [mark.file.content.size for mark in hidden.delete_hidden(opened)]
-            click.echo(f"Deleted {len(sizes):,} hidden object{'s' * (len(sizes) != 1)} ({text.size(sum(sizes))}).")
+            click.echo(f"Deleted {text.count(len(sizes), 'hidden object')} ({text.size(sum(sizes))}).")
     click.echo(f"Freed {text.size(done.freed_bytes)}; {text.size(done.stored_bytes)} is stored.")
 
 
 @click.command()
-@click.argument("store")
+@arguments.store
 @store_options
 def verify(access: Access, store: str) -> None:
     """Check every stored byte, and name what is damaged.
 
     Saving the same data again heals it. Exits with 5 if anything is damaged.
     """
-    from ckptfs.cli.progress import progress
     from ckptfs.store import verification
     from ckptfs.tree.damage import damaged_steps
 
@@ -51,8 +53,7 @@ def verify(access: Access, store: str) -> None:
         *(f"damaged earlier version: runs/{'/'.join(path)}" for path in found.earlier),
         *(f"damaged metadata: {key}" for key in found.metadata),
     ]
-    for line in lines:
-        click.echo(text.printable(line))
+    print_lines(lines)
     if lines:
         cure = "save the same data again to heal it, or delete the files" if found.files else "see docs/failures.md"
         raise Damaged(f"the store is damaged: {found.unrecorded or cure}")

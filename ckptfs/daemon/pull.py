@@ -22,9 +22,9 @@ from ckptfs.tree.derived import Blob, Folder, Node
 from ckptfs.tree.groups import LAYERS
 from ckptfs.tree.local_copy import Copy
 from ckptfs.tree.models import Models
+from ckptfs.tree.naming import shown
 from ckptfs.tree.step import Step
 from ckptfs.tree.steps import is_temporary
-from ckptfs.tree.view import shown
 
 log = logging.getLogger(__name__)
 

@@ -126,5 +126,5 @@ def _write(dest: Path, content: Source, checks: Sequence[Callable[[], None]]) ->
             check()
         temporary.replace(dest)
     finally:
-        if temporary.exists():
+        if temporary.exists():  # on a read-only filesystem, unlink fails even for a name that is not there
             temporary.unlink()

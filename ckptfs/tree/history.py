@@ -5,12 +5,10 @@ from dataclasses import dataclass, replace
 
 from rpds import List
 
-from ckptfs.errors import NotFound
-from ckptfs.store.entries import Directory, File, Path, find, pack_path, unpack_path, walk
+from ckptfs.store.entries import File, Path, find, pack_path, unpack_path, walk
 from ckptfs.store.hidden import hidden_objects
 from ckptfs.store.state import Retired, State
 from ckptfs.store.store import Store
-from ckptfs.tree.view import nearest, shown
 
 
 @dataclass(frozen=True)
@@ -36,9 +34,9 @@ def with_hidden(store: Store, state: State) -> State:
     return replace(state, history=List(history))
 
 
-def stored_versions(store: Store, path: Path) -> dict[Path, list[Version]]:
-    """`versions` in the store as it was last seen, plain objects included."""
-    return versions(with_hidden(store, replace(store.log.state, root=store.runs(path))), path)
+def stored_state(store: Store, path: Path) -> State:
+    """The store as it was last seen, with the plain objects below `path`."""
+    return with_hidden(store, replace(store.log.state, root=store.runs(path)))
 
 
 def versions(state: State, path: Path) -> dict[Path, list[Version]]:
@@ -52,9 +50,6 @@ def versions(state: State, path: Path) -> dict[Path, list[Version]]:
     for below, entry in walk(top, path) if top else ():
         if isinstance(entry, File):
             found[below].append((entry, None))
-    if top is None and not found:
-        cure = nearest(shown(path), map(shown, _neighbours(state, path)))
-        raise NotFound(f"there is no {shown(path)!r}, now or among what is kept of deleted files{cure}")
     return {each: _timeline(each, files, find(state.root, each) is None) for each, files in found.items()}
 
 
@@ -79,17 +74,6 @@ def _timeline(path: Path, files: list[tuple[File, int | None]], gone: bool) -> l
         earliest = max(since + 1, until or 0)
     line[-1] = replace(line[-1], deleted=gone)
     return line
-
-
-def _neighbours(state: State, path: Path) -> set[Path]:
-    """What is or was in the deepest directory on `path` that has anything."""
-    retired = {unpack_path(each.path) for each in state.history}
-    for depth in reversed(range(len(path))):
-        parent, entry = path[:depth], find(state.root, path[:depth])
-        names = {each[depth] for each in retired if len(each) > depth and each[:depth] == parent}
-        if names := names.union(entry.children if isinstance(entry, Directory) else ()):
-            return {(*parent, name) for name in names}
-    return set()
 
 
 def _milliseconds(seconds: float) -> int:

@@ -5,17 +5,15 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from ckptfs.errors import NotFound
 from ckptfs.store.edits import Edit, MakeDirectory, Mark, Put, SetAttributes
-from ckptfs.store.entries import Directory, Entry, File, Path, Symlink, find, pack_path, walk
+from ckptfs.store.entries import Directory, Entry, File, Path, Symlink, find, pack_path
 from ckptfs.store.overlay import showing
 from ckptfs.store.plain_blocks import Changed
 from ckptfs.store.plain_folders import MARKER
 from ckptfs.store.state import State
 from ckptfs.store.store import Store
-from ckptfs.tree.nearest import nearest
+from ckptfs.tree.naming import shown
 from ckptfs.tree.saver import NewFile, Saver
-from ckptfs.tree.view import shown
 
 _BATCH_BYTES = 32 << 20
 _BATCH_FILES = 500
@@ -32,8 +30,6 @@ def import_objects(store: Store, path: Path, progress: Callable[[int, int], None
     """Each file appears whole, so an import that was cut off goes on where it stopped."""
     store.log.refresh()
     runs, state, plain = store.runs(path), store.log.state, store.plain.root
-    if find(runs, path) is None:
-        raise NotFound(f"there is no {shown(path)!r}{nearest(shown(path), (shown(each) for each, _ in walk(runs)))}")
     found = dict(showing(state.root, plain, state.marks, path, deep=True))
     files = {at: entry for at in found if isinstance(entry := find(runs, at), File)}
     saver, sent = Saver(store), store.sender.sent_bytes

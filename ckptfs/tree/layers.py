@@ -1,7 +1,6 @@
 """The tensors of steps, for commands that read some and must not fetch the others."""
 
 import fnmatch
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,8 +14,9 @@ from ckptfs.adapters.layout import MODEL, Array, Source, Tensor
 from ckptfs.errors import NotFound
 from ckptfs.store.reader import Reader
 from ckptfs.store.records import digest_of
+from ckptfs.tree.nearest import nearest
 from ckptfs.tree.step import Step
-from ckptfs.tree.view import View, nearest
+from ckptfs.tree.view import View
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -83,9 +83,9 @@ def layers_of(view: View, steps: Sequence[Step], group: str | None, pattern: str
 
     found = [every(step) for step in steps]
     names = {name for layers in found for _, name in layers}
-    wanted = {pattern} & names or set(filter(functools.partial(fnmatch.fnmatchcase, pat=pattern), names))
+    wanted = {pattern} & names or {name for name in names if fnmatch.fnmatchcase(name, pattern)}
     if names and not wanted:
-        raise NotFound(f"no tensor matches {pattern!r}{nearest(pattern, names)}")
+        raise NotFound(f"no tensor matches {pattern!r}{nearest(pattern, sorted(names))}")
     return [{key: layer for key, layer in layers.items() if key[1] in wanted} for layers in found]
 
 

@@ -11,6 +11,7 @@ from ckptfs.adapters.layout import MODEL, Array, Member
 from ckptfs.adapters.sources import FileSource
 from ckptfs.errors import CkptfsError, FormatError, NotFound, UsageError
 from ckptfs.tree import steps
+from ckptfs.tree.catalog import LATEST
 from ckptfs.tree.groups import INDEX, LAYERS, SOURCE, Group, Grouping, group_tensors
 
 
@@ -40,6 +41,11 @@ def open_group(path: Path, name: str | None = None) -> LocalGroup:
     versions = {file: _version(file) for file in files.values()}
     members = {member: _member(file) for member, file in files.items()}
     grouping = group_tensors(members)
+    if path.is_dir() and name is None and (saves := _saves_among(grouping)):
+        if "config.json" not in members:
+            raise UsageError(f"{path} holds several steps: name one, such as {path / saves[-1]}")
+        # As from_pretrained reads a Trainer's output directory.
+        grouping = group_tensors({file: each for file, each in members.items() if file.split("/")[0] not in saves})
     if path.is_file() and len(grouping.checkpoints) > 1:  # its namesakes are other ranks, or left from an earlier save
         own = {
             file for checkpoint in grouping.checkpoints if path.name in checkpoint.files for file in checkpoint.files
@@ -51,6 +57,13 @@ def open_group(path: Path, name: str | None = None) -> LocalGroup:
         raise FormatError(f"{path} is incomplete: {group.checkpoint.incomplete}")
     used = {files[member]: versions[files[member]] for member in group.checkpoint.files if member in files}
     return LocalGroup(name, group, tuple(other for other in grouping.groups if other != name), members, used)
+
+
+def _saves_among(grouping: Grouping) -> list[str]:
+    """The names in a directory that are steps, in order, if it has more than one step."""
+    names = {checkpoint.path.split("/")[0] for checkpoint in grouping.checkpoints}
+    found = sorted((each.number, name) for name in names if (each := steps.numbered(name)) and each.unit)
+    return [name for _, name in found] if found and found[0][0] != found[-1][0] else []
 
 
 def _choose(path: Path, grouping: Grouping, name: str | None) -> str:
@@ -96,7 +109,7 @@ def _save_name(path: Path) -> str:
 def _is_mounted_step(path: Path) -> bool:
     """All else in such a step is derived from source/. That is not so in a copy, whose layers can be edited."""
     in_models = any(each.name == "models" and each.with_name("runs").is_dir() for each in path.resolve().parents)
-    return in_models and (path / INDEX).is_file() and (path / SOURCE).is_dir()
+    return in_models and (path / SOURCE).is_dir() and (path / INDEX).is_file()
 
 
 def _walk(directory: Path, prefix: str, above: frozenset[Path]) -> Iterator[tuple[str, Path]]:
@@ -106,6 +119,9 @@ def _walk(directory: Path, prefix: str, above: frozenset[Path]) -> Iterator[tupl
             if steps.is_temporary(child.name) or child.name == ".git":
                 continue
             if child.is_dir():
+                if _is_mounted_step(child):
+                    example = directory / LATEST if (directory / LATEST).exists() else child
+                    raise UsageError(f"{directory} is a model: name one of its steps, such as {example}")
                 yield from _walk(child, f"{prefix}{child.name}/", above | {real})
             elif child.is_file():
                 yield prefix + child.name, child

@@ -2,9 +2,9 @@
 
 import threading
 
-from ckptfs.errors import NotFound
+from ckptfs.errors import NotFound, UsageError
 from ckptfs.store.entries import Directory, Path
-from ckptfs.tree import catalog, folders, matorage
+from ckptfs.tree import catalog, folders, matorage, naming
 from ckptfs.tree.derived import Contents, Folder
 from ckptfs.tree.latest import latest_step
 from ckptfs.tree.nearest import nearest
@@ -22,11 +22,11 @@ class Models:
 
     def root(self, runs: Directory) -> Folder:
         """The directory models/."""
-        return folders.root(self._reader, self._top(runs))
+        return folders.root(self._reader, self.top(runs))
 
     def names(self, runs: Directory) -> list[str]:
         """Every model that has steps."""
-        return sorted(name for name, _ in catalog.all_models(self._top(runs)))
+        return sorted(name for name, _ in catalog.all_models(self.top(runs)))
 
     def steps(self, runs: Directory, model: str) -> list[Step]:
         """The numbered steps in order, then the others by name."""
@@ -46,11 +46,21 @@ class Models:
         why = repr("; ".join(last.incomplete[:3]))[1:-1]  # file names may hold control characters
         raise NotFound(f"the model {name!r} has no complete step: in {last.name!r}, {why}")
 
-    def latest(self, runs: Directory, model: str) -> Path:
-        """The path below runs/ that the framework's own loader takes, for the latest complete step."""
-        return self.step(runs, model).loader_path
+    def named(self, runs: Directory, text: str) -> str:
+        """The model, or the directory of models, that a typed name means."""
+        model, step = naming.named(self.top(runs), text)
+        if step:
+            raise UsageError(f"{text.strip('/')!r} is a step: name its model, {model!r}")
+        if not model:
+            raise UsageError("name a model; `ckptfs ls` lists them")
+        return model
 
-    def _top(self, runs: Directory) -> catalog.Scan:
+    def latest(self, runs: Directory, text: str) -> Path:
+        """The path below runs/ that the framework's own loader takes, for the latest complete step of a typed model."""
+        model, step = naming.named(self.top(runs), text)
+        return self.step(runs, model if step == catalog.LATEST else self.named(runs, text)).loader_path
+
+    def top(self, runs: Directory) -> catalog.Scan:
         with self._lock:
             if self._scan is None or self._scanned is not runs:
                 arranged = matorage.arrange(runs, self._reader.contents) if matorage.is_matorage(runs) else runs
@@ -59,11 +69,9 @@ class Models:
 
     def _model(self, runs: Directory, model: str) -> tuple[str, catalog.Scan, Directory]:
         """Its name, its steps, and the tree that they are in, which for a matorage bucket is not `runs`."""
-        parts = [part for part in model.split("/") if part]
-        name, top = "/".join(parts), self._top(runs)
-        scan: catalog.Scan | None = top
-        for part in parts:
-            scan = scan.models.get(part) if scan else None
+        parts = tuple(filter(None, model.split("/")))
+        name, top = "/".join(parts), self.top(runs)
+        scan = naming.model_at(top, parts)
         if scan and parts and scan.steps:
             return name, scan, top.directory
         names = self.names(runs)

@@ -14,7 +14,7 @@ from ckptfs.store.upload import Stale, Upload
 from ckptfs.tree import steps
 from ckptfs.tree.conflicts import is_pinned
 from ckptfs.tree.history import Version, is_cut_short, versions, with_hidden
-from ckptfs.tree.view import shown
+from ckptfs.tree.naming import shown
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from ckptfs.errors import NotFound
 from ckptfs.store.entries import Directory, Entry, File, Path, Symlink
 from ckptfs.tree.derived import Blob, Folder, Link, Node
+from ckptfs.tree.groups import SOURCE
 from ckptfs.tree.local_copy import Copy, Item, items_of
+from ckptfs.tree.naming import MODELS, RUNS, by_name
+from ckptfs.tree.nearest import nearest
 from ckptfs.tree.step_files import follow
-from ckptfs.tree.view import MODELS, RUNS, View, nearest
+from ckptfs.tree.view import View
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class Selection:
 def select(view: View, path: Path, keep_links: bool) -> Selection:
     """What is at `path` and below it. Without `keep_links`, a link to a file stands for that file.
 
-    The links of `source/` lead out of models/ and so out of any copy of it. They always stand for their files.
+    A step of models/ stands for the files that were saved, and not for its weights in every format.
     """
     found = Selection({}, [])
     pending: list[tuple[Path, Path, Entry | Node | None]] = [((), *resolve(view, path))]
@@ -30,6 +33,8 @@ def select(view: View, path: Path, keep_links: bool) -> Selection:
         match node:
             case Blob():
                 found.items[below] = Copy(node.size, 0o644, node.mtime_ns, node.open)
+            case Folder() if (named := by_name(view.models.top(view.runs), real[1:])) and named.step:
+                pending.append((below, (*real, SOURCE), node.child(SOURCE)))
             case Folder():
                 found.items[below] = Directory(0o755, node.mtime_ns)
                 pending += [((*below, name), (*real, name), node.child(name)) for name in node.names()]
@@ -77,5 +82,5 @@ def resolve(view: View, path: Path) -> tuple[Path, File | Directory | Folder | B
 
 
 def _missing(path: Path, depth: int, names: list[str]) -> NotFound:
-    cure = nearest(path[depth], names)
+    cure = nearest(path[depth], sorted(names))
     return NotFound(f"{'/'.join(path[:depth])!r} has no {path[depth]!r}{cure}")

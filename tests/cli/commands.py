@@ -1,6 +1,5 @@
 """Filling a store, and running commands on it in this process, which is quicker than starting another."""
 
-import io
 import json
 import sys
 import time
@@ -16,11 +15,15 @@ from ckptfs.store.store import Store
 from ckptfs.tree.saver import NewFile, Saver
 
 
-def torch_file(value):
-    import torch
-
-    torch.save(value, buffer := io.BytesIO())
-    return buffer.getvalue()
+def run(capsys, *arguments, code=0):
+    """What it printed: the standard output, or the standard error if it is to fail."""
+    capsys.readouterr()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:
+        patch.setattr(sys, "argv", ["ckptfs", *map(str, arguments)])
+        main()
+    printed = capsys.readouterr()
+    assert ended.value.code == code, printed.err
+    return printed.err if code else printed.out
 
 
 @dataclass
@@ -48,16 +51,9 @@ class User:
         return {path: self.store.open(content).read(0, content.size) for path, content in found.items()}
 
     def run(self, command, *arguments, code=0):
-        """What it printed: the standard output, or the standard error if it is to fail."""
         backend = self.store.backend
         endpoint = ["--endpoint-url", backend.endpoint] if backend.endpoint else []
-        self.capsys.readouterr()
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:
-            patch.setattr(sys, "argv", ["ckptfs", command, backend.url, *map(str, arguments), *endpoint])
-            main()
-        printed = self.capsys.readouterr()
-        assert ended.value.code == code, printed.err
-        return printed.err if code else printed.out
+        return run(self.capsys, command, backend.url, *arguments, *endpoint, code=code)
 
     def json(self, *arguments):
         return json.loads(self.run(*arguments, "--json"), parse_constant=pytest.fail)

@@ -7,6 +7,8 @@ from click.testing import CliRunner
 
 from ckptfs.cli.convert import convert
 from ckptfs.errors import CkptfsError, FormatError, NotFound, UsageError
+from tests.syncing import write
+from tests.tree.memory_runs import saved
 
 
 @pytest.fixture(autouse=True)
@@ -93,9 +95,21 @@ def test_a_step_opens_by_its_source_files_and_a_copy_by_its_layers(folder, weigh
     np.save(step / "layers/edited.npy", np.ones(2))
     run("models/m/1 out.npz")
     assert list(np.load("out.npz")) == list(weights)
+    (folder / "models/m/latest").symlink_to("1")
+    with pytest.raises(UsageError, match="such as models/m/latest"):
+        run("models/m out.npz")
     step.rename("runs/m/2")
     run("runs/m/2 out.npz")
     assert list(np.load("out.npz")) == ["edited"]
+
+
+def test_a_directory_of_steps_is_refused_unless_it_is_a_pretrained_model_too(folder):
+    write(folder / "out", {f"checkpoint-{n}/model.safetensors": saved(".safetensors", w=n) for n in (9, 10)})
+    with pytest.raises(UsageError, match=r"several steps: .* out/checkpoint-10"):
+        run("out a.npz")
+    write(folder / "out", {"model.safetensors": saved(".safetensors", w=11), "config.json": b"{}"})
+    assert run("out a.npz").output.startswith("Wrote 1 tensor (")
+    assert np.load("a.npz")["w"] == 11
 
 
 @pytest.mark.parametrize(

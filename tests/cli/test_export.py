@@ -9,7 +9,8 @@ import pytest
 from ckptfs.errors import Damaged, Refused, UsageError
 from ckptfs.store.s3_plain import PART_SIZE, PlainObjects
 from ckptfs.store.s3_requests import S3Requests
-from tests.cli.commands import User, torch_file
+from tests.cli.commands import User
+from tests.tree.memory_runs import torch_saved
 
 LARGE = random.Random(0).randbytes(PART_SIZE + 12345)
 
@@ -53,25 +54,35 @@ def test_a_file_goes_to_a_name_or_into_a_directory(user, tmp_path, monkeypatch):
         assert (tmp_path / written).read_bytes() == b"data"
     assert "add --force" in user.run("export", "runs/m/a", "b", code=2)
     assert "is no directory" in user.run("export", "runs/m", "b", "--force", code=2)
-    assert "the nearest is 'm'" in user.run("export", "runs/n/a", "c", code=3)
+    assert "there is 'm'" in user.run("export", "runs/n/a", "c", code=3)
     assert "or a local path" in user.run("export", "runs/m", "gs://bucket", code=2)
 
 
-def test_models_are_copied_with_their_sources(user, server, plain, tmp_path):
+def test_a_step_is_copied_as_it_was_saved_and_a_derived_file_by_name(user, server, plain, tmp_path):
     import torch
     from safetensors.torch import load_file
 
     weight = torch.randn(20, 30)
-    user.save({"m/step-5.pt": (saved := torch_file({"fc.weight": weight}))})
+    user.save({"m/step-5.pt": (saved := torch_saved({"fc.weight": weight}))})
     user.run("export", "models/m/latest/model.safetensors", tmp_path)
     assert load_file(tmp_path / "model.safetensors")["fc.weight"].equal(weight)
     user.run("export", "models/m", tmp_path / "m")
     assert os.readlink(tmp_path / "m" / "latest") == "5"
-    assert (tmp_path / "m/5/source/step-5.pt").read_bytes() == saved
+    assert (tmp_path / "m/5/step-5.pt").read_bytes() == saved
+    user.run("export", "models/m/latest", tmp_path / "latest")
+    assert os.listdir(tmp_path / "latest") == ["step-5.pt"]
     assert user.json("export", "models/m", f"s3://{plain}")["left_out"] == ["models/m/latest"]
+    assert objects(server, plain) == {"5/step-5.pt": saved}
+    user.run("export", "m/5/layers", f"s3://{plain}/5/layers")
     found = objects(server, plain)
-    assert found["5/source/step-5.pt"] == saved
     assert np.array_equal(np.load(io.BytesIO(found["5/layers/fc.weight.npy"])), weight.numpy())
+
+
+def test_beside_a_local_store_the_endpoint_is_the_destinations(connect, capsys, tmp_path, server, plain):
+    user = User(connect(str(tmp_path / "store")), capsys)
+    user.save({"a": b"data"})
+    user.run("export", "runs/a", f"s3://{plain}", "--endpoint-url", server.endpoint)
+    assert objects(server, plain) == {"a": b"data"}
 
 
 def test_a_failed_copy_of_a_directory_leaves_nothing(connect, capsys, tmp_path):

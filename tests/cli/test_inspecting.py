@@ -17,12 +17,8 @@ from ckptfs.tree.comparison import Move, compare
 from ckptfs.tree.layers import layers_of
 from ckptfs.tree.view import view_of
 from tests import mounting
-from tests.cli.commands import User, torch_file
-
-
-@pytest.fixture
-def user(connect, tmp_path, capsys):
-    return User(connect(str(tmp_path / "store")), capsys)
+from tests.cli.commands import User
+from tests.tree.memory_runs import saved, torch_saved
 
 
 def noise(seed, size=50_000):
@@ -41,7 +37,7 @@ def trained(user):
     for step in (9, 10, 11):
         model(torch.arange(50)).square().mean().backward()
         optimizer.step()
-        data = torch_file({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "loss": 1 / step})
+        data = torch_saved({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "loss": 1 / step})
         user.save({f"team/net/step-{step}.pt": data[:2000] if step == 11 else data})
     return model
 
@@ -103,8 +99,8 @@ def test_views_of_one_storage_are_told_apart(user):
 
     flat = torch.arange(40_000.0)
     square = flat.view(200, 200)
-    user.save({"m/1.pt": torch_file({"a": flat[:100], "b": square, "c": flat[5:9]})})
-    user.save({"m/2.pt": torch_file({"a": flat[100:200], "b": square.T, "c": flat[5:9].clone()})})
+    user.save({"m/1.pt": torch_saved({"a": flat[:100], "b": square, "c": flat[5:9]})})
+    user.save({"m/2.pt": torch_saved({"a": flat[100:200], "b": square.T, "c": flat[5:9].clone()})})
     assert [each["name"] for each in user.json("diff", "m/1", "m/2")["tensors"]] == ["a", "b"]
 
 
@@ -114,7 +110,7 @@ def test_diff_fetches_no_equal_layer_even_from_another_format(user, connect):
     before = {f"layer{n}": noise(n, 20_000 if n % 2 else 500_000) for n in range(10)}
     after = {name: values + 1 if values.size == 20_000 else values for name, values in before.items()}
     user.save({"m/1.safetensors": safetensors_file(before)})
-    user.save({"m/2.pt": torch_file({name: torch.from_numpy(values) for name, values in after.items()})})
+    user.save({"m/2.pt": torch_saved({name: torch.from_numpy(values) for name, values in after.items()})})
     view = view_of(connect(user.store.backend.url))
     found = compare(*layers_of(view, [view.step("m/1"), view.step("m/2")], None), lambda done, total: None)
     assert [each.kind for each in found.values()] == ["equal", "changed"] * 5
@@ -182,14 +178,26 @@ def test_plot_says_what_it_lacks(user, tmp_path, monkeypatch):
 
 def test_a_mistyped_name_gets_the_nearest(user, trained):
     for arguments, cure in [
-        (["ls", "team/nte"], "'team/net'"),
-        (["du", "taem/net"], "'team/net'"),
-        (["show", "team/nte/10"], "'team/net/10'"),
-        (["diff", "team/net/9", "team/net/100"], "'10'"),
+        (["ls", "team/nte"], "the nearest is 'team/net'"),
+        (["du", "taem/net"], "the nearest is 'team/net'"),
+        (["show", "team/nte/10"], "the nearest is 'team/net'"),
+        (["show", "net"], "the nearest is 'team/net'"),
+        (["show", "team/bird"], "there is 'team/net'"),
+        (["diff", "team/net/9", "team/net/100"], "the nearest is '11'"),
         (["show", "team/net", "--layers", "1.wieght"], "'1.weight'"),
         (["show", "team/net", "--group", "opt"], "'model', 'optimizer'"),
     ]:
         assert user.run(*arguments, code=3).endswith(f" {cure}\n")
+
+
+def test_a_file_that_all_epochs_share_gives_none_its_pin_or_its_time(user):
+    user.save({f"m/net-000{n}.params": saved(".params") for n in (1, 2)})
+    before = user.json("ls", "m")
+    user.save({"m/net-symbol.json": b"{}"})
+    user.run("pin", "m/1")
+    after = user.json("ls", "m")
+    assert [each["pinned"] for each in after] == [True, False]
+    assert [each["saved"] for each in after] == [each["saved"] for each in before]
 
 
 def test_names_cannot_steer_the_terminal(user):

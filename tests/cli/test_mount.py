@@ -72,8 +72,9 @@ def test_a_missing_fuse_device_is_named(tmp_path):
 def test_the_default_store_is_local_and_outlives_its_mount(tmp_path):
     path, data = tmp_path / "a mount, here", checkpoint(w=floats(0, 10))
     for first in (True, False):
-        ckptfs("mount", path)
+        notice = ckptfs("mount", path).stderr
         try:
+            assert ("is a new local store" in notice) == first
             if first:
                 (path / "runs/m").mkdir()
                 (path / "runs/m/step-7.safetensors").write_bytes(data)
@@ -98,6 +99,6 @@ def test_a_mount_is_private_unless_it_is_shared(mount, flags, allowed):
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys, ckptfs.cli; print(*sys.modules)"
+    script = "import sys, ckptfs.cli as c; sys.modules['ckptfs.cli.main'].ckptfs.list_commands(0); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"numpy", "botocore", "minio", "rich", "trio", "pyfuse3", "torch"} & set(loaded)

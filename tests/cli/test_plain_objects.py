@@ -69,7 +69,7 @@ def test_import_packs_and_only_unchanged_hidden_objects_are_deleted(user, plain,
     user.run("import", "runs/other")
     user.run("import", "runs/empty")
     assert "nothing to import" in user.run("import", "runs/m")
-    assert "the nearest" in user.run("import", "runs/n", code=3)
+    assert "the nearest is 'runs/kept'" in user.run("import", "runs/kpet", code=3)
     assert "hidden plain objects" in user.run("du")
 
     plain.put({"m/step-2.safetensors": b"replaced since"})

@@ -24,7 +24,7 @@ def test_prune_pin_and_unpin_as_a_mount_sees_them(mount, tmp_path):
     assert "Removed 0 of 4" in ckptfs("prune", store, "m").stdout
     for arguments, message in [
         (("prune", mounted.path, "m", "--keep-last=1"), "is a mountpoint"),
-        (("prune", store, "n", "--keep-last=1"), "the nearest is 'm'"),
+        (("prune", store, "mm", "--keep-last=1"), "the nearest is 'm'"),
         (("prune", store, "m", "--keep-best=1", "--metric=los", "--mode=min"), "no step records 'los'"),
         (("pin", store, "m"), "is a model"),
     ]:

@@ -62,7 +62,7 @@ def test_once_fails_unless_all_is_stored_and_pull_brings_it_back(job, tmp_path):
     result = ckptfs("sync", job, store, "--model=team/m", "--once", check=False)
     assert result.returncode == 1
     assert "step-3\\x1b.pt is cut short" in result.stderr
-    assert "Stored 2 files" in result.stdout
+    assert "Stored 2 files" in result.stdout and "is a new local store" in result.stderr
     (job / "step-3\x1b.pt").unlink()
     assert "Stored 0 files" in ckptfs("sync", job, store, "--model=team/m", "--once").stdout
     pull = ("sync", tmp_path / "back", store, "--model=team/m", "--once", "--pull")

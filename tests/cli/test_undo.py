@@ -13,9 +13,9 @@ from ckptfs.store.edits import Move, Put, Remove, SetAttributes
 from ckptfs.store.entries import find
 from ckptfs.store.state import Commit
 from ckptfs.tree import restoring
-from tests.cli.commands import User, torch_file
 from tests.mounting import ckptfs
 from tests.servers import wait_until
+from tests.tree.memory_runs import torch_saved
 
 DYING_WRITER = """
 import os, signal, sys
@@ -25,15 +25,15 @@ with open(sys.argv[1], "rb") as new, open(sys.argv[2], "wb", buffering=0) as fil
 """
 
 
-@pytest.fixture
-def user(connect, tmp_path, capsys):
-    return User(connect(str(tmp_path / "store")), capsys)
-
-
 def checkpoint(value):
     import torch
 
-    return torch_file({"weight": torch.full((300, 300), float(value))})
+    return torch_saved({"weight": torch.full((300, 300), float(value))})
+
+
+def wait_for_clock(user, milliseconds):
+    then = user.store.log.state.time + milliseconds / 1000
+    wait_until(lambda: user.store.backend.now() > then)
 
 
 def test_a_checkpoint_comes_back_after_its_overwriter_is_killed(mount, server, url, tmp_path):
@@ -110,7 +110,7 @@ def test_each_time_that_log_prints_restores_its_version(user, monkeypatch):
         else:  # as a mount does with saves that come in quick succession
             saved.append(find(user.store.log.state.root, ("a.tmp",)))
     user.edit(*(Put(b"a", 0, file) for file in saved), Remove(b"a", 0))
-    time.sleep(0.05)
+    wait_for_clock(user, 50)  # versions of one commit are told apart by a millisecond each
     listed = user.json("log", "runs/a")
     assert sorted(each["size"] for each in listed) == list(range(1, 25)) and listed[0]["state"] == "deleted"
     for each in dice.sample(listed, len(listed)):
@@ -123,7 +123,7 @@ def test_a_directory_at_a_time_keeps_the_files_that_came_later(user):
     user.remove("m/gone")
     user.save({"m/c": b"1"})
     then = user.json("log", "runs/m/c")[0]["saved"]
-    time.sleep(0.002)
+    wait_for_clock(user, 5)
     user.save({"m/a": b"2", "m/later": b"2"})
     user.remove("m/b")
     user.run("restore", "runs/m", "--at", then)
@@ -135,7 +135,7 @@ def test_a_directory_at_a_time_keeps_the_files_that_came_later(user):
 def test_pins_links_and_directories_are_not_replaced(user):
     user.save({"m/pinned": b"old", "m/link": b"old", "m/file": b"old", "m/folder/a": b"old", "m/free": b"old"})
     then = user.json("log")[0]["saved"]
-    time.sleep(0.002)
+    wait_for_clock(user, 5)
     user.remove("m")
     user.save({"m/pinned": b"new", "m/file/a": b"new", "m/folder": b"new"})
     user.link("m/link", "pinned")
@@ -173,7 +173,7 @@ def test_mistakes_get_one_line_with_the_nearest_name(user):
     user.remove("gpt2")
     assert "the nearest is 'runs/gpt2/last.pt'" in user.run("restore", "runs/gpt2/lats.pt", code=3)
     assert "the nearest is 'runs/gpt2'" in user.run("log", "runs/gtp2", code=3)
-    assert "starts with runs/" in user.run("log", "models/gpt2", code=2)
+    assert "PATH is empty" in user.run("restore", "", code=2)
     assert "\x1b" not in user.run("log") + user.run("restore", "runs")
 
 

@@ -11,9 +11,9 @@ from ckptfs.store.entries import NAME_MAX, File, find, pack_path, walk
 from ckptfs.store.plain_blocks import Changed
 from ckptfs.store.plain_folders import Folder, gather, updated
 from ckptfs.tree.view import view_of
-from tests.cli.commands import torch_file
 from tests.plain_buckets import PlainBucket
 from tests.storing import save
+from tests.tree.memory_runs import torch_saved
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def test_a_layer_costs_little_and_a_second_read_nothing(plain, connect, proxy, t
     import torch
 
     weights = {f"w{number}": torch.randn(100_000) for number in range(60)}
-    data = torch_file(weights)
+    data = torch_saved(weights)
     plain.put({"m/step-1.pt": data})
 
     def traffic(action):
