@@ -1,8 +1,9 @@
 """The read-only nodes that models/ is made of, and what they are computed from."""
 
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
 from typing import Protocol
+
+from msgspec import Struct
 
 from ckptfs.adapters.layout import Layout, Source
 from ckptfs.store.entries import Content
@@ -16,23 +17,20 @@ class Contents(Protocol):
     def layout(self, content: Content) -> Layout: ...
 
 
-@dataclass(frozen=True)
-class Folder:
+class Folder(Struct, frozen=True):
     mtime_ns: int
     names: Callable[[], Iterable[str]]
     child: Callable[[str], "Node | None"]  # may know names that are not listed
 
 
-@dataclass(frozen=True)
-class Blob:
+class Blob(Struct, frozen=True):
     mtime_ns: int
     size: int
     version: Hashable  # equal only for equal bytes: the kernel keeps its cached pages for as long as this holds
     open: Callable[[], Source]
 
 
-@dataclass(frozen=True)
-class Link:
+class Link(Struct, frozen=True):
     mtime_ns: int
     target: str
 

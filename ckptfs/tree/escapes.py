@@ -26,6 +26,8 @@ def escape(name: str) -> str:
 
 
 def unescape(escaped: str) -> str:
+    if "%" not in escaped:
+        return escaped
     try:
         return "" if escaped == _EMPTY else unquote(escaped, errors="surrogatepass")
     except UnicodeDecodeError:  # not one of ours

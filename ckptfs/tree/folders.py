@@ -3,9 +3,10 @@
 import bisect
 import functools
 import json
+import marshal
 import math
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from json.encoder import encode_basestring_ascii as _quoted
 from typing import Any, TypeVar
@@ -38,7 +39,7 @@ def root(reader: Reader, top: Scan) -> Folder:
     def child(name: str) -> Node | None:
         return _model(reader, top.directory, name, top.models[name]) if name in top.models else None
 
-    return Folder(top.directory.mtime_ns, lambda: list(top.models), child)
+    return Folder(top.directory.mtime_ns, lambda: list(top.models), _keeping_last(child))
 
 
 def _model(reader: Reader, runs: Directory, model: str, scan: Scan) -> Folder:
@@ -58,18 +59,35 @@ def _model(reader: Reader, runs: Directory, model: str, scan: Scan) -> Folder:
         latest = latest_step(reader, runs, model, scan) if name == LATEST else None
         return Link(latest.mtime_ns, latest.name) if latest else None
 
-    return Folder(mtime_ns, names, child)
+    return Folder(mtime_ns, names, _keeping_last(child))
+
+
+def _keeping_last(
+    child: Callable[[str], Node | None], may_keep: Callable[[], bool] = lambda: True
+) -> Callable[[str], Node | None]:
+    """Each call in the mount walks down from the root, and mostly the way that the call before went."""
+    last: tuple[str, Node | None] = ("", None)
+
+    def keeping(name: str) -> Node | None:
+        nonlocal last
+        kept, node = last
+        if kept != name and isinstance(node := child(name), Folder) and may_keep():
+            last = name, node
+        return node
+
+    return keeping
 
 
 def _step(step: Step) -> Folder:
     # The mount keeps a node for as long as the kernel likes, so none may hold on to a step's tensors.
-    again = step.finder()
+    again, damaged = step.finder(), False
 
     def names() -> list[str]:
         step = again()
         return [INDEX, SOURCE, *_directories(step), *(name for name in _MODEL_FILES if _model_file(step, name))]
 
     def child(name: str) -> Node | None:
+        nonlocal damaged
         step = again()
         if name == SOURCE:
             return _source(step)
@@ -78,9 +96,10 @@ def _step(step: Step) -> Folder:
         if name in _MODEL_FILES:
             return _model_file(step, name)
         group = _directories(step).get(name)
+        damaged = damaged or step.damaged
         return None if group is None else _layers(step, group)
 
-    return Folder(step.mtime_ns, names, child)
+    return Folder(step.mtime_ns, names, _keeping_last(child, lambda: not damaged))
 
 
 def _directories(step: Step) -> dict[str, str]:
@@ -207,6 +226,17 @@ def _digest(step: Step, group: str) -> bytes:
     return _remember(step, f"digest of {group}", digest, lambda _: 500)
 
 
+def _form(step: Step) -> bytes:
+    """Equal for equal groups, names, dtypes and shapes. The steps of a run share what follows from those alone."""
+
+    def digest() -> bytes:
+        groups = step.grouping.groups.items()
+        form = [(name, [(it.name, it.dtype, it.shape) for it in group.tensors.values()]) for name, group in groups]
+        return blake3(marshal.dumps(form, 2)).digest(16)  # a later version would tell equal objects from the same
+
+    return _remember(step, "form", digest, lambda _: 500)
+
+
 def _model_file(step: Step, name: str) -> Blob | None:
     model = step.grouping.model
     # A file of only the layers that have arrived would pass for the whole model.
@@ -222,7 +252,7 @@ def _model_file(step: Step, name: str) -> Blob | None:
                 sizes[file] = _renderers()[suffix](arrays).size
         return sizes
 
-    size, again = _remember(step, "sizes", measure, lambda _: 1000).get(name), _finder(step)
+    size, again = step.reader.facts.get(("sizes", _form(step)), measure, lambda _: 1000).get(name), _finder(step)
 
     def render() -> Source:
         return _renderers()[_MODEL_FILES[name]](list(again().arrays().values()))
@@ -231,23 +261,14 @@ def _model_file(step: Step, name: str) -> Blob | None:
 
 
 def _index_file(step: Step) -> Blob:
-    incomplete = step.incomplete
-    text, digest = _index_text(step, incomplete)
-    again = _finder(step)
-    return Blob(step.mtime_ns, len(text), (INDEX, digest), lambda: BytesSource(_index_text(again(), incomplete)[0]))
+    incomplete, again = step.incomplete, _finder(step)
+    what = ascii((INDEX, step.model, step.name, step.number, incomplete))
+    head, form = _remember(step, what, lambda: _index_head(step, incomplete), lambda text: 500 + len(text)), _form(step)
+    size = step.reader.facts.get((INDEX, form), lambda: len(_index_tensors(step)), lambda _: 500)
+    return Blob(step.mtime_ns, len(head) + size, (head, form), lambda: BytesSource(head + _index_tensors(again())))
 
 
-def _index_text(step: Step, incomplete: list[str]) -> tuple[bytes, bytes]:
-    def write() -> tuple[bytes, bytes]:
-        text = "".join(_index_lines(step, incomplete)).encode()
-        return text, blake3(text).digest()
-
-    key = step.collected.digest, step.model, step.name, step.number, tuple(incomplete)
-    return step.reader.texts.get(key, write, lambda pair: 500 + len(pair[0]))
-
-
-def _index_lines(step: Step, incomplete: list[str]) -> Iterator[str]:
-    """One tensor to a line, so that grep finds it."""
+def _index_head(step: Step, incomplete: list[str]) -> bytes:
     head = {
         "model": step.model,
         "step": step.name if step.number is None else step.number,
@@ -256,18 +277,23 @@ def _index_lines(step: Step, incomplete: list[str]) -> Iterator[str]:
         "problems": step.grouping.problems,
         "metadata": step.metadata,
     }
-    yield "{\n"
-    yield from (f'  "{key}": {json.dumps(_finite(value))},\n' for key, value in head.items())
-    yield '  "tensors": ['
-    separator = "\n    "
-    kind = functools.cache(lambda dtype, shape: json.dumps({"dtype": dtype, "shape": shape})[1:])
-    for directory, group in _directories(step).items():
-        middle = f', "group": {_quoted(group)}, "file": '
-        for name, tensor in step.grouping.groups[group].tensors.items():
-            file = _quoted(f"{directory}/{_layer_name(tensor)}")
-            yield f'{separator}{{"name": {_quoted(name)}{middle}{file}, {kind(tensor.dtype, tensor.shape)}'
-            separator = ",\n    "
-    yield "\n  ]\n}\n"
+    return "".join(["{\n", *(f'  "{key}": {json.dumps(_finite(value))},\n' for key, value in head.items())]).encode()
+
+
+def _index_tensors(step: Step) -> bytes:
+    """One tensor to a line, so that grep finds it."""
+
+    def write() -> bytes:
+        kind = functools.cache(lambda dtype, shape: json.dumps({"dtype": dtype, "shape": shape})[1:])
+        lines = (
+            f'\n    {{"name": {_quoted(name)}, "group": {_quoted(group)}, '
+            f'"file": {_quoted(f"{directory}/{_layer_name(tensor)}")}, {kind(tensor.dtype, tensor.shape)}'
+            for directory, group in _directories(step).items()
+            for name, tensor in step.grouping.groups[group].tensors.items()
+        )
+        return f'  "tensors": [{",".join(lines)}\n  ]\n}}\n'.encode()
+
+    return step.reader.texts.get(_form(step), write, lambda text: 500 + len(text))
 
 
 def _finite(value: Any, depth: int = 0) -> Any:

@@ -18,11 +18,15 @@ class Models:
         self._reader = Reader(contents)
         self._scan: catalog.Scan | None = None
         self._scanned: Directory | None = None
+        self._root: tuple[catalog.Scan, Folder] | None = None
         self._lock = threading.Lock()
 
     def root(self, runs: Directory) -> Folder:
         """The directory models/."""
-        return folders.root(self._reader, self.top(runs))
+        top, root = self.top(runs), self._root
+        if root is None or root[0] is not top:
+            root = self._root = top, folders.root(self._reader, top)
+        return root[1]
 
     def names(self, runs: Directory) -> list[str]:
         """Every model that has steps."""

@@ -120,3 +120,16 @@ def test_nodes_do_not_keep_a_steps_tensors_in_memory():
     assert list(nodes["layers"].names()) == ["w.npy"]
     assert np.load(io.BytesIO(nodes["model.npz"].open().read(0, 1 << 20)))["w"] == 1
     assert b"layers/w.npy" in nodes["index.json"].open().read(0, 1 << 20)
+
+
+def test_steps_of_one_form_are_measured_once_and_another_form_has_its_own_sizes(monkeypatch):
+    runs = Runs(
+        {"m/1.pt": saved(w=1.0), "m/2.pt": saved(w=2.0), "m/3.pt": saved(w=[3.0] * 99), "m/4.pt": saved(longer=4.0)}
+    )
+    for step in "134":
+        assert np.load(io.BytesIO(runs.read(f"m/{step}/model.npz")))[
+            runs.index(f"m/{step}")["tensors"][0]["name"]
+        ].all()
+    monkeypatch.setattr("ckptfs.tree.folders._renderers", pytest.fail)
+    assert runs.node("m/2/model.npz").size == runs.node("m/1/model.npz").size
+    assert runs.index("m/2")["step"] == 2
