@@ -1,0 +1,41 @@
+import itertools
+import re
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests.docs.pages import PAGES, inline, text_of, tokens
+from tests.servers import REPOSITORY
+
+
+def anchors(page):
+    headings = [text.content for start, text in itertools.pairwise(tokens(page)) if start.type == "heading_open"]
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(file, anchor):
+    return file.exists() and (not anchor or anchor in anchors(file))
+
+
+def links(page):
+    """The file and the anchor of each relative link."""
+    urls = [urlsplit(link.attrs["href"]) for link in inline(page, "link_open")]
+    here = REPOSITORY / page
+    return [((here.parent / (url.path or here.name)).resolve(), url.fragment) for url in urls if not url.scheme]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_relative_link_leads_to_a_file_and_a_heading(page):
+    broken = [(file, anchor) for file, anchor in links(page) if not leads_somewhere(file, anchor)]
+    assert not broken
+
+
+def test_every_page_is_in_the_readme():
+    assert {(REPOSITORY / page).resolve() for page in PAGES[1:]} <= {file for file, _ in links("README.md")}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_source_file_that_is_named_exists(page):
+    rooms = "adapters|api|cli|daemon|mount|store|tree|ckptfs|examples|scripts|tests"
+    named = re.findall(rf"(?<![\w/])(?:{rooms})/[\w/]+\.(?:py|sh)\b", text_of(page))
+    assert not [name for name in named if not ((REPOSITORY / name).exists() or (REPOSITORY / "ckptfs" / name).exists())]
