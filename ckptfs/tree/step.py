@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -123,6 +124,10 @@ class Step:
     @property
     def metadata(self) -> Mapping[str, Any]:
         """What its files record: "step", "epoch" and "metrics" where they have them."""
+        if self._grouping is None and self._is_one_whole_file():  # then its tensors need not be sorted into groups
+            content, contents = next(iter(self.files.values())).content, self.reader.contents
+            with suppress(Damaged):
+                return self.reader.facts.get(("metadata", content.id), lambda: contents.layout(content).metadata, _size)
         return self._facts().metadata
 
     @property
@@ -237,7 +242,7 @@ class Step:
     def _facts(self) -> _Facts:
         key = self.collected.digest, self.listing.by_trainer, self._is_directory()
         try:
-            return self.reader.facts.get(key, self._find_facts, lambda facts: 600 + 4 * len(repr(facts)))
+            return self.reader.facts.get(key, self._find_facts, _size)
         except _PartlyDamaged as partly:
             self.damaged = True
             facts: _Facts = partly.result
@@ -285,6 +290,10 @@ class Step:
 
 def _kind(name: str) -> str:
     return re.sub(r"\d+(\.\d+)?", "0", name)
+
+
+def _size(facts: object) -> int:
+    return 600 + 4 * len(repr(facts))
 
 
 def _files_size(found: StepFiles) -> int:
