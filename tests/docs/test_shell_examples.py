@@ -83,10 +83,10 @@ def test_undo_and_export(shell, files, server, bucket):
     [(log, _)] = shell.run(block("docs/undo.md", "ckptfs log"))
     assert "cut short" in log
 
-    after_a_kill, after_rm, *_ = block("docs/undo.md", "ckptfs restore").text.splitlines()
-    shell(after_a_kill)
+    lines = block("docs/undo.md", "ckptfs restore").text.splitlines()
+    shell(next(line for line in lines if "killed while saving" in line))
     files.rm("gpt2", recursive=True)
-    shell(after_rm)
+    shell(next(line for line in lines if "after rm -r" in line))
 
     shell.run(block("docs/undo.md", "ckptfs export"))
     assert Path("gpt2/last.pt").read_bytes() == whole
