@@ -3,7 +3,8 @@
 import math
 import stat
 import time
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
@@ -12,10 +13,12 @@ from ckptfs.daemon.ledger import Ledger, Record
 from ckptfs.daemon.local_files import BEING_WRITTEN, LocalFile, NotReady, is_log
 from ckptfs.daemon.local_tree import LocalContent, local_entry
 from ckptfs.daemon.scanner import Scanner, Version
-from ckptfs.store.edits import Put, Remove, apply
+from ckptfs.store.edits import Remove, apply
 from ckptfs.store.entries import Directory, Entry, File, Path, find, pack_path, walk
 from ckptfs.tree.conflicts import is_pinned
 from ckptfs.tree.steps import STRICT_SUFFIXES, is_temporary
+
+OUTDATED = "is older than the store's: fetch that with --pull, or touch this to send it"
 
 _READ_AGAIN_AFTER = 30.0
 _TAIL = 4096
@@ -30,6 +33,7 @@ class Pending:
     changed: float
     examine_at: float = 0.0
     problem: str = ""  # why it cannot be sent
+    apart: bool = False  # the rest of its step does not wait for it
     closed: bool = False  # its writer is known to have finished
     ends_in_zeros: bool = False  # as a checkpoint does that was given its size first
 
@@ -49,28 +53,34 @@ class Backlog:
     def note(self, paths: Iterable[Path], stored: Directory, first: bool) -> None:
         """Take in what the scanner reports. At the `first` look, a file may have been still for long."""
         now, adopted = time.monotonic(), {}
-        lost, arrived = {}, set()
+        lost, arrived, formats = set(), set(), {}
         for path in paths:
             version, log = self.scanner.version(path), is_log(path[-1])
             self.revision += not log
             if version is None or is_temporary(path[-1]):
                 if pending := self.pending.get(path):
-                    lost[pending.version.inode] = path[:-1]
+                    lost.add((path[:-1], pending.version.inode))
                 self._drop(path, now)
                 continue
-            arrived.add(version.inode)
+            if not first:
+                arrived.add((path[:-1], version.inode))
             self.gone.pop(path, None)
-            entry = find(stored, path)
-            if self._is_synced(path, version, entry):
+            entry, record = find(stored, path), self.ledger.get(path)
+            if _is_synced(version, record, entry):
                 self.pending.pop(path, None)
-                self._show(path, version, entry.content.format if isinstance(entry, File) else "")
-                if self.ledger.records.get(path) != (record := Record(version)):
-                    adopted[path] = record
+                formats[path] = entry.content.format if isinstance(entry, File) else ""
+                if not record or record.version != version:
+                    adopted[path] = Record(version)
             elif not (log and self.cutoff < math.inf):
                 self.add(path, version, now)
                 if first:
                     self._fresh.add(path)
-        self.thinned.update(directory for inode, directory in lost.items() if inode not in arrived)
+                # A new tree costs a new search for steps, which a log that only grew is not worth.
+                if not isinstance(find(self.root, path), File):
+                    formats[path] = ""
+        self._show(formats)
+        # A rename loses nothing. But the next step's files get the inodes of those that were just deleted.
+        self.thinned.update(directory for directory, _ in lost - arrived)
         if adopted:
             self.ledger.write(adopted)
 
@@ -81,33 +91,37 @@ class Backlog:
             version, before.since if before else now, now, math.inf if late else 0, BEING_WRITTEN * late
         )
         self._fresh.discard(path)
-        # A new tree costs a new search for steps, which a log that only grew is not worth.
-        if not isinstance(find(self.root, path), File):
-            self._show(path, version, "")
 
     def forget_stirs(self, before: float) -> None:
         self.stirred = {directory: when for directory, when in self.stirred.items() if when > before}
         self.thinned &= self.stirred.keys()
 
-    def note_closed(self, paths: Iterable[Path]) -> None:
-        for path in paths:
-            if pending := self.pending.get(path):
-                pending.closed = True
+    def note_closed(self, closed: Mapping[Path, bool]) -> None:
+        """Whether the last event of each file was a close. A write may be seen by `stat` before its event comes."""
+        for path in closed.keys() & self.pending.keys():
+            pending = self.pending[path]
+            if pending.closed and not closed[path] and not pending.problem:
+                pending.examine_at = 0
+            pending.closed = closed[path]
 
     def examine(self) -> None:
         """Find out about the files that have changed, and again about those that were open."""
-        now = time.monotonic()
-        for path, pending in self.pending.items():
-            if pending.examine_at <= now:
-                try:
-                    self._examine(path, pending)
-                except NotReady as error:
-                    self.set_back(error)
+        now, formats = time.monotonic(), {}
+        try:
+            for path, pending in self.pending.items():
+                if pending.examine_at <= now:
+                    try:
+                        if (format := self._examine(path, pending)) is not None:
+                            formats[path] = format
+                    except NotReady as error:
+                        self.set_back(error)
+        finally:
+            self._show(formats)
 
     def set_back(self, error: NotReady) -> None:
         if pending := self.pending.get(error.path):
-            pending.problem = error.reason
-            pending.examine_at = time.monotonic() + (0 if error.reason == BEING_WRITTEN else _READ_AGAIN_AFTER)
+            delay = {BEING_WRITTEN: 0, OUTDATED: math.inf}.get(error.reason, _READ_AGAIN_AFTER)
+            pending.problem, pending.examine_at = error.reason, time.monotonic() + delay
 
     def settle(self, planned: dict[Path, Version], sent: dict[Path, Version], forget: Iterable[Path] = ()) -> None:
         """`sent` differs from `planned` for a log that grew in between."""
@@ -130,19 +144,12 @@ class Backlog:
         entries = (each for path, entry in found if entry for each in walk(entry, path))
         return [path for path, entry in entries if not isinstance(entry, Directory)]
 
-    def _is_synced(self, path: Path, version: Version, entry: Entry | None) -> bool:
-        record = self.ledger.records.get(path)
-        if record and record.version.stamp == version.stamp:
-            # A file that has left the store stays out. One that is there is read again if it may have been rewritten.
-            return record.version == version or not version.matches(entry) or is_pinned(entry)
-        return version.matches(entry)
-
-    def _examine(self, path: Path, pending: Pending) -> None:
+    def _examine(self, path: Path, pending: Pending) -> str | None:
+        """Gives its format, unless it is a log."""
         pending.problem, pending.examine_at = "", math.inf
         if stat.S_ISLNK(pending.version.mode):
             pending.closed = True
-            self._show(path, pending.version, "")
-            return
+            return ""
         log = is_log(path[-1])
         with closing(LocalFile(self.scanner.place(path), path, None if log else pending.version)) as file:
             writer = file.has_writer()
@@ -153,28 +160,48 @@ class Backlog:
                 self._fresh.discard(path)
                 pending.changed = time.monotonic() - max(0, time.time() - file.version.ctime_ns / 1e9)
             if log:
-                return
+                return None
             layout = registry.inspect(file)
             presized = layout.format == safetensors.ADAPTER.format and file.ends_unwritten()
             if layout.truncated or presized or (not file.size and path[-1].endswith(STRICT_SUFFIXES)):
                 pending.problem = "is cut short"
             pending.ends_in_zeros = bool(layout.spans) and not any(file.read(max(0, file.size - _TAIL), _TAIL))
-        self._show(path, pending.version, layout.format)
+        return layout.format
 
-    def _show(self, path: Path, version: Version, format: str) -> None:
-        shown = find(self.root, path)
-        content = shown.content if isinstance(shown, File) else None
-        if isinstance(content, LocalContent) and (content.version, content.format) == (version, format):
-            return
-        with suppress(NotReady):
-            self.root = apply(self.root, Put(pack_path(path), 0, local_entry(self.scanner, path, version, format)))
+    def _show(self, formats: Mapping[Path, str]) -> None:
+        """Puts files into `root`, a directory at a time."""
+        entries: dict[Path, dict[str, Entry]] = defaultdict(dict)
+        for path, format in formats.items():
+            version, shown = self.scanner.version(path), find(self.root, path)
+            content = shown.content if isinstance(shown, File) else None
+            is_shown = isinstance(content, LocalContent) and (content.version, content.format) == (version, format)
+            if version and not is_shown:
+                with suppress(NotReady):
+                    entries[path[:-1]][path[-1]] = local_entry(self.scanner, path, version, format)
+        for directory, children in entries.items():
+            self.root = _with_children(self.root, directory, children)
 
     def _drop(self, path: Path, now: float) -> None:
         is_directory = self.scanner.has_directory(path)
         if self.pending.pop(path, None) or not is_directory:
             self.stirred[path[:-1]] = now
         self._fresh.discard(path)
-        if path in self.ledger.records:
+        if self.ledger.get(path):
             self.gone.setdefault(path, now)
         if not (is_directory and isinstance(find(self.root, path), Directory)):
             self.root = apply(self.root, Remove(pack_path(path), 0))
+
+
+def _is_synced(version: Version, record: Record | None, entry: Entry | None) -> bool:
+    if record and record.version.stamp == version.stamp:
+        # A file that has left the store stays out. One that is there is read again if it may have been rewritten.
+        return record.version == version or not version.matches(entry) or is_pinned(entry)
+    return version.matches(entry)
+
+
+def _with_children(root: Directory, directory: Path, children: Mapping[str, Entry]) -> Directory:
+    for end in range(len(directory), -1, -1):
+        before = find(root, directory[:end])
+        made = Directory(children=(before if isinstance(before, Directory) else Directory()).children.update(children))
+        children = dict.fromkeys(directory[:end][-1:], made)
+    return made

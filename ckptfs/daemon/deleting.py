@@ -44,9 +44,8 @@ def delete(store: Store, backlog: Backlog) -> list[Path]:
     removed: list[Path] = []
 
     def edits(state: State) -> list[Edit]:
-        found = ((path, find(state.root, path)) for path in backlog.gone)
-        records = backlog.ledger.records
-        removed[:] = [path for path, entry in found if records[path].version.matches(entry) and not is_pinned(entry)]
+        found = ((path, backlog.ledger.get(path), find(state.root, path)) for path in backlog.gone)
+        removed[:] = [path for path, ours, it in found if ours and ours.version.matches(it) and not is_pinned(it)]
         removals: list[Edit] = [Remove(pack_path(path), time.time_ns()) for path in removed]
         root = state.root
         for edit in removals:

@@ -73,7 +73,7 @@ class Placer:
                 os.rename(aside, final)
 
     def _is_needed(self, path: Path, file: Wanted) -> bool:
-        version, record = self._version(path), self.ledger.records.get(path)
+        version, record = self._version(path), self.ledger.get(path)
         if version is None:
             return True
         if record and self._is_ours(path):
@@ -89,11 +89,12 @@ class Placer:
         inside = (
             (*os.path.relpath(folder, self.directory).split("/"), name) for folder, _, names in found for name in names
         )
-        return [path for path in inside if path not in files and path in self.ledger.records and self._is_ours(path)]
+        return [path for path in inside if path not in files and self._is_ours(path)]
 
     def _is_ours(self, path: Path) -> bool:
-        version, record = self._version(path), self.ledger.records[path]
-        return version is not None and stat.S_ISREG(version.mode) and version.stamp == record.version.stamp
+        record = self.ledger.get(path)
+        version = record and self._version(path)
+        return bool(record and version and stat.S_ISREG(version.mode) and version.stamp == record.version.stamp)
 
     def _version(self, path: Path) -> Version | None:
         """Raises where a link or a file stands in for one of the directories above."""

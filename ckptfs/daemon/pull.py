@@ -14,7 +14,7 @@ from ckptfs.daemon.ledger import Ledger
 from ckptfs.daemon.local_files import is_log, is_pointer
 from ckptfs.daemon.placing import LocalChange, Placer, Wanted
 from ckptfs.errors import Damaged, FormatError, NotFound, UsageError
-from ckptfs.store.entries import Directory, Entry, File, Path, find
+from ckptfs.store.entries import Directory, Entry, File, Path, Symlink, find
 from ckptfs.store.store import Store
 from ckptfs.tree.catalog import LATEST
 from ckptfs.tree.contents import StoredContents
@@ -24,6 +24,7 @@ from ckptfs.tree.local_copy import Copy
 from ckptfs.tree.models import Models
 from ckptfs.tree.naming import shown
 from ckptfs.tree.step import Step
+from ckptfs.tree.step_files import follow
 from ckptfs.tree.steps import is_temporary
 
 log = logging.getLogger(__name__)
@@ -165,8 +166,8 @@ class Pull:
         return sorted(steps, key=lambda step: (step.mtime_ns, step.number or 0), reverse=True)
 
     def _companions(self, root: Directory, steps: list[Step]) -> list[_Delivery]:
-        """The small files beside the steps that belong to none of them."""
-        found = []
+        """The small files beside the steps that belong to none of them, and links to their files, as `last.ckpt`."""
+        found, coming = [], {file.content.id for step in steps for file in step.files.values()}
         for model, directory in {step.model: step.listing.directory for step in steps}.items():
             listings = (step.listing for step in self._models.steps(root, model))
             owned = {name for listing in listings for name, _ in listing.entries + listing.shared}
@@ -174,10 +175,13 @@ class Pull:
             for name, entry in folder.children.items() if isinstance(folder, Directory) else ():
                 is_record = is_log(name) and not name.endswith(".txt")  # tokenizers have vocab.txt
                 wanted = name not in owned and not is_temporary(name) and not is_record
-                if wanted and isinstance(entry, File) and entry.content.size <= _MAX_COMPANION:
-                    path = (*directory, name)
-                    files = {path[len(self.base) :]: self._wanted(entry)}
-                    found.append(_Delivery(shown(path), entry.content.id, files.copy, (), False, is_pointer(name)))
+                file = follow(root, path := (*directory, name)) if wanted else None
+                if not isinstance(file, File):
+                    continue
+                is_alias = isinstance(entry, Symlink) and file.content.id in coming
+                if is_alias or (file is entry and file.content.size <= _MAX_COMPANION):
+                    files, is_last = {path[len(self.base) :]: self._wanted(file)}, is_alias or is_pointer(name)
+                    found.append(_Delivery(shown(path), file.content.id, files.copy, (), False, is_last))
         return found
 
     def _as_saved(self, step: Step) -> dict[Path, Wanted]:

@@ -6,18 +6,19 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent import futures
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from ckptfs.daemon import deleting
-from ckptfs.daemon.backlog import Backlog
+from ckptfs.daemon import comparing, deleting
+from ckptfs.daemon.backlog import OUTDATED, Backlog
 from ckptfs.daemon.ledger import Ledger
 from ckptfs.daemon.local_files import BEING_WRITTEN, NotReady
 from ckptfs.daemon.local_tree import MixedContents, StepFinder
 from ckptfs.daemon.scanner import Scanner
 from ckptfs.daemon.schedule import PATIENCE, Batch, Schedule
 from ckptfs.daemon.transfer import Transfer
-from ckptfs.daemon.watching import Watcher
+from ckptfs.daemon.upkeep import Upkeep
 from ckptfs.errors import StoreError
-from ckptfs.store.collector import DEFAULT_GRACE, UnattendedCollector
+from ckptfs.store.collector import DEFAULT_GRACE
 from ckptfs.store.edits import Put, apply
 from ckptfs.store.entries import Directory, Path, find, pack_path
 from ckptfs.store.store import Store
@@ -28,10 +29,13 @@ from ckptfs.tree.retention import Policy
 from ckptfs.tree.saver import Saver
 from ckptfs.tree.step import Reader, Step
 
+if TYPE_CHECKING:
+    from ckptfs.daemon.watching import Watcher
+
 log = logging.getLogger(__name__)
 
-_UPKEEP_SECONDS = 60.0
 _LONG_OPEN = 600.0
+_ONE_SAVE = 600.0  # files that several nodes wrote within this time of each other are of the same save
 _GLANCE = 0.25  # how often a long upload is interrupted to see to logs and progress
 
 
@@ -58,12 +62,10 @@ class Push:
         contents = MixedContents(self.scanner, self._saver.contents)
         self._models, reader = Models(contents), Reader(contents)
         self._local, self._stored = StepFinder(reader), StepFinder(reader)
-        self._collector = UnattendedCollector(store, options.grace)
-        self._uploader, self._upkeep = futures.ThreadPoolExecutor(1), futures.ThreadPoolExecutor(1)
-        self._collecting: futures.Future[None] | None = None
+        self._upkeep = Upkeep(store, self._models, self.model, options.policy, options.grace)
+        self._uploader = futures.ThreadPoolExecutor(1)
         self._started = self._finishing = False
-        self._prune_at = self._collect_at = self._delete_at = 0.0
-        self._metric_problem = ""
+        self._delete_at = 0.0
         self._warned: dict[Path, str] = {}
 
     @property
@@ -101,9 +103,9 @@ class Push:
         if not ready:
             self._warn()
         due = min([0.0 if ready else self._delete(), *(batch.due for batch in batches)])
-        self._prune()
+        self._upkeep.prune()
         if not self._finishing:
-            self._collect()
+            self._upkeep.collect()
         return due
 
     def finish(self) -> None:
@@ -122,7 +124,7 @@ class Push:
 
     def close(self) -> None:
         self._uploader.shutdown(wait=False)
-        self._upkeep.shutdown()
+        self._upkeep.close()
         self.backlog.ledger.close()
 
     def _look(self) -> None:
@@ -139,7 +141,7 @@ class Push:
         backlog.note(changed, root, first)
         if first:
             backlog.stirred.clear()
-            gone = [path for path in backlog.ledger.records if not self.scanner.version(path)]
+            gone = [path for path in backlog.ledger.paths() if not self.scanner.version(path)]
             backlog.gone.update((path, -math.inf) for path in gone if find(root, path))
             if changed and not self.scanner.problems:  # or it may only be unmounted
                 backlog.ledger.write({}, set(gone) - backlog.gone.keys())
@@ -162,12 +164,14 @@ class Push:
         if any(backlog.pending[path].examine_at <= time.monotonic() or backlog.pending[path].problem for path in paths):
             return
         try:
+            if self._hold_back(paths, batch.step):
+                return
             if batch.step and self._would_be_pruned(batch.step, paths, root):
                 own = {path: backlog.pending[path].version for path in self._own(batch.step, paths)}
                 backlog.settle(own, own)
                 log.info("skipped %s, which would be pruned", _name(batch.step))
             elif paths:
-                self._transfer(Transfer(backlog, paths, root), batch.step, root)
+                self._transfer(Transfer(self.store, backlog, paths), batch.step, root)
         except NotReady as error:
             backlog.set_back(error)
             self._note(self.scanner.look(error.path))
@@ -184,6 +188,24 @@ class Push:
                 backlog.add(path, version, time.monotonic())
         return not absent
 
+    def _hold_back(self, paths: Iterable[Path], step: Step | None) -> bool:
+        """Whether any is older than another machine's version, and so was taken out of the plan.
+
+        Every node of a job may write a step's small files, and each must still send its own shards. But the rest of a
+        step that was saved long before the store's would be mixed into that.
+        """
+        backlog, root, same = self.backlog, self.store.log.state.root, {}
+        behind = {path: lag for path in paths if (lag := comparing.seconds_behind(backlog, path, find(root, path)))}
+        own = self._own(step, behind) if step and behind else set()
+        for path, lag in behind.items():
+            if comparing.is_same(self.store, backlog, path, find(root, path)):
+                same[path] = backlog.pending[path].version
+            else:
+                backlog.set_back(NotReady(path, OUTDATED))
+                backlog.pending[path].apart = lag <= _ONE_SAVE or path not in own
+        backlog.settle(same, same)
+        return bool(behind)
+
     def _would_be_pruned(self, step: Step, paths: list[Path], root: Directory) -> bool:
         if self.options.policy.keeps_everything or any(find(root, path) for path in step.paths):
             return False
@@ -193,8 +215,8 @@ class Push:
         verdicts = pruning.plan(root, self._models, self.model, self.options.policy, nested=True)
         return any(not verdict.reason and verdict.step.paths == step.paths for verdict in verdicts)
 
-    def _own(self, step: Step, paths: Iterable[Path]) -> list[Path]:
-        return list(set(self.backlog.files_below(step.paths)).intersection(paths))
+    def _own(self, step: Step, paths: Iterable[Path]) -> set[Path]:
+        return set(self.backlog.files_below(step.paths)).intersection(paths)
 
     def _transfer(self, transfer: Transfer, step: Step | None, root: Directory) -> None:
         began, total = time.monotonic(), self.stored_bytes + self.pending_bytes
@@ -210,15 +232,16 @@ class Push:
             if is_pinned(find(root, path)):
                 log.warning("%s is pinned, so its new version was stored under a conflict name", "/".join(path))
         if step:
-            self._prune_at = 0.0
+            self._upkeep.step_stored()
             log.info("stored %s: %d bytes in %.1f s", _name(step), transfer.size, time.monotonic() - began)
 
     def _send_logs(self, busy: Transfer) -> None:
         """Whatever fails here is met again, and reported, when the upload has ended."""
         try:
             self._look()
-            if batch := self._schedule().logs(time.monotonic(), busy.planned):
-                transfer = Transfer(self.backlog, batch.paths, self.store.log.state.root)
+            batch = self._schedule().logs(time.monotonic(), busy.planned)
+            if batch and not self._hold_back(batch.paths, None):
+                transfer = Transfer(self.store, self.backlog, batch.paths)
                 transfer.run(self._saver)
                 self._record(transfer)
         except (OSError, StoreError) as error:
@@ -240,27 +263,9 @@ class Push:
         if not deleting.is_safe(backlog, self._local, self._stored, self.store.log.state.root):
             self._delete_at = math.inf if self._finishing else now + self.options.settle
         elif removed := deleting.delete(self.store, backlog):
-            log.info("deleted %d files from the store, such as %s", len(removed), "/".join(removed[0]))
+            others = f" and {len(removed) - 1:,} more" if removed[1:] else ""
+            log.info("deleted %s%s from the store", "/".join(removed[0]), others)
         return math.inf
-
-    def _prune(self) -> None:
-        policy = self.options.policy
-        if time.monotonic() >= self._prune_at and not policy.keeps_everything:
-            verdicts = pruning.carry_out(self.store, self._models, self.model, policy, nested=True)
-            if removed := [verdict.name for verdict in verdicts if not verdict.reason]:
-                log.info("pruned from %s: %s", self.model, ", ".join(removed))
-            if (problem := pruning.metric_problem(verdicts, policy)) and problem != self._metric_problem:
-                log.warning("nothing is pruned: %s", problem)
-            self._metric_problem = problem
-            self._prune_at = time.monotonic() + _UPKEEP_SECONDS
-
-    def _collect(self) -> None:
-        done = self._collecting
-        if time.monotonic() >= self._collect_at and (done is None or done.done()):
-            self._collect_at = time.monotonic() + self._collector.interval / 6
-            self._collecting = self._upkeep.submit(self._collector)
-            if done and (error := done.exception()):
-                log.warning("%s", error)
 
     def _warn(self) -> None:
         """Once for each problem that lasts."""

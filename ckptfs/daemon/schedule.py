@@ -67,14 +67,16 @@ class Schedule:
     def _sort(self) -> tuple[dict[Listing, list[Path]], list[Path]]:
         by_step: dict[Listing, list[Path]] = defaultdict(list)
         others: list[Path] = []
-        for path in self._pending:
-            (by_step[listing] if (listing := self._local.owner(path)) else others).append(path)
+        for path, pending in self._pending.items():
+            if not pending.apart:
+                (by_step[listing] if (listing := self._local.owner(path)) else others).append(path)
         loose = []
         for listing in [each for each, paths in by_step.items() if all(is_log(path[-1]) for path in paths)]:
             loose += by_step.pop(listing)
         shared = set()
         for listing, paths in by_step.items():
-            needed = [path for name, _ in listing.shared if (path := (*listing.directory, name)) in self._pending]
+            beside = ((*listing.directory, name) for name, _ in listing.shared)
+            needed = [path for path in beside if path in self._pending and not self._pending[path].apart]
             paths += needed
             shared.update(needed)
         for path in others:
@@ -163,7 +165,7 @@ class Schedule:
             if self._finishing:
                 return 0
             periodic = pending.since + LOG_SECONDS + pending.version.size / _LOG_BYTES_A_SECOND
-            resent = alone and path in self._backlog.ledger.records
+            resent = alone and self._backlog.ledger.get(path)
             return min(pending.changed + PAUSE, periodic) if pending.closed and not resent else periodic
         if pending.closed:
             return min(pending.changed + PAUSE, pending.since + LOG_SECONDS if alone else math.inf)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from ckptfs.adapters.layout import Source
 from ckptfs.adapters.sources import BytesSource
+from ckptfs.daemon import comparing
 from ckptfs.daemon.backlog import Backlog
 from ckptfs.daemon.local_files import LocalFile, LocalLog, NotReady, is_log, is_pointer
 from ckptfs.daemon.local_tree import local_entry
@@ -14,6 +15,7 @@ from ckptfs.daemon.scanner import Scanner, Version
 from ckptfs.store.edits import Edit, Move, Put, Remove, apply
 from ckptfs.store.entries import Directory, File, Path, Symlink, find, pack_path
 from ckptfs.store.state import State
+from ckptfs.store.store import Store
 from ckptfs.tree.conflicts import Change, is_pinned, move_problem, resolve
 from ckptfs.tree.saver import NewFile, Saver
 
@@ -24,8 +26,8 @@ _MAX_SMALL = 500
 class Transfer:
     """Opens every file first: a step that is deleted from then on is still stored whole. Raises NotReady."""
 
-    def __init__(self, backlog: Backlog, paths: Iterable[Path], stored: Directory) -> None:
-        self._scanner = backlog.scanner
+    def __init__(self, store: Store, backlog: Backlog, paths: Iterable[Path]) -> None:
+        self._scanner, stored = backlog.scanner, store.log.state.root
         self.planned = {path: backlog.pending[path].version for path in paths}
         self.versions = dict(self.planned)
         self.size = sum(version.size for version in self.planned.values())
@@ -35,18 +37,15 @@ class Transfer:
         self._renamed: dict[Path, Path] = {}
         self._open: list[LocalFile] = []
         for path, version in self.planned.items():
-            earlier = backlog.ledger.earlier_name(version)
-            if earlier and earlier != path and version.matches(find(stored, earlier)):
+            if earlier := _earlier_name(store, backlog, path):
                 self._renamed[path] = earlier
                 if not self._scanner.version(earlier) and not self._scanner.has_directory(earlier):
                     self.moved.add(earlier)
             elif stat.S_ISLNK(version.mode):
                 self._links[path] = local_entry(self._scanner, path, version)
             else:
-                record, entry = backlog.ledger.records.get(path), find(stored, path)
+                record, entry = backlog.ledger.get(path), find(stored, path)
                 ours = record.version if record and record.version.matches(entry) else None
-                if not ours and isinstance(entry, File) and entry.mtime_ns > version.mtime_ns:
-                    raise NotReady(path, "is older than the store's: fetch that with --pull, or touch this to send it")
                 self._add(path, version, None if is_pinned(entry) else ours)
 
     @property
@@ -96,6 +95,22 @@ class Transfer:
         for path, link in self._links.items():
             add(Put(pack_path(path), now, link))
         return edits + emptied(root, self.moved, self._scanner)
+
+
+def _earlier_name(store: Store, backlog: Backlog, path: Path) -> Path | None:
+    """The path at which the store has this very file."""
+    version = backlog.pending[path].version
+    # Inodes are used again, and tar and download tools give the same whole second to shards of the same size.
+    is_distinct = version.mtime_ns % 10**9
+    for earlier in backlog.ledger.earlier_names(version):
+        entry = find(store.log.state.root, earlier)
+        if (
+            earlier != path
+            and version.matches(entry)
+            and (is_distinct or comparing.is_same(store, backlog, path, entry))
+        ):
+            return earlier
+    return None
 
 
 def emptied(root: Directory, removed: Iterable[Path], scanner: Scanner) -> list[Edit]:

@@ -5,6 +5,7 @@ import os
 import queue
 import threading
 import time
+from collections.abc import Container
 from contextlib import suppress
 
 from watchdog import events
@@ -33,6 +34,7 @@ class Watcher(events.FileSystemEventHandler):
         self._observer: BaseObserver | None = None
         self._watched: tuple[int, int] | None = None
         self._scan_at = 0.0
+        self._missed = self._warned = False
 
     def dispatch(self, event: events.FileSystemEvent) -> None:
         source = self._path(event.src_path)
@@ -46,19 +48,21 @@ class Watcher(events.FileSystemEventHandler):
         if idle:
             self._wake.put(None)
 
-    def changes(self) -> tuple[list[Path], list[Path]]:
-        """What has changed since the last call, and which files were closed by their writers."""
+    def changes(self) -> tuple[list[Path], dict[Path, bool]]:
+        """What has changed since the last call, and for each path with events whether the last was a close."""
         with self._lock:
             hints, self._hints = self._hints, {}
-        base = self._scanner.base
-        if self._follow_directory(again=base in hints) or time.monotonic() >= self._scan_at:
-            began = time.thread_time()
+        base, began = self._scanner.base, time.thread_time()
+        is_due = time.monotonic() >= self._scan_at
+        is_new = self._follow_directory(again=base in hints or (is_due and self._missed))
+        if is_new or is_due:
             changed = self._scanner.look(base)
+            # Before 7.1.1, watchdog loses watches or its thread without a word: to an overflow, to a moved directory.
+            self._missed = not is_new and not all(path in hints or _is_below(path, hints) for path in changed)
             self._scan_at = time.monotonic() + max(_MIN_RESCAN, (time.thread_time() - began) / RESCAN_SHARE)
         else:
-            tops = [path for path in hints if not any(path[:end] in hints for end in range(len(base), len(path)))]
-            changed = [each for path in tops for each in self._scanner.look(path)]
-        return changed, [path for path, closed in hints.items() if closed]
+            changed = [each for path in hints if not _is_below(path, hints) for each in self._scanner.look(path)]
+        return changed, dict.fromkeys(hints, False) if base in hints else hints  # a lost event may follow a close
 
     def close(self) -> None:
         if self._observer:
@@ -83,9 +87,15 @@ class Watcher(events.FileSystemEventHandler):
                 observer.start()
             except OSError as error:
                 self.close()
-                log.warning("cannot watch %s (%s), so it is only scanned now and then", directory, error)
+                if not self._warned:
+                    log.warning("cannot watch %s (%s), so it is only scanned now and then", directory, error)
+                self._warned = True
         return True
 
     def _path(self, place: str | bytes) -> Path:
         below = os.fsdecode(place)[len(self._scanner.directory) :]
         return (*self._scanner.base, *filter(None, below.split("/")))
+
+
+def _is_below(path: Path, directories: Container[Path]) -> bool:
+    return any(path[:end] in directories for end in range(len(path)))

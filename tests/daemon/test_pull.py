@@ -141,3 +141,9 @@ def test_a_daemon_does_not_bring_back_what_its_user_deleted(here):
             here.save({name: ONE if "." in name else b""})
             pull.work(lambda: False)
     assert here.files() == {"step-2.pt": ONE}
+
+
+def test_a_link_to_a_step_comes_with_that_step(here):
+    here.save({"step-1.pt": ONE, "step-2.pt": TWO, "best.pt": "step-1.pt", "last.pt": "step-2.pt"})
+    here.pull("latest")
+    assert here.files() == {"step-2.pt": TWO, "last.pt": TWO}

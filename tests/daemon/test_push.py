@@ -88,9 +88,11 @@ def job(connect, tmp_path, monkeypatch):
 
 
 def work_a_while(push, seconds=0.15):
-    end = time.monotonic() + seconds
-    while push.work() == 0 or time.monotonic() < end:
-        time.sleep(0.01)
+    """Until all is stored that falls due within `seconds`, however slow the machine is."""
+    push.work()
+    time.sleep(seconds)
+    while push.work() == 0:
+        pass
 
 
 def test_files_links_modes_and_times_are_mirrored_and_temporary_names_are_not(job):
@@ -189,10 +191,11 @@ def test_steps_that_are_deleted_during_an_upload_are_stored_whole_or_not_at_all(
     job.write(steps[0] | steps[1])
 
     def rotate():
-        (job.dir / "step-1/optimizer.pt").unlink()
+        os.renames(job.dir / "step-1/optimizer.pt", job.dir / "step-3/model.pt")  # a delete, whose inode is used again
         shutil.rmtree(job.dir / "step-2")
         job.write(steps[2])
 
+    monkeypatch.setattr(Push, "_send", lambda push, batch, send=Push._send: (send(push, batch), push._look()))
     job.while_uploading(monkeypatch, rotate)
     time.sleep(0.05)
     push = job.start(settle=30)
@@ -219,7 +222,11 @@ def test_where_writers_cannot_be_seen_a_file_has_to_settle(job, monkeypatch):
     job.write({"step-1.pt": weights(1), "step-2.safetensors": saved(".safetensors", w=np.zeros(9999))})
     push = job.start(settle=100)
     assert push.work() - time.monotonic() == pytest.approx(100, abs=20)
-    push.backlog.note_closed([("m", "step-1.pt")])
+    for closed in True, False:  # it was opened again before the look, and that event came after
+        push.backlog.note_closed({("m", "step-1.pt"): closed})
+    work_a_while(push)
+    assert job.stored() == {}
+    push.backlog.note_closed({("m", "step-1.pt"): True})
     work_a_while(push)
     assert list(job.stored()) == ["step-1.pt"]
     assert push.work() - time.monotonic() > 1000  # zeros may be room for what is yet to come
@@ -374,3 +381,50 @@ def test_a_stale_directory_does_not_overwrite_a_newer_save(job):
     os.utime(job.dir / "last.pt")
     job.once()
     job.assert_mirrored()
+
+
+def save_elsewhere(job, files, later):
+    when = time.time_ns() + later * 10**9
+    Saver(job.store).save(
+        {("m", *name.split("/")): NewFile(BytesSource(data), mtime_ns=when) for name, data in files.items()}
+    )
+
+
+def test_a_node_sends_its_shard_though_another_stored_the_common_files_later(job):
+    common = {"step-1/model.pt": weights(0), "step-1/zeros": bytes(100_000)}
+    theirs = {**common, "step-1/rank0.pt": weights(1), "step-1/host.json": b"0", "latest": b"step-2"}
+    job.write({**common, "step-1/rank1.pt": weights(2), "step-1/host.json": b"1", "latest": b"step-1"})
+    save_elsewhere(job, theirs, later=5)
+    assert set(job.once().problems()) == {("m", "step-1", "host.json"), ("m", "latest")}
+    assert job.stored() == {**theirs, "step-1/rank1.pt": weights(2)}
+
+
+def test_a_step_of_an_earlier_job_is_not_mixed_into_the_stores(job):
+    job.write({"step-1/model.pt": weights(1), "step-1/optimizer.pt": weights(2)})
+    save_elsewhere(job, theirs := {"step-1/model.pt": weights(3)}, later=3600)
+    assert list(job.once().problems()) == [("m", "step-1", "model.pt")]
+    assert job.stored() == theirs
+
+
+def test_many_outdated_files_are_found_in_one_pass(job, monkeypatch):
+    write(job.dir, {str(name): b"old" for name in range(50)})
+    save_elsewhere(job, {str(name): b"new" for name in range(50)}, later=3600)
+    time.sleep(0.05)
+    push, sent = job.start(), []
+    monkeypatch.setattr(push, "_send", lambda batch, send=push._send: sent.append(batch) or send(batch))
+    push.finish()
+    assert (len(push.problems()), len(sent)) == (50, 1)
+
+
+def test_another_file_with_the_same_inode_size_and_time_is_no_rename(job):
+    job.write({"a.pt": weights(1)})
+    os.utime(job.dir / "a.pt", (1000, 1000))
+    job.once()
+    (job.dir / "a.pt").rename(job.dir / "b.pt")
+    job.once()
+    job.assert_mirrored()
+    (job.dir / "b.pt").rename(job.dir / "c.pt")  # as if it were deleted, and tar had got its inode
+    job.write({"c.pt": weights(2)})
+    os.utime(job.dir / "c.pt", (1000, 1000))
+    job.once()
+    assert job.stored() == {"b.pt": weights(1), "c.pt": weights(2)}
