@@ -4,15 +4,15 @@ import logging
 import math
 import os
 import signal
-import threading
 import time
-import weakref
 from collections.abc import Callable, Mapping
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import Any, Literal
 
 from ckptfs.api import saving, serving
+from ckptfs.api.background import Background
 from ckptfs.api.run import Run, is_restorable
+from ckptfs.api.sigterm import Sigterm
 from ckptfs.api.tensors import Buffers
 from ckptfs.errors import CkptfsError, UsageError
 from ckptfs.store.collector import DEFAULT_GRACE, UnattendedCollector
@@ -72,9 +72,9 @@ class Checkpointer:
         self.metadata: dict[str, Any] = {}  # of the restored step
         self._last_step = 0
         self._buffers = Buffers()
-        self._upload = _Background()
-        self._sigterm = _Sigterm()
-        self._collection = _Background(daemon=True)  # it may be cut off at any point, so exit need not wait for it
+        self._upload = Background()
+        self._sigterm = Sigterm()
+        self._collection = Background(daemon=True)  # it may be cut off at any point, so exit need not wait for it
         self._pid = 0
 
     def __enter__(self) -> "Checkpointer":
@@ -182,79 +182,3 @@ class _Timer:
     @property
     def due(self) -> bool:
         return time.monotonic() - self._started >= self._seconds
-
-
-class _Background:
-    """One job at a time, whose error is kept for whoever waits."""
-
-    def __init__(self, daemon: bool = False) -> None:
-        self._daemon = daemon
-        self._done = threading.Event()  # not Thread.join, which a KeyboardInterrupt can leave thinking it has ended
-        self._done.set()
-        self._error: BaseException | None = None
-        if not daemon:
-            # For a `with` block that is never left. By the time of `atexit`, thread pools refuse work.
-            threading._register_atexit(_wait_at_exit, weakref.ref(self), os.getpid())  # type: ignore[attr-defined]
-
-    @property
-    def running(self) -> bool:
-        return not self._done.is_set()
-
-    @property
-    def failed(self) -> bool:
-        return self._error is not None
-
-    def start(self, job: Callable[[], object]) -> None:
-        def run() -> None:
-            try:
-                job()
-            except BaseException as error:
-                self._error = error
-            finally:
-                self._done.set()
-
-        self._done.clear()
-        try:
-            threading.Thread(target=run, name="ckptfs", daemon=self._daemon).start()
-        except RuntimeError:  # no thread is to be had, and `wait` must not wait for one
-            self._done.set()
-            raise
-
-    def wait(self) -> None:
-        self._done.wait()
-        error, self._error = self._error, None
-        if error:
-            raise error
-
-
-def _wait_at_exit(reference: "weakref.ref[_Background]", pid: int) -> None:
-    if pid == os.getpid() and (background := reference()):
-        try:
-            background.wait()
-        except Exception as error:
-            log.error("the last checkpoint was not stored: %s", error)
-
-
-class _Sigterm:
-    """Puts off a SIGTERM. Python lets only the main thread do that."""
-
-    def __init__(self) -> None:
-        self.received = False
-        self._before: Any = None
-
-    def catch(self) -> None:
-        self.received, self._pid = False, os.getpid()
-        if threading.current_thread() is threading.main_thread():
-            self._before = signal.signal(signal.SIGTERM, self._handle) or signal.SIG_DFL
-
-    def release(self) -> None:
-        if self._before is not None:
-            signal.signal(signal.SIGTERM, self._before)
-            self._before = None
-
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() != self._pid:  # a forked worker, which its pool ends in this way
-            self.release()
-            signal.raise_signal(number)
-            return
-        self.received = True

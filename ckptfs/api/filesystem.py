@@ -4,8 +4,6 @@ import errno
 import functools
 import io
 import os
-import sys
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,14 +12,13 @@ from typing import Any
 
 import fsspec
 
-from ckptfs.adapters import registry
 from ckptfs.adapters.layout import Source
-from ckptfs.adapters.sources import Concat, FileSource, Slice, SourceFile, blocks
+from ckptfs.adapters.sources import Concat, FileSource, Slice, blocks
 from ckptfs.api.connection import Address, Connection, split_path
+from ckptfs.api.open_files import Reading, Writing
 from ckptfs.errors import UsageError
 from ckptfs.store.edits import Edit, MakeDirectory, Move, Put, Remove
 from ckptfs.store.entries import (
-    Content,
     Directory,
     Entry,
     File,
@@ -188,7 +185,7 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             if isinstance(entry, Directory):
                 raise _error(errno.EISDIR, names)
             saver.lineage.note(names, entry.content)
-            return _Reading(self._connection, entry.content)
+            return Reading(self._connection, entry.content)
 
         def check(state: State) -> list[Edit]:
             _check_writable(state.root, names)
@@ -208,7 +205,7 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             else:
                 self._connection.saver.save({names: NewFile(source)}, check, merged=True)
 
-        return _Writing(saver.store.cache_dir, start, store, autocommit)
+        return Writing(saver.store.cache_dir, start, store, autocommit)
 
     def _append(self, names: Path, added: Source) -> None:
         """To the file as it is at the commit: another process may have appended since it was opened."""
@@ -273,62 +270,6 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
 
 class _Overtaken(Exception):
     """A file has changed since it was read."""
-
-
-class _Reading(io.BufferedReader):
-    def __init__(self, connection: Connection, content: Content) -> None:
-        super().__init__(SourceFile(connection.saver.contents.open_whole(content)))
-        self.size = content.size
-        self._connection = connection  # the store is closed when nothing holds this
-
-
-class _Writing(io.BufferedWriter):
-    """Spools to the cache's disk, since writers seek back and the tensors' places are known only at the end."""
-
-    def __init__(self, directory: str, start: int, store: Callable[[FileSource], None], autocommit: bool) -> None:
-        descriptor, path = tempfile.mkstemp(dir=directory)
-        super().__init__(io.FileIO(descriptor, "w"))
-        self._source: FileSource | None = FileSource(path)
-        os.unlink(path)
-        self.seek(self.truncate(start))  # a hole stands for what is appended to
-        self._handled = sys.exc_info()[1]
-        self._store, self._autocommit, self._pid = store, autocommit, os.getpid()
-
-    def close(self) -> None:
-        if self.closed:
-            return
-        try:
-            self.flush()
-            if self._source:
-                self._source.size = os.fstat(self.fileno()).st_size
-                # `fsspec.open` closes its file without passing on the exception that ends its block.
-                if sys.exc_info()[1] not in (None, self._handled) and registry.inspect(self._source).format:
-                    self.discard()
-        except OSError:
-            self.discard()
-            raise
-        finally:
-            super().close()
-        if self._autocommit:
-            self.commit()
-
-    def commit(self) -> None:
-        self.close()
-        source, self._source = self._source, None
-        if source and self._pid == os.getpid():
-            self._store(source)
-
-    def discard(self) -> None:
-        self._source = None
-
-    def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
-        if kind:
-            self.discard()
-        self.close()
-
-    def __del__(self) -> None:
-        self.discard()
-        self.close()
 
 
 def _entry(root: Directory, names: Path) -> File | Directory:
