@@ -1,9 +1,11 @@
 """Compression for runs of numbers.
 
 The bytes of a float differ in kind: those with the exponent repeat, the rest are noise. So byte k of every number goes
-into plane k, and only the planes that shrink are kept compressed.
+into plane k, and only the planes that shrink are kept compressed. The result is a Blosc frame, because
+Blosc joins planes several times as fast as NumPy. Its own encoder would spend most of its time on the noise.
 """
 
+import functools
 import struct
 import threading
 from collections.abc import Callable
@@ -18,7 +20,10 @@ from ckptfs.store.backend import Bytes
 MAX_CHUNK = 4 << 20
 SAMPLE = 16 << 10
 
-_HEADER = struct.Struct("<BBI")  # whether it is a delta, width, size; then each plane's length, the planes, the rest
+_HEADER = struct.Struct("<BBBBIII")  # two versions, flags, width, size, block size, stored size
+_NUMBER = struct.Struct("<I")  # where each block starts, and before each plane, its length
+_SHUFFLED_ZSTD = 0x81
+_MIN_PLANE = 128  # Blosc does not split a block into shorter planes
 _WIDTHS = (1, 2, 4, 8)
 _WORTHWHILE = 0.95
 _PROBE = 2 << 10
@@ -32,7 +37,6 @@ class _Zstd(threading.local):
         planes = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6)
         self.planes = zstandard.ZstdCompressor(compression_params=planes)
         self.general = zstandard.ZstdCompressor(level=1)
-        self.reader = zstandard.ZstdDecompressor()
 
 
 _zstd = _Zstd()
@@ -40,38 +44,47 @@ _zstd = _Zstd()
 
 def encode(raw: Bytes, width: int, base: Bytes | None = None) -> list[Bytes]:
     """`raw` in its stored form, in parts. With `base`, which is as long, only the difference is stored."""
-    width = width if width in _WIDTHS else 1
-    count = len(raw) // width
-    numbers = raw if base is None else _subtract(raw, base, width)
+    width = width if width in _WIDTHS and len(raw) >= width * _MIN_PLANE else 1
+    whole = len(raw) - len(raw) % width
+    numbers = memoryview(raw)[:whole] if base is None else _subtract(raw, base, width)
     compress = (_zstd.general if width == 1 else _zstd.planes).compress
-    planes = [_smaller(_plane(numbers, width, count, k), compress) for k in range(width)]
-    header = _HEADER.pack(base is not None, width, len(raw)) + struct.pack(f"<{width}I", *map(len, planes))
-    return [header, *planes, bytes(raw[count * width :])]
+    blocks = [[_smaller(_plane(numbers, width, k), compress) for k in range(width)]]
+    if whole < len(raw):
+        blocks.append([bytes(raw[whole:])])
+    starts, parts = b"", list[Bytes]()
+    first = _HEADER.size + _NUMBER.size * len(blocks)
+    for planes in blocks:
+        starts += _NUMBER.pack(first + stored_size(parts))
+        parts += [part for plane in planes for part in (_NUMBER.pack(len(plane)), plane)]
+    return [_header(width, len(raw), first + stored_size(parts)) + starts, *parts]
 
 
 def decode(stored: Bytes, base: Bytes | None = None) -> Bytes:
     """The bytes that `encode` was given. Damage gives ValueError or other bytes, so the caller checks the hash."""
-    try:
-        is_delta, width, size = _HEADER.unpack_from(stored)
-        if width not in _WIDTHS or size > MAX_CHUNK or bool(is_delta) != (base is not None):
-            raise ValueError("not a chunk")
-        count = size // width
-        position = _HEADER.size + 4 * width
-        raw = np.empty(size, np.uint8)
-        body = raw[: count * width]
-        for k, length in enumerate(struct.unpack_from(f"<{width}I", stored, _HEADER.size)):
-            plane = np.frombuffer(_expand(memoryview(stored)[position : position + length], count), np.uint8)
-            if k == 0:
-                body.view(f"<u{width}")[:] = plane  # a widening copy is vectorised, a strided one is not
-            else:
-                body[k::width] = plane
-            position += length
-        raw[count * width :] = np.frombuffer(stored, np.uint8, offset=position)
-    except (struct.error, zstandard.ZstdError) as error:
-        raise ValueError("not a chunk") from error
+    start = _HEADER.size + 2 * _NUMBER.size
+    width, size = _HEADER.unpack_from(stored)[3:5] if len(stored) >= start else (0, 0)
+    if width not in _WIDTHS or size > MAX_CHUNK or stored[: _HEADER.size] != _header(width, size, len(stored)):
+        raise ValueError("not a chunk")
+    raw = np.empty(size, np.uint8)
+    if width == 1 and len(stored) == start + size:
+        raw.data[:] = stored[start:]
+    else:
+        try:
+            blosc().decompress_ptr(stored, raw.ctypes.data)
+        except blosc().blosc_extension.error as error:
+            raise ValueError("not a chunk") from error
     if base is not None:
-        _add(body.view(f"<u{width}"), np.frombuffer(base, f"<u{width}", count))
+        _add(raw[: size - size % width].view(f"<u{width}"), np.frombuffer(base, f"<u{width}", size // width))
     return raw.data.toreadonly()
+
+
+@functools.cache
+def blosc() -> Any:
+    """Imported when first needed: a command that only lists would spend a tenth of its time on it."""
+    import blosc  # type: ignore[import-untyped]
+
+    blosc.set_releasegil(True)
+    return blosc
 
 
 def stored_size(parts: list[Bytes]) -> int:
@@ -86,13 +99,17 @@ def guess_width(raw: Bytes) -> int:
     return min((1, 2, 4), key=lambda width: stored_size(encode(sample, width)))
 
 
-def _plane(numbers: Bytes, width: int, count: int, k: int) -> Bytes:
-    if width == 1 or count == 0:
-        return numbers[:count]
+def _header(width: int, size: int, stored: int) -> bytes:
+    return _HEADER.pack(2, 1, _SHUFFLED_ZSTD, width, size, size - size % width, stored)
+
+
+def _plane(numbers: Bytes, width: int, k: int) -> Bytes:
+    if width == 1:
+        return numbers
     # The low bytes of the numbers that start k bytes in: a narrowing copy, three times as fast as a strided one.
-    plane = np.empty(count, np.uint8)
-    np.copyto(plane[:-1], np.frombuffer(numbers, f"<u{width}", count - 1, k), casting="unsafe")
-    plane[-1] = numbers[(count - 1) * width + k]
+    plane = np.empty(len(numbers) // width, np.uint8)
+    np.copyto(plane[:-1], np.frombuffer(numbers, f"<u{width}", len(plane) - 1, k), casting="unsafe")
+    plane[-1] = numbers[k - width]
     return plane.data
 
 
@@ -106,14 +123,6 @@ def _smaller(plane: Bytes, compress: Callable[[Bytes], bytes]) -> Bytes:
     packed = compress(plane)
     # The copy frees the rest of the buffer that zstandard wrote into.
     return bytes(memoryview(packed)) if len(packed) < _WORTHWHILE * len(plane) else plane
-
-
-def _expand(plane: Bytes, count: int) -> Bytes:
-    if len(plane) == count:
-        return plane
-    if zstandard.frame_content_size(plane) != count:
-        raise ValueError("not a chunk")
-    return _zstd.reader.decompress(plane)
 
 
 def _subtract(raw: Bytes, base: Bytes, width: int) -> Bytes:
