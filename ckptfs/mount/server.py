@@ -7,6 +7,7 @@ import signal
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from urllib.parse import quote
 
 import pyfuse3
 import trio
@@ -16,6 +17,7 @@ from ckptfs.adapters import registry
 from ckptfs.errors import MountError
 from ckptfs.mount.answers import control_folder
 from ckptfs.mount.operations import MAX_REQUESTS, Operations
+from ckptfs.store import codec
 from ckptfs.store.allocator import tune_allocator
 from ckptfs.tree.filesystem import Filesystem
 from ckptfs.tree.waiting import no_waiting
@@ -50,7 +52,7 @@ def serve(filesystem: Filesystem, mountpoint: str, allow_other: bool, ready: Cal
 
 
 def _mount(filesystem: Filesystem, mountpoint: str, allow_other: bool) -> None:
-    name = filesystem.store.backend.url.replace("\\", "\\\\").replace(",", "\\,")
+    name = quote(os.fsencode(filesystem.store.backend.url), safe="/:")  # pyfuse3 takes only ASCII options
     options = {f"fsname={name}", "subtype=ckptfs", "allow_other" if allow_other else "default_permissions"}
     if filesystem.options.read_only:
         options.add("ro")
@@ -75,7 +77,8 @@ async def _run(filesystem: Filesystem, mountpoint: str, ready: Callable[[], None
         await trio.to_thread.run_sync(_widen_read_ahead, mountpoint)
         log.info("mounted %s on %s", filesystem.store.backend.url, mountpoint)
         ready()
-        await trio.to_thread.run_sync(registry.all_adapters)  # or the first save would wait for their import
+        for load in (registry.all_adapters, codec.blosc):  # or the first save or load would wait for their import
+            await trio.to_thread.run_sync(load)
 
     async def stop_on_signal() -> None:
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:

@@ -19,8 +19,10 @@ from ckptfs.store.records import READ_ATTEMPTS, digest_of
 CORES = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8)
 MEMORY = 96 << 20
 
-_CONNECTIONS = 8
+_CONNECTIONS = 16
 _MAX_RUN = 12 << 20
+_MAX_DELTA_RUN = 3 << 20  # deltas take longer to decode, and none is decoded before its whole run has come
+_MAX_EARLY = 32 << 20
 _MAX_GAP = 64 << 10  # fetching this much in between costs less than another request
 _OVERHEAD = 256  # what holding a chunk costs besides its bytes
 
@@ -43,7 +45,7 @@ def neighbours(locations: Iterable[Location]) -> Iterator[list[Location]]:
         if run and not (
             location.pack == run[0].pack
             and location.offset - run[-1].offset - run[-1].length <= _MAX_GAP
-            and location.offset + location.length - run[0].offset <= _MAX_RUN
+            and location.offset + location.length - run[0].offset <= (_MAX_DELTA_RUN if location.base else _MAX_RUN)
         ):
             yield run
             run = []
@@ -90,6 +92,18 @@ class Chunks:
             for request in sorted(requests, key=lambda request: order[request.digests[0]]):
                 self._requests.update(dict.fromkeys(request.digests, request))
                 self._pool.submit(self._serve, request)
+
+    def prefetch_if_idle(self, digests: Iterable[bytes]) -> None:
+        """While a reader is served from the cache, put the link to use for the first of these that are not there."""
+        with self._lock:
+            if any(request.run for request in self._requests.values()):
+                return
+        wanted, size = [], 0
+        for digest in digests:
+            if digest not in self._cache and size < _MAX_EARLY:
+                wanted.append(digest)
+                size += sum(copy.length * (4 if copy.base else 1) for copy in self._log.index.copies(digest)[:1])
+        self.prefetch(wanted)
 
     def fetch(self, run: Sequence[Location]) -> list[Bytes]:
         """The stored form of each chunk of a run from `neighbours`. What the store lacks comes back short."""

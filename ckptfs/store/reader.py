@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from ckptfs.errors import Damaged
@@ -11,6 +11,7 @@ from ckptfs.store.backend import Bytes
 from ckptfs.store.entries import Content, Piece
 
 _MAX_AHEAD = 64 << 20
+_MAX_BEYOND = 1 << 30
 _MAX_PIECES_AHEAD = 4096
 _WHOLE = 16 << 20  # a file up to this size is fetched at its first read: round trips would cost more
 
@@ -56,14 +57,26 @@ def read_blob(chunks: Chunks, pieces: Sequence[Piece]) -> bytes:
 class Reader:
     """One user's pass over a file. Nothing is fetched before the first read."""
 
-    def __init__(self, chunks: Chunks, size: int, pieces: Callable[[], PieceList]) -> None:
+    def __init__(
+        self,
+        chunks: Chunks,
+        size: int,
+        pieces: Callable[[], PieceList],
+        beyond: Callable[[Iterable[bytes]], None] | None = None,
+    ) -> None:
+        """`beyond` is told of the chunks that follow the window, once the file is being read at full speed."""
         self.size = size
+        self._beyond = beyond
         self._chunks = chunks
         self._load_pieces = pieces
         self._list: PieceList | None = None
-        self._consumed = 0
+        self._consumed = self._least_window = 0
         self._ahead = range(0)  # the pieces that were last asked for in advance
         self.limit: int | None = None  # a user who knows that it will read up to here gets all of that, and no more
+
+    def expect_all(self) -> None:
+        """The file is likely to be read whole, so the window does not start from nothing."""
+        self._least_window = _WHOLE
 
     def read(self, offset: int, length: int) -> bytes:
         return bytes(self.view(offset, length))
@@ -101,7 +114,7 @@ class Reader:
         if self.size <= _WHOLE and not self.limit and len(found.pieces) <= _MAX_PIECES_AHEAD and not self._consumed:
             needed, end = range(len(found.pieces)), self.size
         limit = self.limit or self.size
-        window = _MAX_AHEAD if self.limit else min(4 * self._consumed, _MAX_AHEAD)
+        window = _MAX_AHEAD if self.limit else min(max(4 * self._consumed, self._least_window), _MAX_AHEAD)
         horizon = max(min(end + window, limit), end)
         stop = min(found.covering(found.starts[needed.start], horizon).stop, needed.start + _MAX_PIECES_AHEAD)
         start = needed.start
@@ -113,4 +126,11 @@ class Reader:
                 return
         self._ahead = range(needed.start, stop)
         if stop - start > 1 or start != needed.start:
-            self._chunks.prefetch(piece.digest for piece in found.pieces[start:stop] if piece.digest)
+            self._chunks.prefetch(_digests(found.pieces[start:stop]))
+        if self._beyond and window == _MAX_AHEAD:
+            later = found.covering(found.starts[stop], min(limit, horizon + _MAX_BEYOND))[:_MAX_PIECES_AHEAD]
+            self._beyond(_digests(found.pieces[later.start : later.stop]))
+
+
+def _digests(pieces: Sequence[Piece]) -> Iterator[bytes]:
+    return (piece.digest for piece in pieces if piece.digest)

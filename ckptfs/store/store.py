@@ -1,6 +1,7 @@
 """An open store: its log, its chunks, and the way to commit to it."""
 
 import dataclasses
+import functools
 import itertools
 import os
 import secrets
@@ -109,8 +110,10 @@ class Store:
         return dataclasses.replace(state, root=self._overlay.merge(state.root, plain, state.marks))
 
     def open(self, content: Content) -> Reader:
-        chunks = ObjectBlocks(self.plain_blocks, content) if content.key else self.chunks
-        return Reader(chunks, content.size, lambda: self.pieces(content))
+        pieces = functools.partial(self.pieces, content)
+        if content.key:
+            return Reader(ObjectBlocks(self.plain_blocks, content), content.size, pieces)
+        return Reader(self.chunks, content.size, pieces, self.chunks.prefetch_if_idle)
 
     def expect_read(self, content: Content) -> None:
         """Start to fetch what any first read needs: a small file, or a large one's list of pieces."""

@@ -130,12 +130,14 @@ class Draft:
 
     def freeze(self) -> Revision:
         with self.changed:
+            data = Frozen(self.size, RangeMap(self.layers))
+            for file in data.spool_files():
+                file.settle()
             for start, end, layer in self.layers:
                 if layer is self._file:
                     self._frozen.assign(start, end, True)
             self._freezes += 1
             changed = RangeMap((start, end, True) for start, end, _ in self._stamps)
-            data = Frozen(self.size, RangeMap(self.layers))
             return Revision(data, self._previous, changed, self._last_rewrite < 0, RangeMap(self._unfilled), self.count)
 
     def became(self, content: Content) -> None:

@@ -121,6 +121,8 @@ class Handles:
                 self._truncate(inode, 0)
             self._lineage.note(inode.path, content)
             stored = None if self._edited.get(inode) else self._contents.open_whole(content)
+            if isinstance(stored, Reader) and content.format == "torch":  # other loaders often pick single tensors
+                stored.expect_all()
             return self._add(inode, flags, stored, fresh=bool(flags & os.O_TRUNC) and not others)
 
     def read(self, handle: Handle, offset: int, length: int) -> Bytes:
@@ -276,3 +278,4 @@ class Handles:
         with suppress(CkptfsError):
             self._publisher.drain()
         self._contents.store.cache.clear()
+        self._publisher.spool.wait_for_jobs()  # files that were released may still hold their room

@@ -1,12 +1,19 @@
 """The local files that hold written bytes until they are stored."""
 
 import fcntl
+import functools
 import os
+import queue
 import secrets
 import shutil
+import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+
+_WORTH_A_THREAD = 256 << 10
+_MAX_BEHIND = 8  # writes of at most 1 MiB, for each file
+_RESERVED_AHEAD = 32 << 20
 
 
 class Spool:
@@ -23,6 +30,9 @@ class Spool:
         except OSError:
             os.close(self._lock)
             raise
+        # No executor, whose lock could deadlock in a finalizer.
+        self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._work, name="spool", daemon=True).start()
 
     @classmethod
     def create(cls, cache_dir: str) -> "Spool":
@@ -57,27 +67,89 @@ class Spool:
             with suppress(FileNotFoundError):
                 os.unlink(os.path.join(self.path, name))
 
+    def later(self, job: Callable[[], object]) -> None:
+        """Have another thread do `job`, in order. Nobody hears of an OSError from it."""
+        self._jobs.put(job) if self._open else job()
+
+    def wait_for_jobs(self) -> None:
+        done = threading.Event()
+        self.later(done.set)
+        done.wait()
+
     def close(self, keep: bool) -> None:
         if self._open:
             self._open = False
+            self._jobs.put(None)
             if not keep:
                 shutil.rmtree(self.path, ignore_errors=True)
             os.close(self._lock)
 
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            with suppress(OSError):
+                job()
+            del job  # it may be a file's last user
+
 
 class SpoolFile:
-    """A sparse file with bytes at the offsets that they have in the user's file. It goes with its last user."""
+    """A sparse file with bytes at the offsets that they have in the user's file. It goes with its last user.
+
+    One thread at a time may write. Large writes at the end go to another core, into room that is reserved first, so
+    that a full disk still fails the write itself.
+    """
 
     def __init__(self, spool: Spool, name: str, flags: int = 0) -> None:
         self.name = name
         self.path = os.path.join(spool.path, name)
         self.fd = os.open(self.path, os.O_RDWR | flags, 0o600)
+        self._later = spool.later
+        self._end = self._reserved = 0
+        self._behind: dict[int, bytes] = {}  # by offset, until they are written
+        self._catching_up = threading.Lock()
         weakref.finalize(self, _release, spool, name, self.fd).atexit = False
 
     def read(self, offset: int, length: int) -> bytes:
+        self._catch_up(offset + length)
         return os.pread(self.fd, length, offset)
 
     def write(self, offset: int, data: bytes) -> None:
+        earlier_end, self._end = self._end, max(self._end, offset + len(data))
+        if offset < earlier_end:
+            self._catch_up(self._end)
+        elif (len(data) >= _WORTH_A_THREAD or (data and self._behind)) and self._reserve(offset):
+            if len(self._behind) >= _MAX_BEHIND:
+                self._catch_up(next(iter(self._behind.copy()), 0) + 1)
+            self._behind[offset] = data
+            self._later(functools.partial(self._catch_up, self._end))
+            return
+        self._write(offset, data)
+
+    def settle(self) -> None:
+        """Return when the kernel has all that was written, so that it outlives this process."""
+        self._catch_up(self._end)
+        if self._reserved > self._end:
+            os.ftruncate(self.fd, self._end)
+            self._reserved = self._end
+
+    def _reserve(self, offset: int) -> bool:
+        if self._end > self._reserved:
+            end = self._end + min(self._end, _RESERVED_AHEAD)
+            try:
+                os.posix_fallocate(self.fd, offset, end - offset)
+            except OSError:
+                return False
+            self._reserved = end
+        return True
+
+    def _catch_up(self, end: int) -> None:
+        """Write what is behind and starts before `end`. What fails is kept, for the next caller to try."""
+        for offset in [offset for offset in self._behind.copy() if offset < end]:
+            with self._catching_up:
+                if data := self._behind.get(offset):
+                    self._write(offset, data)
+                    del self._behind[offset]
+
+    def _write(self, offset: int, data: bytes) -> None:
         done = os.pwrite(self.fd, data, offset)
         while done < len(data):
             done += os.pwrite(self.fd, memoryview(data)[done:], offset + done)
@@ -85,4 +157,4 @@ class SpoolFile:
 
 def _release(spool: Spool, name: str, fd: int) -> None:
     spool.discard(name)
-    os.close(fd)
+    spool.later(functools.partial(os.close, fd))  # freeing the pages of a large file takes long
