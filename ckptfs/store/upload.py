@@ -26,6 +26,7 @@ _CONNECTIONS = 8
 _OUTAGE_ECHO = 0.5
 _FIRST_PACK_SIZE = 1 << 20  # so that the link is busy early, and a small save uses several connections
 _OPEN_PACK_MEMORY = 32 << 20
+_MAX_OVERDRAFT = 0.05
 
 
 class Stale(Exception):
@@ -64,6 +65,7 @@ class Upload:
         self._parts: list[Bytes] = []
         self._size = 0
         self._pack_size = _FIRST_PACK_SIZE
+        self._credit = 0  # how much less a cold reader fetches of the new chunks, bases included, than their plain size
         self.packs: list[Pack] = []
         self.error: BaseException | None = None
 
@@ -135,27 +137,37 @@ class Upload:
             raise Stale
 
     def _encode(self, data: Bytes, width: int, base: bytes) -> tuple[list[Bytes], bytes]:
-        if width == 1:
-            return codec.encode(data, codec.guess_width(data)), b""
-        earlier = self._index.sound(base) if base else None
+        """A delta must not make a cold read dearer than plain bytes. One that just misses may draw on the others."""
+        earlier = self._index.sound(base) if base and width > 1 else None
         if earlier and earlier.base:  # a base is never itself a delta
             earlier = self._index.sound(earlier.base, whole=True)
-        if earlier and (parts := self._delta(data, width, earlier.digest, len(data) - earlier.length)):
-            self._bases.add(earlier.digest)
-            return parts, earlier.digest
-        return codec.encode(data, width), b""
+        if earlier:
+            room = len(data) - earlier.length
+            parts = self._delta(data, width, earlier.digest, room + int(_MAX_OVERDRAFT * len(data)))
+            if parts and self._book(room - codec.stored_size(parts)):
+                self._bases.add(earlier.digest)
+                return parts, earlier.digest
+        parts = codec.encode(data, codec.guess_width(data) if width == 1 else width)
+        self._book(len(data) - codec.stored_size(parts))
+        return parts, b""
+
+    def _book(self, saved: int) -> bool:
+        with self._lock:
+            is_covered = self._credit + saved >= 0
+            self._credit += saved * is_covered
+        return is_covered
 
     def _delta(self, data: Bytes, width: int, base: bytes, budget: int) -> list[Bytes] | None:
-        """The delta, if it fits `budget`: base and delta together must cost a cold reader less than the raw bytes."""
+        """The delta, if it is under `budget`."""
         start = len(data) // (2 * codec.SAMPLE) * codec.SAMPLE
         sample = data[start : start + codec.SAMPLE]
         base_sample = self._sender.cache.peek(base, start, len(sample))
         if base_sample is None or len(base_sample) != len(sample):
             return None
         estimate = codec.stored_size(codec.encode(sample, width, base_sample))
-        if estimate > 1.1 * budget * len(sample) / len(data) or estimate > codec.stored_size(
-            codec.encode(sample, width)
-        ):
+        if estimate > 1.1 * budget * len(sample) / len(data):
+            return None
+        if estimate > codec.stored_size(codec.encode(sample, width)):
             return None
         base_data = self._sender.cache.get(base)
         if base_data is None or len(base_data) != len(data):
