@@ -46,14 +46,16 @@ def inspect(source: Source) -> Layout:
         inner = zips.member_part(weights, part.offset, part.length)
         return replace(part, offset=inner.offset, length=inner.length, encoding=inner.encoding, detail=inner.detail)
 
+    model = load_spec(text(_CONFIG))
     try:
-        layout = hdf5.inspect(zips.open_member(source, weights), load_spec(text(_CONFIG)))
+        layout = hdf5.inspect(zips.open_member(source, weights), model)
     except Truncated as error:  # the archive is finished, so no more will come
         raise FormatError(f"its {_WEIGHTS} {error}") from None
     tensors = tuple(replace(tensor, parts=tuple(map(moved, tensor.parts))) for tensor in layout.tensors)
     spans = layout.spans if weights.method == zips.STORED else ()
     spans = tuple(replace(span, offset=weights.offset + span.offset) for span in spans)
-    return replace(layout, format=FORMAT, tensors=tensors, spans=spans, metadata=_metadata(text(_METADATA)))
+    problem = layout.problem or ("" if model.kind else f"its {_CONFIG} cannot be read, so some names are positions")
+    return Layout(FORMAT, tensors, spans, _metadata(text(_METADATA)), layout.detail, problem)
 
 
 def _metadata(text: bytes) -> dict[str, str]:

@@ -28,8 +28,9 @@ def read_json(member: Member) -> Any:
         raise FormatError(f"is larger than {MAX_HEADER_BYTES >> 20} MiB")
     try:
         return json.loads(bytes(read_exactly(member.open(), 0, member.size)))
-    except (ValueError, RecursionError):
-        raise FormatError("is cut short or is not JSON") from None
+    except (ValueError, RecursionError) as error:
+        place = f" (line {error.lineno:,})" if isinstance(error, json.JSONDecodeError) else ""
+        raise FormatError(f"is cut short or is not JSON{place}") from None
 
 
 def storable(text: str) -> str:

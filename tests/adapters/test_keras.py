@@ -10,6 +10,7 @@ from ckptfs.adapters.arrays import bind, to_numpy
 from ckptfs.adapters.layout import MODEL, OPTIMIZER, Member
 from ckptfs.adapters.sources import BytesSource, FileSource
 from tests.adapters.fuzzing import assert_survives_damage
+from tests.adapters.reading import layout_of, unzipped, zipped
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -247,6 +248,13 @@ def test_an_archive_that_was_zipped_again_is_read(saved, tmp_path):
         for name in sorted(old.namelist()):
             new.writestr(name, old.read(name), zipfile.ZIP_DEFLATED)
     assert_same(arrays(tmp_path, "*"), variables)
+
+
+def test_an_archive_whose_json_is_damaged_says_so_and_shows_its_weights(saved):
+    whole = (saved[0] / "m.keras").read_bytes()
+    layout = layout_of(zipped(unzipped(whole) | {"config.json": b"{,", "metadata.json": b'{"keras_version"'}))
+    assert layout.problem.startswith("its config.json cannot be read")
+    assert len(layout.tensors) == len(layout_of(whole).tensors) > 0
 
 
 def test_another_zip_with_metadata_is_not_claimed():

@@ -57,8 +57,8 @@ def test_a_missing_or_cut_shard_is_named(files, keep):
 
 
 def test_shards_without_a_whole_index_are_one_incomplete_checkpoint(files):
-    (cut,) = gathered({**files, INDEX: files[INDEX][:50]})
-    assert cut.incomplete == f"{INDEX} is cut short or is not JSON"
+    (cut,) = gathered({**files, INDEX: b'{\n"metadata": {},\n"weight_'})
+    assert cut.incomplete == f"{INDEX} is cut short or is not JSON (line 3)"
     (alone,) = gathered({last_shard(files): files[last_shard(files)]})
     assert alone.path == "hub" and "has 1 of" in alone.incomplete
 
