@@ -39,13 +39,15 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
 
 @functools.lru_cache(256)
 def itemsize(name: str) -> int:
+    """Without ml_dtypes, whose import takes most of a second."""
+    if _EXTENDED.fullmatch(name):
+        return 2 if name == "bfloat16" else 1
     return numpy_dtype(name).itemsize
 
 
 def number_width(name: str) -> int:
     """Bytes in one number: half of a complex element, and 1 for strings."""
-    dtype = numpy_dtype(name)
-    return 1 if dtype.kind in "SU" else dtype.itemsize // 2 if dtype.kind == "c" else dtype.itemsize
+    return 1 if name.startswith(("S", "U")) else itemsize(name) // (2 if name.startswith("complex") else 1)
 
 
 def from_descr(descr: str) -> tuple[str, bool]:
