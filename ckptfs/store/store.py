@@ -10,8 +10,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import cachetools
-
 from ckptfs.errors import Refused, UsageError
 from ckptfs.store import marker
 from ckptfs.store.backend import DEFAULT_DEADLINE, Backend, connect
@@ -20,6 +18,7 @@ from ckptfs.store.chunks import Chunks
 from ckptfs.store.commit_log import CommitLog
 from ckptfs.store.edits import Edit, Mark, apply
 from ckptfs.store.entries import Content, Directory, Path
+from ckptfs.store.memo import Memo
 from ckptfs.store.overlay import Overlay, with_marks
 from ckptfs.store.places import default_cache_dir, refuse_inside
 from ckptfs.store.plain_blocks import ObjectBlocks, PlainBlocks, blocks_of
@@ -70,7 +69,7 @@ class Store:
         self._preparing: Future[None] | None = None
         self._identified = 0.0
         self._lock = threading.Lock()
-        self._piece_lists = cachetools.LRUCache[bytes, PieceList](_CACHED_PIECES, lambda found: len(found.starts) + 4)
+        self._piece_lists = Memo(_CACHED_PIECES)
 
     @property
     def fetched_bytes(self) -> int:
@@ -121,14 +120,12 @@ class Store:
             self.chunks.prefetch(piece.digest for piece in content.pieces if piece.digest)
 
     def pieces(self, content: Content) -> PieceList:
-        with self._lock:
-            found = self._piece_lists.get(content.id)
-        if found is None:
-            found = blocks_of(content) if content.key else read_pieces(self.chunks, content)
-            if (content.indirect or content.key) and len(found.starts) + 4 <= _CACHED_PIECES:
-                with self._lock:
-                    self._piece_lists[content.id] = found
-        return found
+        def load() -> PieceList:
+            return blocks_of(content) if content.key else read_pieces(self.chunks, content)
+
+        if not (content.indirect or content.key):
+            return load()
+        return self._piece_lists.get(content.id, load, lambda found: len(found.starts) + 4)
 
     def digests(self, content: Content) -> Iterator[bytes]:
         """Every chunk that `content` needs, but for the bases of deltas."""

@@ -2,16 +2,14 @@
 
 import bisect
 import functools
-import threading
 import time
 from collections.abc import Sequence
-
-import cachetools
 
 from ckptfs.adapters import registry
 from ckptfs.adapters.layout import Layout, Source, Span
 from ckptfs.store import records
 from ckptfs.store.entries import Content
+from ckptfs.store.memo import Memo
 from ckptfs.store.plain_blocks import HeaderSource
 from ckptfs.store.reader import Reader, read_blob
 from ckptfs.store.store import Store
@@ -25,9 +23,8 @@ class StoredContents:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.unpublished: dict[bytes, tuple[Source, Layout]] = {}  # by Content.id
-        self._lock = threading.Lock()
-        self._layouts = cachetools.LRUCache[bytes, Layout](_CACHED_TENSORS, _weight)
-        self._readers = cachetools.LRUCache[bytes, _TensorReader](16)
+        self._layouts = Memo(_CACHED_TENSORS)
+        self._readers = Memo(16)
 
     def open_whole(self, content: Content) -> Source:
         """For a user who reads the file as it was saved."""
@@ -38,26 +35,17 @@ class StoredContents:
         """For a user who reads tensors out of the file."""
         if content.id in self.unpublished:
             return self.open_whole(content)
-        with self._lock:
-            reader = self._readers.get(content.id)
-        if reader is None:
-            reader = _TensorReader(self.store, content, self.layout(content).spans)
-            with self._lock:
-                self._readers[content.id] = reader
-        return reader
+        return self._readers.get(
+            content.id, lambda: _TensorReader(self.store, content, self.layout(content).spans), lambda _: 1
+        )
 
     def layout(self, content: Content) -> Layout:
         if local := self.unpublished.get(content.id):
             return local[1]
         if not (content.layout or content.key):
             return Layout()
-        with self._lock:
-            layout = self._layouts.get(content.id)
-        if layout is None:
-            layout = self._parse(content) if content.key else self._load(content)
-            with self._lock:
-                self._layouts[content.id] = layout
-        return layout
+        read = functools.partial(self._parse if content.key else self._load, content)
+        return self._layouts.get(content.id, read, lambda layout: len(layout.tensors) + 10)
 
     def _load(self, content: Content) -> Layout:
         return records.load(read_blob(self.store.chunks, content.layout), Layout)
@@ -71,10 +59,6 @@ class StoredContents:
             if not layout.problem:
                 blocks.remember(name, kept)
         return records.load(kept, Layout)  # so that its plain values have the types that stored ones have
-
-
-def _weight(layout: Layout) -> int:
-    return min(len(layout.tensors) + 10, _CACHED_TENSORS)
 
 
 class _TensorReader:

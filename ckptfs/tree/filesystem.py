@@ -1,6 +1,5 @@
 """The whole filesystem: its parts put together, and the work that goes on between calls."""
 
-import functools
 import logging
 import os
 import threading
@@ -10,7 +9,6 @@ from dataclasses import dataclass, field
 
 from ckptfs.errors import CkptfsError, Damaged
 from ckptfs.store.collector import DEFAULT_GRACE, UnattendedCollector
-from ckptfs.store.entries import Directory
 from ckptfs.store.store import Store
 from ckptfs.tree.contents import StoredContents
 from ckptfs.tree.derived import Folder, Node
@@ -137,14 +135,14 @@ class Filesystem:
         self.publisher.close()
         self.store.close()
 
-    def _all_runs(self) -> Directory:
-        """The tree of runs/ with every plain object in it, as models/ needs it."""
+    def _models_root(self) -> Folder:
+        """models/ needs every plain object."""
         self.freshness.list_plain((), deep=True)
-        return self.publisher.view
+        return self.models.root(self.publisher.view)
 
     def _top_child(self, name: str) -> Node | None:
         if name != "models":
             return self.unlisted.get(name)
         # Only a look inside lists a whole bucket: `ls` of the mountpoint does not.
-        root = functools.cache(lambda: self.models.root(self._all_runs()))
-        return Folder(self.publisher.view.mtime_ns, lambda: root().names(), lambda name: root().child(name))
+        mtime_ns = self.publisher.view.mtime_ns
+        return Folder(mtime_ns, lambda: self._models_root().names(), lambda name: self._models_root().child(name))

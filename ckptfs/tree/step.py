@@ -14,11 +14,11 @@ from ckptfs.adapters.arrays import bind
 from ckptfs.adapters.layout import MODEL, Array, Layout, Member, Source, Tensor
 from ckptfs.errors import Damaged, FormatError, NotFound
 from ckptfs.store.entries import Content, Directory, File, Path, find, version_of
+from ckptfs.store.memo import Memo
 from ckptfs.tree import markers, matorage_layers, steps
 from ckptfs.tree.catalog import DIRECTORY_MARKERS, LATEST, POINTERS, TRAINER_STATE, Listing, Scan
 from ckptfs.tree.derived import Contents
 from ckptfs.tree.groups import LAYERS, Grouping, group_tensors
-from ckptfs.tree.memo import Memo
 from ckptfs.tree.step_files import StepFiles, collect, follow
 
 # Beside one of these, the loader takes the directory and not the file of weights.

@@ -1,6 +1,6 @@
 import pytest
 
-from ckptfs.tree.memo import Memo
+from ckptfs.store.memo import Memo
 
 
 def test_the_least_recently_used_is_forgotten_and_an_oversized_value_stays():
