@@ -4,6 +4,7 @@ A segment is a data file and a list of the chunks in it. Every read is checked a
 a lock between processes or an fsync: whatever goes wrong is a miss.
 """
 
+import math
 import os
 import secrets
 import shutil
@@ -22,6 +23,7 @@ DEFAULT_CACHE_SIZE = 20 << 30
 _ROW = struct.Struct("<32sQI")  # digest, offset, length
 _SEGMENT_SIZE = 64 << 20
 _MIN_CHARGE = 32 << 10  # a small chunk counts as this much, which bounds the memory of the lookup table
+_WORTH_RESERVING = 256 << 10 if hasattr(os, "posix_fallocate") else math.inf
 _FREE_MARGIN = 1 << 30  # left for the spool
 
 
@@ -90,6 +92,8 @@ class Cache:
                 segment.size += len(data)
             fd = os.open(segment.path, os.O_WRONLY)
             try:
+                if len(data) >= _WORTH_RESERVING:  # in one piece it costs ext4 less than block by block
+                    os.posix_fallocate(fd, offset, len(data))
                 os.pwrite(fd, data, offset)
             finally:
                 os.close(fd)

@@ -26,6 +26,7 @@ _SHUFFLED_ZSTD = 0x81
 _MIN_PLANE = 128  # Blosc does not split a block into shorter planes
 _WIDTHS = (1, 2, 4, 8)
 _WORTHWHILE = 0.95
+_WORTH_A_COPY = 0.6
 _PROBE = 2 << 10
 
 
@@ -42,21 +43,32 @@ class _Zstd(threading.local):
 _zstd = _Zstd()
 
 
-def encode(raw: Bytes, width: int, base: Bytes | None = None) -> list[Bytes]:
-    """`raw` in its stored form, in parts. With `base`, which is as long, only the difference is stored."""
+def encode(raw: Bytes, width: int, base: Bytes | None = None) -> Bytes:
+    """`raw` in its stored form. With `base`, which is as long, only the difference is stored."""
     width = width if width in _WIDTHS and len(raw) >= width * _MIN_PLANE else 1
-    whole = len(raw) - len(raw) % width
-    numbers = memoryview(raw)[:whole] if base is None else _subtract(raw, base, width)
+    count, rest = divmod(len(raw), width)
+    numbers = raw if base is None else _subtract(raw, base, width)
     compress = (_zstd.general if width == 1 else _zstd.planes).compress
-    blocks = [[_smaller(_plane(numbers, width, k), compress) for k in range(width)]]
-    if whole < len(raw):
-        blocks.append([bytes(raw[whole:])])
-    starts, parts = b"", list[Bytes]()
-    first = _HEADER.size + _NUMBER.size * len(blocks)
-    for planes in blocks:
-        starts += _NUMBER.pack(first + stored_size(parts))
-        parts += [part for plane in planes for part in (_NUMBER.pack(len(plane)), plane)]
-    return [_header(width, len(raw), first + stored_size(parts)) + starts, *parts]
+    end = _HEADER.size + _NUMBER.size * (2 if rest else 1)
+    frame = np.empty(end + len(raw) + _NUMBER.size * (width + 1), np.uint8)
+    stored = frame.data
+    _NUMBER.pack_into(stored, _HEADER.size, end)
+    for k in range(width):
+        start = end + _NUMBER.size
+        if count:
+            # The low bytes of the numbers that start k bytes in: a narrowing copy, thrice as fast as a strided one.
+            shifted = np.frombuffer(numbers, f"<u{width}", count - 1, k)
+            np.copyto(frame[start : start + count - 1], shifted, casting="unsafe")
+            stored[start + count - 1] = numbers[(count - 1) * width + k]
+        end = start + _shrink(stored[start : start + count], compress)
+        _NUMBER.pack_into(stored, start - _NUMBER.size, end - start)
+    if rest:  # a second block
+        _NUMBER.pack_into(stored, _HEADER.size + _NUMBER.size, end)
+        struct.pack_into(f"<I{rest}s", stored, end, rest, bytes(raw[-rest:]))
+        end += _NUMBER.size + rest
+    stored[: _HEADER.size] = _header(width, len(raw), end)
+    # A copy frees what was not needed.
+    return stored[:end] if end > max(_WORTH_A_COPY * len(raw), SAMPLE) else bytes(stored[:end])
 
 
 def decode(stored: Bytes, base: Bytes | None = None) -> Bytes:
@@ -87,42 +99,31 @@ def blosc() -> Any:
     return blosc
 
 
-def stored_size(parts: list[Bytes]) -> int:
-    return sum(map(len, parts))
-
-
 def guess_width(raw: Bytes) -> int:
     """For bytes that no adapter explains, such as a TensorFlow data file: the width that a sample does best with."""
     if len(raw) < 8 * SAMPLE:
         return 1
     sample = raw[len(raw) // 2 :][:SAMPLE]
-    return min((1, 2, 4), key=lambda width: stored_size(encode(sample, width)))
+    return min((1, 2, 4), key=lambda width: len(encode(sample, width)))
 
 
 def _header(width: int, size: int, stored: int) -> bytes:
     return _HEADER.pack(2, 1, _SHUFFLED_ZSTD, width, size, size - size % width, stored)
 
 
-def _plane(numbers: Bytes, width: int, k: int) -> Bytes:
-    if width == 1:
-        return numbers
-    # The low bytes of the numbers that start k bytes in: a narrowing copy, three times as fast as a strided one.
-    plane = np.empty(len(numbers) // width, np.uint8)
-    np.copyto(plane[:-1], np.frombuffer(numbers, f"<u{width}", len(plane) - 1, k), casting="unsafe")
-    plane[-1] = numbers[k - width]
-    return plane.data
-
-
-def _smaller(plane: Bytes, compress: Callable[[Bytes], bytes]) -> Bytes:
+def _shrink(plane: memoryview, compress: Callable[[Bytes], bytes]) -> int:
+    """Compress a plane in place if that pays, and return its length."""
     if len(plane) >= 16 * _PROBE:
         # Most planes are noise, and a few samples tell so at a hundredth of the cost.
         step = len(plane) // 4
-        probe = b"".join(plane[start : start + _PROBE] for start in range(step // 2, len(plane) - _PROBE, step))
+        probe = b"".join([plane[start : start + _PROBE] for start in range(step // 2, len(plane) - _PROBE, step)])
         if len(compress(probe)) >= len(probe):
-            return plane
+            return len(plane)
     packed = compress(plane)
-    # The copy frees the rest of the buffer that zstandard wrote into.
-    return bytes(memoryview(packed)) if len(packed) < _WORTHWHILE * len(plane) else plane
+    if len(packed) >= _WORTHWHILE * len(plane):
+        return len(plane)
+    plane[: len(packed)] = packed
+    return len(packed)
 
 
 def _subtract(raw: Bytes, base: Bytes, width: int) -> Bytes:

@@ -162,7 +162,7 @@ def _repack(store: Store, upload: Upload, copies: Iterable[Location]) -> Iterato
     for run in neighbours(copies):
         for copy, stored in zip(run, store.chunks.fetch(run), strict=True):
             if store.chunks.decode(copy, stored) is not None:
-                upload.add_encoded(copy.digest, [stored], copy.base)
+                upload.add_encoded(copy.digest, stored, copy.base)
                 yield copy
 
 

@@ -1,5 +1,6 @@
 """Sending chunks: hashed and encoded on every core, gathered into packs, and stored while more are being made."""
 
+import itertools
 import secrets
 import threading
 import time
@@ -101,13 +102,12 @@ class Upload:
         self._track("encode", future)
         return future
 
-    def add_encoded(self, digest: bytes, parts: list[Bytes], base: bytes) -> None:
-        size = codec.stored_size(parts)
+    def add_encoded(self, digest: bytes, stored: Bytes, base: bytes) -> None:
         with self._lock:
             self._sender.filling.add(self)
-            self._chunks.append(PackedChunk(digest, size, base))
-            self._parts += [b"".join(parts)] if size < SMALL else parts
-            self._size += size
+            self._chunks.append(PackedChunk(digest, len(stored), base))
+            self._parts.append(stored)
+            self._size += len(stored)
             full = self._size >= min(self._pack_size, _OPEN_PACK_MEMORY // (len(self._sender.filling) or 1))
         if full:
             self._send()
@@ -136,20 +136,20 @@ class Upload:
         ):
             raise Stale
 
-    def _encode(self, data: Bytes, width: int, base: bytes) -> tuple[list[Bytes], bytes]:
+    def _encode(self, data: Bytes, width: int, base: bytes) -> tuple[Bytes, bytes]:
         """A delta must not make a cold read dearer than plain bytes. One that just misses may draw on the others."""
         earlier = self._index.sound(base) if base and width > 1 else None
         if earlier and earlier.base:  # a base is never itself a delta
             earlier = self._index.sound(earlier.base, whole=True)
         if earlier:
             room = len(data) - earlier.length
-            parts = self._delta(data, width, earlier.digest, room + int(_MAX_OVERDRAFT * len(data)))
-            if parts and self._book(room - codec.stored_size(parts)):
+            stored = self._delta(data, width, earlier.digest, room + int(_MAX_OVERDRAFT * len(data)))
+            if stored and self._book(room - len(stored)):
                 self._bases.add(earlier.digest)
-                return parts, earlier.digest
-        parts = codec.encode(data, codec.guess_width(data) if width == 1 else width)
-        self._book(len(data) - codec.stored_size(parts))
-        return parts, b""
+                return stored, earlier.digest
+        stored = codec.encode(data, codec.guess_width(data) if width == 1 else width)
+        self._book(len(data) - len(stored))
+        return stored, b""
 
     def _book(self, saved: int) -> bool:
         with self._lock:
@@ -157,23 +157,23 @@ class Upload:
             self._credit += saved * is_covered
         return is_covered
 
-    def _delta(self, data: Bytes, width: int, base: bytes, budget: int) -> list[Bytes] | None:
+    def _delta(self, data: Bytes, width: int, base: bytes, budget: int) -> Bytes | None:
         """The delta, if it is under `budget`."""
         start = len(data) // (2 * codec.SAMPLE) * codec.SAMPLE
         sample = data[start : start + codec.SAMPLE]
         base_sample = self._sender.cache.peek(base, start, len(sample))
         if base_sample is None or len(base_sample) != len(sample):
             return None
-        estimate = codec.stored_size(codec.encode(sample, width, base_sample))
+        estimate = len(codec.encode(sample, width, base_sample))
         if estimate > 1.1 * budget * len(sample) / len(data):
             return None
-        if estimate > codec.stored_size(codec.encode(sample, width)):
+        if estimate > len(codec.encode(sample, width)):
             return None
         base_data = self._sender.cache.get(base)
         if base_data is None or len(base_data) != len(data):
             return None
-        parts = codec.encode(data, width, base_data)
-        return parts if codec.stored_size(parts) < budget else None
+        stored = codec.encode(data, width, base_data)
+        return stored if len(stored) < budget else None
 
     def _send(self) -> None:
         with self._lock:
@@ -193,7 +193,7 @@ class Upload:
                 sender.prepare()
                 pack = Pack(f"{sender.log.state.epoch}-{secrets.token_hex(16)}", tuple(chunks))
                 try:
-                    sender.backend.put(PACKS + pack.name, parts)
+                    sender.backend.put(PACKS + pack.name, _joined(parts))
                 except Unavailable as error:
                     sender.outage = (time.monotonic(), str(error))
                     raise
@@ -225,3 +225,9 @@ class Upload:
     def _raise_error(self) -> None:
         if self.error:
             raise self.error
+
+
+def _joined(parts: list[Bytes]) -> list[Bytes]:
+    """Each part costs a system call, so small neighbours become one."""
+    groups = itertools.groupby(parts, lambda part: len(part) < SMALL)
+    return [part for is_small, group in groups for part in ([b"".join(group)] if is_small else group)]

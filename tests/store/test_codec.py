@@ -1,6 +1,7 @@
 import random
 from contextlib import suppress
 
+import blosc
 import ml_dtypes
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from ckptfs.store import codec
 
 
 def stored(raw, width, base=None):
-    return b"".join(codec.encode(raw, width, base))
+    return bytes(codec.encode(raw, width, base))
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)
@@ -39,3 +40,10 @@ def test_damage_gives_other_bytes_or_a_value_error_and_nothing_else():
             assert (
                 len(codec.decode(bytes(data[: rng.choice([len(data), rng.randrange(len(data))])]))) <= codec.MAX_CHUNK
             )
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.integers(1, 70_000), st.sampled_from([1, 2, 4, 8]), st.integers(0, 99))
+def test_a_chunk_is_a_frame_that_blosc_reads(size, width, seed):
+    raw = np.random.default_rng(seed).standard_normal(size).astype(np.float32).tobytes()[:size]
+    assert blosc.decompress(stored(raw, width)) == raw
