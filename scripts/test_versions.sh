@@ -11,8 +11,9 @@ trap 'rm -rf "$VIRTUAL_ENV"' EXIT
 uv venv -q --python "$1" "$VIRTUAL_ENV"
 uv pip install -q --resolution "$2" -e ".[mount,plot,fsspec]"
 uv pip freeze --exclude-editable | tee "$VIRTUAL_ENV/versions.txt"
-uv pip install -q -c "$VIRTUAL_ENV/versions.txt" h5py hatchling hypothesis "minio<8" psutil pytest pytest-timeout safetensors
+uv pip install -q -c "$VIRTUAL_ENV/versions.txt" \
+    h5py hatchling hypothesis markdown-it-py "minio<8" psutil pytest pytest-timeout pytest-xdist safetensors
 
 shift 2
-# The real matorage is installed for the Python of .venv, and needs the frameworks.
-"$VIRTUAL_ENV/bin/pytest" -q -p no:cacheprovider -p tests.no_frameworks --ignore tests/tree/test_matorage.py "$@"
+# Two fixtures run torch in processes of their own, where the plugin cannot see why they fail.
+"$VIRTUAL_ENV/bin/pytest" -q -p no:cacheprovider -p tests.no_frameworks -k "not matorage and not test_dcp" "$@"
