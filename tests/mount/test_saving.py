@@ -86,6 +86,12 @@ def test_a_later_step_is_stored_as_a_small_delta_and_reads_back_cold(mount, serv
     assert there.status()["fetched_bytes"] < later["w"].nbytes
 
 
+def test_a_store_and_a_mountpoint_may_have_any_name(mount, tmp_path):
+    here = mount(store=tmp_path / "modèles, 模型\\", home=tmp_path / "é, ü")
+    (here.runs / "a").write_bytes(b"a")
+    assert (here.runs / "a").read_bytes() == b"a"
+
+
 def test_safetensors_saved_twice_leaves_no_temporary_file_anywhere(mount):
     import safetensors.torch
 

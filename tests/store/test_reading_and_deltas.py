@@ -1,0 +1,39 @@
+import numpy as np
+
+from ckptfs.store.entries import find
+from ckptfs.tree.saver import Saver
+from tests.servers import wait_until
+from tests.storing import checkpoint, floats, read_all, save
+
+CHUNK = 2 << 20  # numbers of two bytes
+
+
+def test_a_delta_that_just_misses_its_budget_is_used_only_as_far_as_the_save_makes_up_for_it(connect):
+    store, rng = connect(), np.random.default_rng(0)
+    first = rng.integers(0, 1 << 11, (12, CHUNK // 16), np.uint16)  # stores 11 bits of 16
+    second = first + rng.integers(0, 44, first.shape, np.uint16)  # and its delta 5.5
+    files = {
+        f"{n}.safetensors": checkpoint(**dict(zip("abcdefghijkl", it, strict=True)))
+        for n, it in enumerate((first, second))
+    }
+    saver = Saver(store)
+    for name, data in files.items():
+        save(store, saver, **{name: data})
+    assert 0 < sum(bool(copy.base) for copy in store.log.index.locations()) < 12
+    cold = connect()
+    content = find(cold.log.state.root, ("1.safetensors",)).content
+    assert cold.open(content).read(0, content.size) == files["1.safetensors"]
+    assert cold.fetched_bytes < content.size
+    assert read_all(cold) == files
+
+
+def test_a_reader_that_the_cache_serves_fetches_what_it_lacks_from_far_ahead(connect):
+    store, rng = connect(), np.random.default_rng(0)
+    same = {f"a{n:02}": np.full(1 << 20, n, np.float32) for n in range(30)}
+    save(store, **{"0.safetensors": checkpoint(**same)})
+    save(connect(), **{"1.safetensors": checkpoint(**same, z=floats(rng, 1 << 20))})
+    content = find(store.log.refresh().root, ("1.safetensors",)).content
+    reader = store.open(content)
+    for offset in range(0, 40 << 20, 1 << 20):
+        reader.read(offset, 1 << 20)
+    wait_until(lambda: store.fetched_bytes > 3 << 20)
