@@ -44,25 +44,25 @@ def open_run(server, bucket, home):
     return ckptfs.open(f"s3://{bucket}", "model", endpoint_url=server.endpoint, cache_dir=home)
 
 
-def time_ckptfs(server, bucket, first, second, timings):
+def time_ckptfs(server, bucket, first, second, timings, label=""):
     with contenders.scratch() as home:
         run = open_run(server, bucket, home)
         run.save(0, **first)
-        with timings.of(SAVE, "ckptfs", TOUCH):
+        with timings.of(label + SAVE, "ckptfs", TOUCH):
             run.save(1, **second)
     live = blank(second)
-    with contenders.scratch() as home, timings.of(LOAD, "ckptfs", TOUCH):
+    with contenders.scratch() as home, timings.of(label + LOAD, "ckptfs", TOUCH):
         open_run(server, bucket, home).load(1, **live)
     check(live, second)
 
 
-def time_connector(server, bucket, first, second, timings):
+def time_connector(server, bucket, first, second, timings, label=""):
     with contenders.s3torchconnector(server, bucket) as machine:
         machine.save(first, "step-0.pt")
-        with timings.of(SAVE, "s3torchconnector", TOUCH):
+        with timings.of(label + SAVE, "s3torchconnector", TOUCH):
             machine.save(second, "step-1.pt")
     live = blank(second)
-    with timings.of(LOAD, "s3torchconnector", TOUCH), contenders.s3torchconnector(server, bucket) as machine:
+    with timings.of(label + LOAD, "s3torchconnector", TOUCH), contenders.s3torchconnector(server, bucket) as machine:
         for name, group in machine.load("step-1.pt").items():
             for key, tensor in group.items():
                 live[name][key].copy_(tensor)  # as load_state_dict does
@@ -103,8 +103,7 @@ def main():
         for measure in (time_ckptfs, time_connector, time_stalls) * options.repeat:
             bucket = server.new_bucket()
             measure(server, bucket, first, second, timings)
-            for item in server.client.list_objects(bucket, recursive=True):
-                server.client.remove_object(bucket, item.object_name)
+            server.empty(bucket)
     timings.report()
 
 

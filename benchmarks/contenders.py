@@ -51,6 +51,10 @@ def ckptfs(server, bucket, *flags, make_directory=True):
             mount.remove()
 
 
+def write_back(server, bucket):
+    return ckptfs(server, bucket, "--write-back")
+
+
 @contextmanager
 def _served_by(command, mountpoint, environment):
     mountpoint.mkdir()

@@ -66,15 +66,14 @@ def run_once(server, contender, link, work, steps, timings, sizes):
     if "blocked, with write-back" in measures:
         row = f"{link}, {work}: blocked, with write-back"
         if contender is contenders.ckptfs:
-            with contender(server, server.new_bucket(), "--write-back") as machine:
+            with contenders.write_back(server, server.new_bucket()) as machine:
                 machine.save(steps[0], "step-0.pt")
                 machine.wait_until_stored()
                 with timings.of(row, name, touch):
                     machine.save(steps[1], "step-1.pt")
         else:
             timings.add(row, name, blocked)
-    for item in server.client.list_objects(bucket, recursive=True):
-        server.client.remove_object(bucket, item.object_name)
+    server.empty(bucket)
 
 
 def main():

@@ -72,8 +72,7 @@ def copy_series(server, name, steps, repeat, timings):
                             remote = contenders.rclone_remote(server, bucket)
                             subprocess.run([*contenders.RCLONE, "copy", job, remote], check=True)
             sizes[contender] = f"{server.stored_bytes(bucket) / 1e6:.0f}"
-            for item in server.client.list_objects(bucket, recursive=True):
-                server.client.remove_object(bucket, item.object_name)
+            server.empty(bucket)
     return [name, sizes["ckptfs"], sizes["rclone"]]
 
 

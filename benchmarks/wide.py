@@ -1,4 +1,4 @@
-"""Work that ckptfs was not tuned to, through the three mounts. Run as: python -m benchmarks.wide
+"""Work that ckptfs was not tuned to, beside its peers. Run as: python -m benchmarks.wide
 
 With --latency, a proxy adds that many milliseconds to each request, as a cloud bucket does.
 """
@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import multiprocessing
 import os
-import shutil
 import subprocess
 from contextlib import contextmanager
 
@@ -18,7 +17,7 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
-from benchmarks import contenders, measuring
+from benchmarks import api, contenders, measuring, sync
 from tests.proxy import Proxy
 
 
@@ -51,7 +50,10 @@ def pretrained():
         with safetensors.safe_open(directory / "1/model.safetensors", "pt") as file:
             file.get_tensor("model.layers.15.mlp.up_proj.weight").sum()
 
-    loads = {"from_pretrained": load, "one layer by safe_open": one_layer}
+    def copy_file(directory):
+        run("cp", directory / "1/model.safetensors", os.devnull)
+
+    loads = {"from_pretrained": load, "one layer by safe_open": one_layer, "cp of the saved file": copy_file}
     return "SmolLM2, 269 MB", lambda directory: model.save_pretrained(directory / "1"), loads
 
 
@@ -60,13 +62,24 @@ def torch_file(label, state):
     return label, lambda directory: torch.save(state, directory / "step-1.pt"), loads
 
 
-def resnet():
+def resnet_weights():
     path = hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors")
-    return torch_file("ResNet-50, 103 MB", {name: t.clone() for name, t in safetensors.torch.load_file(path).items()})
+    return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
+
+
+def resnet():
+    return torch_file("ResNet-50, 103 MB", resnet_weights())
 
 
 def small():
     return torch_file("10 MB", {f"layer.{number}": 0.02 * torch.randn(50_000) for number in range(50)})
+
+
+def large():
+    """Mapped from a local file, so that there is memory left to load it into."""
+    with contenders.scratch() as home:
+        torch.save({f"layer.{number}": 0.02 * torch.randn(25_000_000) for number in range(100)}, home / "state.pt")
+        return torch_file("10 GB", torch.load(home / "state.pt", mmap=True))
 
 
 @functools.cache
@@ -110,38 +123,68 @@ def derived(server, bucket, label, timings):
     with contenders.ckptfs(server, bucket) as machine:
         names = [path.name for path in (machine.mount.models / "model/1").glob("model.*")]
         layer = sorted(os.listdir(machine.mount.models / "model/1/layers"))[100]
-    for shown, name in [("layers", "layers"), ("one layer", f"layers/{layer}"), *zip(names, names, strict=True)]:
-        with contenders.ckptfs(server, bucket) as machine, contenders.scratch() as target:
-            with timings.of(f"{label}: cp -r {shown}", "ckptfs"):
+    copies = {"-r layers": "layers", "of one layer": f"layers/{layer}"} | {f"of {name}": name for name in names}
+    for shown, name in copies.items():
+        with contenders.ckptfs(server, bucket) as machine, contenders.scratch() as scratch:
+            target = scratch if name == "layers" else os.devnull
+            with timings.of(f"{label}: cp {shown}", "ckptfs"):
                 run("cp", "-r", machine.mount.models / "model/1" / name, target)
-            shutil.rmtree(target)
 
 
-CASES = {case.__name__: case for case in (pretrained, resnet, small, keras_weights, tensorflow, small_files)}
+def through_mounts(case, server, direct, options, timings):
+    label, save, loads = case()
+    mounts = contenders.CONTENDERS[: 1 if options.alone else 3]
+    for contender in mounts * options.repeat:
+        bucket, name = direct.new_bucket(), contender.__name__
+        # rclone returns from `close` before the file is stored, which for many files is another race.
+        is_lazy = case is small_files and contender is contenders.rclone
+        with contender(server, bucket) as machine, timings.of(f"{label}: {LAZY if is_lazy else SAVE}", name):
+            save(machine.directory)
+            machine.wait_until_stored()
+        for measure, load in loads.items():
+            with contender(server, bucket) as machine, timings.of(f"{label}: {measure}", name):
+                load(machine.directory)
+        if contender is contenders.ckptfs and case is pretrained:
+            derived(server, bucket, label, timings)
+        if contender is contenders.ckptfs and case is small_files:
+            with contenders.write_back(server, direct.new_bucket()) as machine, timings.of(f"{label}: {LAZY}", name):
+                save(machine.directory)
+                machine.wait_until_stored()
+        direct.empty(bucket)
+
+
+def without_mounts(server, options, timings):
+    weights = resnet_weights()
+    first, second = (
+        {"model": {name: it.flip(0) if it.ndim else it for name, it in weights.items()}},
+        {"model": weights},
+    )
+    for measure in (api.time_ckptfs, api.time_connector)[: 1 if options.alone else 2] * options.repeat:
+        measure(server, server.new_bucket(), first, second, timings, "ResNet-50, Python API: ")
+    sync.copy_series(server, "ResNet-50, sync --once", [weights], options.repeat, timings)
+
+
+SAVE, LAZY = "save, until stored", "save with write-back, until stored"
+CASES = {case.__name__: case for case in (pretrained, resnet, small, keras_weights, tensorflow, small_files, large)}
+UNMOUNTED = "unmounted"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--latency", type=float, default=0, metavar="MS")
     parser.add_argument("--repeat", type=int, default=3)
-    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    usual = [*(name for name, case in CASES.items() if case is not large), UNMOUNTED]
+    parser.add_argument("--only", nargs="+", choices=[*CASES, UNMOUNTED], default=usual)
     parser.add_argument("--alone", action="store_true", help="no peers")
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    timings, mounts = measuring.Timings(), contenders.CONTENDERS[: 1 if options.alone else 3]
+    timings = measuring.Timings()
     with measuring.server() as direct, delayed(direct, options.latency) as server:
-        for case in options.only:
-            label, save, loads = CASES[case]()
-            for contender in mounts * options.repeat:
-                bucket, name = direct.new_bucket(), contender.__name__
-                with contender(server, bucket) as machine, timings.of(f"{label}: save, until stored", name):
-                    save(machine.directory)
-                    machine.wait_until_stored()
-                for measure, load in loads.items():
-                    with contender(server, bucket) as machine, timings.of(f"{label}: {measure}", name):
-                        load(machine.directory)
-                if contender is contenders.ckptfs and case == "pretrained":
-                    derived(server, bucket, label, timings)
+        for name in options.only:
+            if name == UNMOUNTED:
+                without_mounts(server, options, timings)
+            else:
+                through_mounts(CASES[name], server, direct, options, timings)
     timings.report()
 
 

@@ -68,6 +68,10 @@ class Server:
     def stored_bytes(self, bucket):
         return sum(item.size for item in self.client.list_objects(bucket, recursive=True))
 
+    def empty(self, bucket):
+        for item in self.client.list_objects(bucket, recursive=True):
+            self.client.remove_object(bucket, item.object_name)
+
     def is_up(self):
         try:
             return urllib.request.urlopen(f"{self.endpoint}/minio/health/cluster", timeout=2).status == 200
