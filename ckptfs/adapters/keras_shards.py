@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -54,6 +54,12 @@ def describe(shards: Mapping[str, Layout]) -> Layout:
         for path, tensor in zip(layout.detail["paths"], layout.tensors, strict=True):
             tensors[path] = replace(registry.in_file(tensor, file), name=path)
     return keras_weights.describe(list(tensors.values()), names, Spec())
+
+
+def detail(checkpoint: Checkpoint, layout_of: Callable[[str], Layout]) -> Any:
+    """What a checkpoint of Keras, in shards or not, says of its layers."""
+    layouts = {name: layout for name in checkpoint.files if (layout := layout_of(name)).format}
+    return (layouts.get(checkpoint.path) or describe(layouts)).detail
 
 
 def _read_index(name: str, member: Member) -> tuple[list[str], float]:

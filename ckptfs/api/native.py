@@ -76,8 +76,7 @@ def _weights(step: Step, group: Group) -> dict[str, Any]:
     if framework == "tensorflow":
         found[ORIGIN]["graph"] = functools.partial(object_graph.read, step, checkpoint)
     elif framework == "keras":
-        layouts = {name: layout for name in checkpoint.files if (layout := _layout(step, name)).format}
-        found[ORIGIN]["detail"] = (layouts.get(checkpoint.path) or keras_shards.describe(layouts)).detail
+        found[ORIGIN]["detail"] = keras_shards.detail(checkpoint, functools.partial(_layout, step))
     return found
 
 

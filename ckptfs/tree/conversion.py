@@ -77,8 +77,7 @@ def _detail(opened: LocalGroup) -> object:
     checkpoint = opened.group.checkpoint
     if checkpoint.format != keras_layers.FORMAT:
         return None
-    layouts = {name: opened.members[name].layout() for name in checkpoint.files if opened.members[name].format}
-    return (layouts[checkpoint.path] if checkpoint.path in layouts else keras_shards.describe(layouts)).detail
+    return keras_shards.detail(checkpoint, lambda name: opened.members[name].layout())
 
 
 def _renderer(dest: Path) -> Renderer:
