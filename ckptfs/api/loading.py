@@ -2,11 +2,14 @@
 
 import json
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from blake3 import blake3
+
 from ckptfs.adapters.layout import Array
+from ckptfs.adapters.sources import blocks
 from ckptfs.adapters.translation.mapping import Rule
 from ckptfs.adapters.translation.translate import Unsettled, Weights, translate
 from ckptfs.api import tensors
@@ -23,6 +26,35 @@ class Loading:
     objects: Mapping[str, Any] = field(default_factory=dict)  # all that are being loaded: an optimizer needs its model
     rules: Sequence[Rule] = ()
     _made: dict[Stored, Finish] = field(default_factory=dict)
+    # Each tensor is held, so that no other can take its address.
+    _filled: dict[Hashable, tuple[str, Stored, Any]] = field(default_factory=dict)
+
+    def fill(self, tensor: Any, saved: Any, path: str) -> None:
+        """Plans to load a writable tensor. All of its names must have one value, or the last would win."""
+        stored = tensors.check_fit(tensor, saved, path)
+        claim = path, stored, tensor
+        first = self._filled.setdefault(tensors.identity(tensor), claim)
+        if first is claim:
+            tensors.fill(tensor, stored, self.fetch)
+        elif not _is_same(first[1], stored):
+            raise UsageError(f"{first[0]!r} and {path!r} are one tensor here, and differ in the checkpoint: copy one")
+
+    def run(self) -> None:
+        """Reads the tensors. Those that overlap in memory are read again, which changes none if they agree."""
+        self.fetch.run()
+        claims = {path: (stored, tensor) for path, stored, tensor in self._filled.values()}
+        overlapping, reach, furthest = dict[str, str](), 0, ""
+        for (start, end), path in sorted((tensors.span(tensor), path) for path, (_, tensor) in claims.items()):
+            if start < reach:
+                overlapping |= {path: furthest, furthest: path}
+            reach, furthest = max((reach, furthest), (end, path))
+        for path, other in overlapping.items():
+            stored, tensor = claims[path]
+            before = _digest(tensors.borrow(path, tensor))
+            tensors.fill(tensor, stored, self.fetch)
+            self.fetch.run()
+            if _digest(tensors.borrow(path, tensor)) != before:
+                raise UsageError(f"{path!r} and {other!r} share memory here, and differ in the checkpoint: copy one")
 
     def rebuild(self, saved: Any, path: str, like: Any = None) -> Finish:
         """A new value. `like`, which it replaces, gives named tuples their class and tensors their place."""
@@ -80,6 +112,18 @@ def require_mapping(saved: Any, path: str, what: str, *keys: str) -> Mapping[Any
 def missing(paths: Sequence[str]) -> NotFound:
     more = f" and {len(paths) - 5:,} more" if paths[5:] else ""
     return NotFound(f"the checkpoint lacks {', '.join(map(repr, paths[:5]))}{more}")
+
+
+def _is_same(one: Stored, other: Stored) -> bool:
+    is_one_place = one is other or (bool(one.extents) and one.extents == other.extents)
+    return one.dtype == other.dtype and (is_one_place or _digest(one.array) == _digest(other.array))
+
+
+def _digest(array: Array) -> bytes:
+    digest = blake3()
+    for block in blocks(array.open()):
+        digest.update(block)
+    return digest.digest()
 
 
 def _sparse_tensor(indices: Any, values: Any, size: Any, coalesced: bool) -> Any:

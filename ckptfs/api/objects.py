@@ -10,8 +10,7 @@ import numpy as np
 from ckptfs.api import hash_tables, tensors
 from ckptfs.api.fetching import Stored
 from ckptfs.api.frameworks import is_a, is_hash_table, is_variable
-from ckptfs.api.in_place import InPlace
-from ckptfs.api.loading import Finish, collect, missing, origin, require_mapping
+from ckptfs.api.loading import Finish, Loading, collect, missing, origin, require_mapping
 from ckptfs.api.values import ORIGIN, Sparse, Strings
 from ckptfs.errors import UsageError
 
@@ -53,7 +52,7 @@ def is_mutable(value: Any) -> bool:
     return is_container or is_holder or tensors.is_writable(value) or _is_live(value)
 
 
-def restore(live: Any, saved: Any, path: str, loading: InPlace) -> Finish:
+def restore(live: Any, saved: Any, path: str, loading: Loading) -> Finish:
     """Plans to load `saved` into `live`, or in place of it where it cannot be changed."""
     if tensors.kind_of(live):
         return _restore_tensor(live, saved, path, loading)
@@ -103,7 +102,7 @@ def unflattened(live: Any, saved: Any) -> Any:
     return {key: unflattened(present.get(key), value) for key, value in saved.items()}
 
 
-def _restore_tensor(live: Any, saved: Any, path: str, loading: InPlace) -> Finish:
+def _restore_tensor(live: Any, saved: Any, path: str, loading: Loading) -> Finish:
     if isinstance(saved, Strings) and is_variable(live):
         return _then(loading.rebuild(saved, path), live.assign, live)
     if isinstance(saved, Sparse) and getattr(live, "is_sparse", False):
@@ -116,7 +115,7 @@ def _restore_tensor(live: Any, saved: Any, path: str, loading: InPlace) -> Finis
     return lambda: live
 
 
-def _restore_mapping(live: Mapping[Any, Any], saved: Mapping[Any, Any], path: str, loading: InPlace) -> Finish:
+def _restore_mapping(live: Mapping[Any, Any], saved: Mapping[Any, Any], path: str, loading: Loading) -> Finish:
     if lacking := [f"{path}.{key}" for key, value in live.items() if key not in saved and _holds_state(value)]:
         raise missing(lacking)
     planned = {key: restore(live.get(key), saved[key], f"{path}.{key}", loading) for key in saved if key != ORIGIN}
@@ -130,7 +129,7 @@ def _restore_mapping(live: Mapping[Any, Any], saved: Mapping[Any, Any], path: st
     return finish
 
 
-def _restore_sequence(live: Any, saved: Any, path: str, loading: InPlace) -> Finish:
+def _restore_sequence(live: Any, saved: Any, path: str, loading: Loading) -> Finish:
     if not isinstance(saved, set | frozenset if isinstance(live, set) else list | tuple | deque):
         raise UsageError(f"{path!r} is a {type(live).__name__} here, and something else in the checkpoint")
     # What a buffer holds now has nothing to do with what it held, so its arrays are not loaded in place.
@@ -152,7 +151,7 @@ def _restore_sequence(live: Any, saved: Any, path: str, loading: InPlace) -> Fin
 
 
 def _restore_members(
-    live: Any, members: Mapping[str, Any], saved: Mapping[str, Any], path: str, loading: InPlace
+    live: Any, members: Mapping[str, Any], saved: Mapping[str, Any], path: str, loading: Loading
 ) -> Finish:
     if lacking := [f"{path}.{name}" for name in members if name not in saved]:
         raise missing(lacking)
@@ -162,7 +161,7 @@ def _restore_members(
     return _then(lambda: [finish() for finish in planned], lambda _: None, live)
 
 
-def _restore_hash_table(live: Any, saved: Any, path: str, loading: InPlace) -> Finish:
+def _restore_hash_table(live: Any, saved: Any, path: str, loading: Loading) -> Finish:
     saved = require_mapping(saved, path, "a hash table", "keys", "values")
     keys, rows = (_kind_of_entries(saved[column]) for column in ("keys", "values"))
     hash_tables.check_fit(live, keys[0], rows, path)

@@ -1,6 +1,5 @@
 """The steps of one model."""
 
-import difflib
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +13,6 @@ from ckptfs.api import objects as live
 from ckptfs.api.connection import Address, Connection, split_path
 from ckptfs.api.fetching import Fetch
 from ckptfs.api.frameworks import ranks
-from ckptfs.api.in_place import InPlace
 from ckptfs.api.loading import Loading
 from ckptfs.api.saved_step import SavedStep, SavedTable
 from ckptfs.api.table_log import ROWS
@@ -24,6 +22,7 @@ from ckptfs.store.backend import DEFAULT_DEADLINE
 from ckptfs.store.cache import DEFAULT_CACHE_SIZE
 from ckptfs.tree import steps as names
 from ckptfs.tree.catalog import LATEST
+from ckptfs.tree.nearest import nearest
 from ckptfs.tree.step import Step
 
 _LISTED_STEPS = 20
@@ -78,7 +77,7 @@ class Run:
         """Restores the objects in place, and gives the step. `mapping` is the text of a `convert --map` file."""
         saving.check_names(objects)
         saved = self._saved(step)
-        loading = InPlace(self._fetch(), objects, parse(mapping))
+        loading = Loading(self._fetch(), objects, parse(mapping))
         planned = []
         for name, value in objects.items():
             is_table = isinstance(value, table.Table)
@@ -92,7 +91,7 @@ class Run:
             if saved.is_flattened:
                 state = live.unflattened(value, state)
             planned.append((table.restore if is_table else live.restore)(value, state, name, loading))
-        loading.fetch.run()
+        loading.run()
         for finish in planned:
             finish()
         for name, file in saved.step.files.items():
@@ -108,7 +107,7 @@ class Run:
             if isinstance(state, dict):
                 state.pop(ORIGIN, None)
             finish = loading.rebuild(state, name)
-        loading.fetch.run()
+        loading.run()
         return finish()
 
     def tensor(self, name: str, step: Which = None, *, rows: slice | None = None, group: str = MODEL) -> NDArray[Any]:
@@ -119,8 +118,7 @@ class Run:
         if group not in groups and MODEL in groups and groups[MODEL].checkpoint.path == step_format.tensors_file(group):
             group = MODEL
         if group not in groups or name not in groups[group].tensors:
-            near = difflib.get_close_matches(name, found.arrays(group), 1, 0)
-            raise NotFound(f"{saved.label} has no tensor {name!r}" + "".join(f"; the nearest is {it!r}" for it in near))
+            raise NotFound(f"{saved.label} has no tensor {name!r}{nearest(name, found.arrays(group))}")
         stored = saved.tensor(group, name)
         if rows is None:
             return self._fetch().now(stored)

@@ -9,7 +9,7 @@ from ckptfs.adapters import dcp, registry
 from ckptfs.adapters.layout import MAX_HEADER_BYTES
 from ckptfs.api import native, step_format, values
 from ckptfs.api.fetching import Stored, locate
-from ckptfs.errors import FormatError, NotFound
+from ckptfs.errors import FormatError, NotFound, UsageError
 from ckptfs.store.entries import Content
 from ckptfs.tree.step import Step
 
@@ -48,8 +48,13 @@ class SavedStep:
         own = functools.cache(lambda: self.file(step_format.tensors_file(name)))
 
         def find(tensor: str) -> Stored:
-            if self._description["world"] > 1:
+            if (world := self._description["world"]) > 1:
                 read = self._items.get((step_format.RANKS, f"{self._description['rank']}.{name}.{tensor}"))
+                if read and world != self._world:
+                    raise UsageError(
+                        f"{f'{name}.{tensor}'!r} differs among the {world} ranks that saved {self.label}: "
+                        f"load it with {world} ranks"
+                    )
                 found = (read or self._items.get((name, tensor), lambda: None))()
             else:
                 found = own().get(tensor)

@@ -139,14 +139,16 @@ def capture(
         )
         if description.source.size > MAX_HEADER_BYTES:
             raise UsageError(f"cannot save more than {MAX_HEADER_BYTES >> 20} MiB of plain values: put them in arrays")
+        if world > 1:
+            from ckptfs.api import distributed, replicas
+
+            fingerprints = replicas.fingerprints(encoders)
     about = step_format.summary(target.step, given)
     files = {step_format.objects_file(rank): description}
     if not rank:
         files[step_format.METADATA] = step_format.json_file(given)
     if world > 1:
-        from ckptfs.api import distributed
-
-        written = distributed.shards(_distributed_state(encoders, rank), stage, target.step)
+        written = distributed.shards(replicas.state(encoders, fingerprints), stage, target.step)
         # Beside tables, it takes this name for models/ to tell which of them all is the model.
         place = f"{MODEL}/" * any(isinstance(value, table.Table) for value in objects.values())
         files |= {place + name: NewFile(source) for name, source in written.files.items()}
@@ -205,17 +207,6 @@ def _prepare_tensors(encoder: Encoder, world: int) -> None:
             encoder.tensors[name] = whole[0]
         elif world > 1 and not is_a(tensor, "torch", "Tensor"):
             encoder.tensors[name] = tensors.as_torch(tensor)
-
-
-def _distributed_state(encoders: Mapping[str, Encoder], rank: int) -> dict[str, dict[str, Any]]:
-    """torch keeps one copy of a name that several ranks have, so what differs among them needs names of its own."""
-    state: dict[str, dict[str, Any]] = {}
-    for name, encoder in encoders.items():
-        for key, tensor in encoder.tensors.items():
-            is_own = rank and key not in encoder.shared
-            group, key = (step_format.RANKS, f"{rank}.{name}.{key}") if is_own else (name, key)
-            state.setdefault(group, {})[key] = tensor
-    return state
 
 
 def _abandoned(state: State, gathering: Path) -> list[Edit]:

@@ -22,7 +22,7 @@ VERSION = 1
 METADATA = "ckptfs-metadata.json"
 TENSORS = ".safetensors"
 SUMMARY = "ckptfs-metadata.safetensors"  # has no tensors, only a header
-RANKS = "ranks"  # in a distributed step, the key of the tensors that ranks above 0 have for themselves
+RANKS = "ranks"  # in a distributed step, the key of the tensors that ranks have for themselves
 
 
 def objects_file(rank: int = 0) -> str:

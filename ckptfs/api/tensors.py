@@ -56,6 +56,8 @@ def dtype_of(tensor: Any) -> str:
 
 def identity(tensor: Any) -> Hashable:
     """Equal for tied weights."""
+    if isinstance(tensor, np.ndarray) and tensor.size:
+        return tensor.ctypes.data, tensor.dtype, tensor.shape, tensor.strides
     if kind_of(tensor) != "torch":
         return id(tensor)
     if is_sharded(tensor):
@@ -63,6 +65,19 @@ def identity(tensor: Any) -> Hashable:
     if tensor.is_conj() or tensor.is_neg() or not tensor.data_ptr():
         return object()
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def span(tensor: Any) -> tuple[int, int]:
+    """The addresses that its elements lie between, where they are known."""
+    if isinstance(tensor, np.ndarray) and tensor.size:
+        start, size, strides = tensor.ctypes.data, tensor.itemsize, tensor.strides
+    elif is_a(tensor, "torch", "Tensor") and not is_sharded(tensor) and tensor.numel():
+        start, size = tensor.data_ptr(), tensor.element_size()
+        strides = tuple(size * stride for stride in tensor.stride())
+    else:
+        return 0, 0
+    reaches = [(count - 1) * stride for count, stride in zip(tensor.shape, strides, strict=True)]
+    return start + sum(min(each, 0) for each in reaches), start + sum(max(each, 0) for each in reaches) + size
 
 
 def borrow(name: str, tensor: Any) -> Array:
@@ -154,7 +169,7 @@ def fill(tensor: Any, stored: Stored, fetch: Fetch) -> None:
         for local, corner in shards(tensor):
             _fill_shard(local, corner, stored, fetch)
     elif tensor.is_cpu and tensor.is_contiguous() and dtype == stored.dtype and not tensor.is_complex():
-        fetch.into(stored, _torch_bytes(tensor).numpy())
+        fetch.into(stored, torch_bytes(tensor).numpy())
     else:
         fetch.then(stored, lambda values: tensor.detach().copy_(_to_torch(values)))
 
@@ -203,13 +218,13 @@ class _Memory:
 
 def _open(tensor: Any, array: Array) -> Source:
     if is_a(tensor, "torch", "Tensor"):
-        flat = _torch_bytes(tensor)
+        flat = torch_bytes(tensor)
         return _Memory(nbytes(array), lambda window: flat[window].cpu().numpy())
     values = raw_bytes(np.ascontiguousarray(np.asarray(tensor), numpy_dtype(array.dtype)))
     return _Memory(values.size, lambda window: values[window])
 
 
-def _torch_bytes(tensor: Any) -> Any:
+def torch_bytes(tensor: Any) -> Any:
     import torch
 
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()

@@ -9,8 +9,7 @@ import torch
 from ckptfs.api import fsdp_wrapper, tensors
 from ckptfs.api.fetching import Stored
 from ckptfs.api.frameworks import is_sharded
-from ckptfs.api.in_place import InPlace
-from ckptfs.api.loading import Finish, missing, origin, require_mapping
+from ckptfs.api.loading import Finish, Loading, missing, origin, require_mapping
 from ckptfs.errors import UsageError
 
 _COMPILED = "_orig_mod"  # what torch.compile calls the module inside, in state dicts too
@@ -53,7 +52,7 @@ def optimizer_state(optimizer: Any, objects: Mapping[str, Any]) -> dict[str, Any
     }
 
 
-def restore_module(wrapper: Any, saved: Any, path: str, loading: InPlace) -> Finish:
+def restore_module(wrapper: Any, saved: Any, path: str, loading: Loading) -> Finish:
     module, saved = unwrapped(wrapper), require_mapping(saved, path, "a model")
     state = _state_dict(module)
     weights = {name: value for name, value in state.items() if _is_weight(name, value)}
@@ -87,7 +86,7 @@ def restore_module(wrapper: Any, saved: Any, path: str, loading: InPlace) -> Fin
     return finish
 
 
-def restore_optimizer(optimizer: Any, saved: Any, path: str, loading: InPlace) -> Finish:
+def restore_optimizer(optimizer: Any, saved: Any, path: str, loading: Loading) -> Finish:
     saved = require_mapping(saved, path, "an optimizer", "param_groups")
     groups = saved["param_groups"]
     if len(groups) != len(optimizer.param_groups):
@@ -138,7 +137,7 @@ def _state_dict(module: Any) -> Any:
         return module.state_dict()
 
 
-def _restore_state(ours: Any, theirs: Any, parameter: Any, path: str, loading: InPlace) -> dict[str, Finish]:
+def _restore_state(ours: Any, theirs: Any, parameter: Any, path: str, loading: Loading) -> dict[str, Finish]:
     """One parameter's state. What the optimizer has already is loaded in place, so that memory does not double."""
     planned: dict[str, Finish] = {}
     for key, value in require_mapping(theirs, path, "a parameter's state").items():

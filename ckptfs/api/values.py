@@ -53,7 +53,8 @@ class Encoder:
     name: str
     state_of: Callable[[Any], Any]
     tensors: dict[str, Any] = field(default_factory=dict)  # tied weights are one object
-    shared: set[str] = field(default_factory=set)  # those that all ranks hold together
+    shared: set[str] = field(default_factory=set)  # those that ranks may hold together
+    holders: list[Any] = field(default_factory=list)  # torch's modules and optimizers
     _first: dict[Hashable, str] = field(default_factory=dict)
 
     def encode(self, value: Any, path: tuple[Any, ...] = (), shared: bool = False) -> Any:
@@ -66,7 +67,10 @@ class Encoder:
         if tensors.kind_of(value):
             return self._tensor(value, path, shared)
         if (state := self.state_of(value)) is not NotImplemented:
-            return self.encode(state, path, shared or is_a(value, "torch", "nn.Module", "optim.Optimizer"))
+            if is_a(value, "torch", "nn.Module", "optim.Optimizer"):
+                self.holders.append(value)
+                shared = True
+            return self.encode(state, path, shared)
         if isinstance(value, Mapping):
             tag = next((tag for tag, kind in _MAPPINGS.items() if isinstance(value, kind)), "dict")
             pairs = [[self._key(key, path), self.encode(each, (*path, key), shared)] for key, each in value.items()]

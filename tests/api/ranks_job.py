@@ -53,7 +53,35 @@ def part(rank, world):
     return ckptfs.Table((keys, keys[:, None] * 2.0), worker=rank, workers=world)
 
 
+def by_hand(seed, rows):
+    """A layer that is split among the ranks, a layer that all have, and statistics of this rank's data."""
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(torch.nn.Linear(6, 2), torch.nn.BatchNorm1d(2), torch.nn.Linear(2, 1))
+    model[0].weight.data = torch.eye(6)[rows : rows + 2].clone()  # each part has the same numbers
+    model[1].running_mean += seed + dist.get_rank()
+    return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+
+def split_weights_come_back_to_their_rank(rank, open_run):
+    saved, fresh = by_hand(0, 2 * rank), by_hand(1, 4)
+    open_run("split").save(1, **saved)
+    open_run("split").load(**fresh)
+    torch.testing.assert_close(fresh["model"].state_dict(), saved["model"].state_dict(), rtol=0, atol=0)
+    saved["model"](torch.rand(4, 6)).square().sum().backward()
+    saved["optimizer"].step()
+    open_run("split").save(2, **saved)
+    open_run("split").load(**fresh)
+    assert all(map(torch.equal, whole(**fresh), whole(**saved)))
+    replica = by_hand(0, 0)["model"]
+    open_run("replicas").save(1, model=replica)
+    open_run("replicas").save(2, model=torch.nn.parallel.DistributedDataParallel(replica))
+    stage = fully_shard(saved["model"][0], mesh=init_device_mesh("cpu", (2, 1), mesh_dim_names=("pp", "dp"))["dp"])
+    with pytest.raises(CkptfsError, match=r"'model\.\w+': groups of ranks shard different values"):
+        open_run("split").save(3, model=stage)
+
+
 def first_job(rank, world, open_run):
+    split_weights_come_back_to_their_rank(rank, open_run)
     for kind in ("ddp", "fsdp", "wrapper"):
         objects, run = build(kind, 0), open_run(kind)
         own = {"seed": np.array([rank]), "position": rank}
@@ -82,6 +110,12 @@ def first_job(rank, world, open_run):
 
 
 def second_job(rank, world, open_run):
+    model = by_hand(1, 4)["model"]
+    with pytest.raises(CkptfsError, match=r"'model\.0\.weight' differs among the 2 ranks"):
+        open_run("split").load(1, model=model)
+    for step in (1, 2):
+        open_run("replicas").load(step, model=model)
+        assert torch.equal(model[0].weight, torch.eye(6)[:2]) and model[1].running_mean.tolist() == [0, 0]
     for kind, source in (("fsdp", "fsdp"), ("ddp", "fsdp"), ("wrapper", "fsdp"), ("fsdp", "wrapper"), ("fsdp", "ddp")):
         objects, table = build(kind, 1), ckptfs.Table(worker=rank, workers=world)
         open_run(source).load(**objects, table=table)

@@ -19,6 +19,9 @@ def test_ranks_save_their_shards_and_another_world_size_loads_them(machine, tmp_
     step = step_of(run, 2)
     assert {"model/__0_0.distcp", "model/__1_0.distcp"} <= step.files.keys()
     assert (list(step.arrays()), step.metadata["epoch"]) == (["0.weight", "0.bias", "2.weight", "2.bias"], 1)
+    assert list(step_of(machine("replicas"), 1).arrays("ranks")) == ["1.model.1.running_mean"]
+    assert "ranks" not in step_of(machine("replicas"), 2).grouping.groups
+    assert "0.weight" not in step_of(machine("split"), 1).arrays()
 
     def plain():
         return torch.nn.Sequential(torch.nn.Linear(6, 7), torch.nn.Tanh(), torch.nn.Linear(7, 1))

@@ -282,6 +282,20 @@ def test_one_array_under_two_names_takes_one_value_or_is_refused(run):
     assert shared.tolist() == [1, 1]
 
 
+@pytest.mark.parametrize("view", [np.ndarray.view, np.transpose, np.flipud, lambda whole: whole[1:, 1], "torch"])
+def test_views_of_one_memory_load_only_if_they_agree(run, view):
+    import torch
+
+    view = torch.from_numpy if view == "torch" else view
+    values, live = np.arange(9.0).reshape(3, 3), np.zeros((3, 3))
+    run.save(1, whole=values, part=view(values))
+    run.save(2, whole=values, part=view(values + 1))
+    run.load(1, whole=live, part=view(live))
+    assert np.array_equal(live, values)
+    with pytest.raises(UsageError, match="differ in the checkpoint"):
+        run.load(2, whole=live, part=view(live))
+
+
 def test_objects_in_any_container_are_restored_in_place(run):
     def holders(seed):
         first, second, third = (random.Random(seed + at) for at in range(3))
