@@ -56,7 +56,7 @@ def match(sources: Sequence[Layer], targets: Sequence[Layer]) -> list[Match]:
             take(_settle(ours, theirs, keys, "shape", closed))
     for signature in buckets:
         ours, theirs = (sorted(side, key=lambda layer: str(keys[0](layer))) for side in remaining(signature))
-        take(Match(source, target, "") for source, target in zip(ours, theirs, strict=False))
+        take(_guesses(ours, theirs))
     return matches
 
 
@@ -98,6 +98,21 @@ def _settle(ours: list[Layer], theirs: list[Layer], keys: list[_Key], basis: str
     if closed and (first := _in_order(ours)) and (second := _in_order(theirs)):
         return [Match(source, target, "order") for source, target in zip(first, second, strict=True)]
     return []
+
+
+def _guesses(ours: list[Layer], theirs: list[Layer]) -> Iterator[Match]:
+    """First the layers with a word that as many on each side have, the rarest first. Then the rest, in order."""
+    having: dict[str, tuple[list[Layer], list[Layer]]] = defaultdict(lambda: ([], []))
+    for side, layers in enumerate((ours, theirs)):
+        for layer in layers:
+            for word in dict.fromkeys(re.findall(r"[a-z]+", _given_name(layer).lower())):
+                having[word][side].append(layer)
+    alike = [sides for word, sides in having.items() if len(sides[0]) == len(sides[1]) and not _MADE_UP.fullmatch(word)]
+    taken: set[Layer] = set()
+    for sides in (*sorted(alike, key=lambda sides: len(sides[0])), (ours, theirs)):
+        for source, target in zip(*([layer for layer in side if layer not in taken] for side in sides), strict=False):
+            taken.update((source, target))
+            yield Match(source, target, "")
 
 
 def _in_order(layers: list[Layer]) -> list[Layer]:

@@ -281,3 +281,15 @@ def test_dest_must_be_what_the_templates_framework_loads(tmp_path, nn, keras, la
     convert(trial.template, tmp_path / "flat.npz")
     with pytest.raises(FormatError, match="needs a file that Keras saved"):
         convert(tmp_path / "flat.npz", tmp_path / "x.pt", like=trial.source)
+
+
+def test_a_guess_goes_by_a_word_that_two_names_share(tmp_path, nn, keras, layers):
+    import torch
+
+    names = ["bert.encoder.attention.output.dense", "bert.pooler.dense"]
+    torch.save({f"{name}.weight": torch.ones(3, 3) for name in names}, tmp_path / "source.pt")
+    dense = [layers.Dense(3, use_bias=False, name=name) for name in ("pooler", "mix")]
+    keras.Sequential([keras.Input((3,)), *dense]).save(tmp_path / "fresh.keras")
+    with pytest.raises(Unsettled) as raised:
+        convert(tmp_path / "source.pt", tmp_path / "out.keras", like=tmp_path / "fresh.keras")
+    assert {rule.source: rule.target for rule in parse(raised.value.proposal)} == {names[0]: "mix", names[1]: "pooler"}
