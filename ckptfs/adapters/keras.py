@@ -1,6 +1,7 @@
 """Keras' `.keras` archives: a zip of `metadata.json`, `config.json` and `model.weights.h5`."""
 
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 from ckptfs.adapters import hdf5, keras_shards, zips
 from ckptfs.adapters.keras_layers import FORMAT, load_spec
 from ckptfs.adapters.layout import MAX_HEADER_BYTES, Adapter, Layout, Part, Source
+from ckptfs.adapters.metadata import scalars
 from ckptfs.adapters.sources import read_exactly
 from ckptfs.errors import FormatError, Truncated
 
@@ -55,14 +57,11 @@ def inspect(source: Source) -> Layout:
     spans = layout.spans if weights.method == zips.STORED else ()
     spans = tuple(replace(span, offset=weights.offset + span.offset) for span in spans)
     problem = layout.problem or ("" if model.kind else f"its {_CONFIG} cannot be read, so some names are positions")
-    return Layout(FORMAT, tensors, spans, _metadata(text(_METADATA)), layout.detail, problem)
-
-
-def _metadata(text: bytes) -> dict[str, str]:
     try:
-        return msgspec.json.decode(text, type=dict[str, str])
-    except (msgspec.DecodeError, UnicodeError):
-        return {}
+        metadata = scalars(msgspec.json.decode(text(_METADATA) or b"{}", type=dict[str, Any]).items())
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        metadata, problem = {}, problem or f"its {_METADATA} cannot be read"
+    return Layout(FORMAT, tensors, spans, metadata, layout.detail, problem)
 
 
 ADAPTER = Adapter(FORMAT, claims, inspect, join=keras_shards.join)

@@ -274,7 +274,7 @@ def _index_head(step: Step, incomplete: list[str]) -> bytes:
         "step": step.name if step.number is None else step.number,
         "complete": not incomplete,
         "incomplete": incomplete,
-        "problems": step.grouping.problems,
+        "problems": step.problems,
         "metadata": step.metadata,
     }
     return "".join(["{\n", *(f'  "{key}": {json.dumps(_finite(value))},\n' for key, value in head.items())]).encode()

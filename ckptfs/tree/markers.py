@@ -1,22 +1,24 @@
 """The files that training libraries write last, which tell that a step is complete."""
 
 import posixpath
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from ckptfs.adapters.layout import Member
-from ckptfs.adapters.metadata import read_json, with_counters
+from ckptfs.adapters.metadata import left_out, read_json, with_counters
 from ckptfs.errors import FormatError
 from ckptfs.tree import steps
 from ckptfs.tree.catalog import TRAINER_ARGUMENTS, TRAINER_STATE
 
 POINTER_BYTES = 256
+_NUMBER = re.compile(r"(?i)[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?")
 
 
-def trainer_state(members: Mapping[str, Member], expected: bool) -> tuple[dict[str, Any], list[str]]:
-    """What a Trainer recorded of a step, and why the step is incomplete."""
+def trainer_state(members: Mapping[str, Member], expected: bool) -> tuple[dict[str, Any], list[str], dict[str, str]]:
+    """What a Trainer recorded of a step, why the step is incomplete, and by file what was left out."""
     places = {posixpath.dirname(name) for name in members if name.endswith((TRAINER_STATE, TRAINER_ARGUMENTS))}
-    metadata, incomplete = {}, []
+    metadata, incomplete, problems = {}, [], {}
     for place in sorted(places) or ([""] if expected else []):
         name = posixpath.join(place, TRAINER_STATE)
         try:
@@ -25,10 +27,13 @@ def trainer_state(members: Mapping[str, Member], expected: bool) -> tuple[dict[s
             state = read_json(members[name])
             if not isinstance(state, dict):
                 raise FormatError("is not a JSON object")
-            metadata.update(_progress(state))
+            progress, texts = _progress(state)
+            metadata.update(progress)
+            if texts:
+                problems[name] = left_out([(key, "it is a number written as text") for key in texts])
         except FormatError as error:
             incomplete.append(f"{name} {error}")
-    return metadata, incomplete
+    return metadata, incomplete, problems
 
 
 def is_deepspeed(name: str) -> bool:
@@ -51,16 +56,21 @@ def behind_pointer(number: int, pointer: str, text: bytes | None) -> list[str]:
     return []
 
 
-def _progress(state: dict[str, Any]) -> dict[str, Any]:
+def _progress(state: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Also gives the names of the numbers that are written as text."""
     step, history = state.get("global_step"), state.get("log_history")
     # What was logged at an earlier step says nothing of these weights.
-    metrics = {
+    logged = {
         key: value
         for record in (history if isinstance(history, list) else ())
-        if isinstance(record, dict) and record.get("step") == step
+        if isinstance(record, dict) and (record.get("step") == step or str(record.get("step")) == str(step))
         for key, value in record.items()
-        if key not in ("step", "epoch") and isinstance(value, int | float)
+        if key not in ("step", "epoch") and value is not None
     }
+    metrics = {key: value for key, value in logged.items() if isinstance(value, int | float)}
     epoch = state.get("epoch")  # a fraction, unlike other writers'
     progress = {"epoch": epoch if isinstance(epoch, int | float) else None, "metrics": metrics or None}
-    return with_counters({"step": step}) | {key: value for key, value in progress.items() if value is not None}
+    texts = [
+        key for key, value in {"epoch": epoch, **logged}.items() if type(value) is str and _NUMBER.fullmatch(value)
+    ]
+    return with_counters({"step": step}) | {key: value for key, value in progress.items() if value is not None}, texts

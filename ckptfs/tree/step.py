@@ -44,6 +44,7 @@ class _Facts:
     incomplete: tuple[str, ...]
     metadata: Mapping[str, Any]
     path: str  # relative to the step's base
+    problems: Mapping[str, str]  # of the files that are not checkpoints
 
 
 class _PartlyDamaged(Exception):
@@ -129,6 +130,11 @@ class Step:
             with suppress(Damaged):
                 return self.reader.facts.get(("metadata", content.id), lambda: contents.layout(content).metadata, _size)
         return self._facts().metadata
+
+    @property
+    def problems(self) -> dict[str, str]:
+        """By file, what it holds that is not shown."""
+        return {**self.grouping.problems, **self._facts().problems}
 
     @property
     def numbers(self) -> dict[str, float]:
@@ -251,10 +257,12 @@ class Step:
     def _find_facts(self) -> _Facts:
         grouping = self.grouping
         try:
-            progress, unmarked = markers.trainer_state(self._members([]), self.listing.by_trainer)
+            progress, unmarked, problems = markers.trainer_state(self._members([]), self.listing.by_trainer)
         except Damaged:
-            progress, unmarked, self.damaged = {}, [f"{TRAINER_STATE} is damaged in the store"], True
-        facts = _Facts((*grouping.incomplete, *unmarked), {**grouping.metadata, **progress}, self._find_path())
+            progress, unmarked, problems, self.damaged = {}, [f"{TRAINER_STATE} is damaged in the store"], {}, True
+        facts = _Facts(
+            (*grouping.incomplete, *unmarked), {**grouping.metadata, **progress}, self._find_path(), problems
+        )
         if self.damaged:
             raise _PartlyDamaged(facts)
         return facts

@@ -255,6 +255,8 @@ def test_an_archive_whose_json_is_damaged_says_so_and_shows_its_weights(saved):
     layout = layout_of(zipped(unzipped(whole) | {"config.json": b"{,", "metadata.json": b'{"keras_version"'}))
     assert layout.problem.startswith("its config.json cannot be read")
     assert len(layout.tensors) == len(layout_of(whole).tensors) > 0
+    layout = layout_of(zipped(unzipped(whole) | {"metadata.json": b'{"keras_version"'}))
+    assert layout.problem == "its metadata.json cannot be read" and layout.tensors
 
 
 def test_another_zip_with_metadata_is_not_claimed():

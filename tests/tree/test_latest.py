@@ -88,6 +88,13 @@ def test_a_trainers_state_may_have_a_bom_and_nan():
     assert runs.latest("m") == "m/checkpoint-5"
 
 
+def test_a_trainers_numbers_that_are_text_are_said_to_be_left_out():
+    state = b'{"global_step": "5", "log_history": [{"step": 5, "loss": "1e-3", "acc": 1, "note": "fine"}]}'
+    index = Runs({"m/checkpoint-5/pytorch_model.bin": PT, "m/checkpoint-5/trainer_state.json": state}).index("m/5")
+    assert (index["complete"], index["metadata"]) == (True, {"step": 5, "metrics": {"acc": 1}})
+    assert index["problems"] == {"trainer_state.json": "'loss' is left out: it is a number written as text"}
+
+
 def test_a_step_tells_which_files_of_an_earlier_one_it_lacks():
     runs = Runs({"m/model-step-9.pt": PT, "m/optimizer-step-9.pt": PT, "m/model-step-10.pt": PT})
     before, after = runs.models.steps(runs.tree, "m")
