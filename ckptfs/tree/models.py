@@ -61,8 +61,11 @@ class Models:
 
     def latest(self, runs: Directory, text: str) -> Path:
         """The path below runs/ that the framework's own loader takes, for the latest complete step of a typed model."""
+        return self.latest_step(runs, text).loader_path
+
+    def latest_step(self, runs: Directory, text: str) -> Step:
         model, step = naming.named(self.top(runs), text)
-        return self.step(runs, model if step == catalog.LATEST else self.named(runs, text)).loader_path
+        return self.step(runs, model if step == catalog.LATEST else self.named(runs, text))
 
     def top(self, runs: Directory) -> catalog.Scan:
         with self._lock:

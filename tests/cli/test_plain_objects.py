@@ -2,7 +2,7 @@ import pytest
 
 from ckptfs.store import snapshots
 from ckptfs.store.entries import File, is_plain, walk
-from tests.cli.commands import User
+from tests.cli.commands import User, run
 from tests.plain_buckets import PlainBucket
 from tests.storing import checkpoint, floats
 
@@ -40,6 +40,22 @@ def test_commands_read_a_bucket_that_has_only_plain_objects(user, plain, tmp_pat
     user.run("export", "runs/m", tmp_path / "out")
     assert {f"m/{path.name}": path.read_bytes() for path in (tmp_path / "out").iterdir()} == STEPS
     assert plain.objects(ours=True) == before
+
+
+@pytest.mark.parametrize("out", ["out", "runs", "7", "out.tmp"])
+def test_latest_prints_a_path_on_disk_for_plain_files(tmp_path, capsys, monkeypatch, out):
+    (tmp_path := tmp_path / "apart from the cache").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert "nothing was ever saved" in run(capsys, "latest", out, code=3)
+    data = STEPS["m/step-1.safetensors"]
+    for number in (9, 40, 50):
+        (step := tmp_path / out / f"checkpoint-{number}").mkdir(parents=True)
+        (step / "config.json").write_text("{}")
+        (step / "model.safetensors").write_bytes(data[:-1] if number == 50 else data)
+    assert run(capsys, "latest", out) == f"{out}/checkpoint-40\n"
+    assert run(capsys, "latest", tmp_path / out) == f"{tmp_path / out}/checkpoint-40\n"
+    if out == "out":
+        assert run(capsys, "latest", ".", out) == "out/checkpoint-40\n"
 
 
 def test_prune_hides_around_a_pin_and_restore_brings_back(user, plain, connect):
