@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from ckptfs.cli import text
+from ckptfs.cli.options import single_option
 from ckptfs.cli.tables import print_lines
 from ckptfs.errors import CkptfsError, UsageError
 
@@ -14,12 +15,12 @@ _PATH = click.Path(path_type=Path)
 @click.command()
 @click.argument("source", type=_PATH)
 @click.argument("dest", type=_PATH)
-@click.option("--like", type=_PATH, metavar="TEMPLATE", help="Translate to the framework that saved this checkpoint.")
-@click.option("--map", "map_file", type=_PATH, metavar="FILE", help="Rules for what the two files leave open.")
-@click.option("--group", metavar="NAME", help="The tensors to take, such as ema.  [default: the model]")
-@click.option("--strip-prefix", default="", metavar="TEXT", help="Remove this from the start of names, as in module.")
+@single_option("--like", type=_PATH, metavar="TEMPLATE", help="Translate to the framework that saved this checkpoint.")
+@single_option("--map", "map_file", type=_PATH, metavar="FILE", help="Rules for what the two files leave open.")
+@single_option("--group", metavar="NAME", help="The tensors to take, such as ema.  [default: the model]")
+@single_option("--strip-prefix", metavar="TEXT", help="Remove this from the start of names, as in module.")
 def convert(
-    source: Path, dest: Path, like: Path | None, map_file: Path | None, group: str | None, strip_prefix: str
+    source: Path, dest: Path, like: Path | None, map_file: Path | None, group: str | None, strip_prefix: str | None
 ) -> None:
     """Write a checkpoint in another format, or for another framework.
 
@@ -35,7 +36,7 @@ def convert(
         raise UsageError("--map needs --like")
     try:
         rules = mapping.parse(map_file.read_text("utf-8-sig")) if map_file else []
-        done = conversion.convert(source, dest, group=group, strip_prefix=strip_prefix, like=like, rules=rules)
+        done = conversion.convert(source, dest, group=group, strip_prefix=strip_prefix or "", like=like, rules=rules)
     except Unsettled as error:
         click.echo(error.proposal, nl=False)
         raise UsageError(f"{error}; save the printed mapping, edit it, and pass it with --map") from None

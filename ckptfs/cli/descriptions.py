@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from ckptfs.cli import times
+from ckptfs.cli.options import single_option
 from ckptfs.cli.tables import print_lines
 
 if TYPE_CHECKING:
@@ -17,8 +18,10 @@ Command = TypeVar("Command", bound=Callable[..., None])
 
 
 def layer_options(default: str) -> Callable[[Command], Command]:
-    group = click.option("--group", metavar="NAME", help=f"Only this group, such as optimizer.  [default: {default}]")
-    layers = click.option("--layers", default="*", metavar="PATTERN", help="Only these tensors, as in '*.attn.*'.")
+    group = single_option("--group", metavar="NAME", help=f"Only this group, such as optimizer.  [default: {default}]")
+    layers = click.option(
+        "--layers", multiple=True, metavar="PATTERN", help="Only these tensors, as in '*.attn.*'. May be repeated."
+    )
     return lambda command: group(layers(command))
 
 

@@ -21,7 +21,9 @@ from ckptfs.cli.tables import print_json, print_lines, print_table
 @descriptions.layer_options("the model, if both have one")
 @json_option
 @store_options
-def diff(access: Access, store: str, first: str, second: str, group: str | None, layers: str, as_json: bool) -> None:
+def diff(
+    access: Access, store: str, first: str, second: str, group: str | None, layers: tuple[str, ...], as_json: bool
+) -> None:
     """Show the layers that were added, removed or changed between two steps.
 
     RELATIVE is the norm of the change over the norm of the layer, and LARGEST is the largest change of one element.

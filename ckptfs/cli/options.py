@@ -29,6 +29,14 @@ SIZE = _Quantity("size", {"b": 1, **_BYTE_UNITS}, "500M or 20G")
 DURATION = _Quantity("duration", {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}, "30s, 10m, 1h or 7d")
 
 
+def _only_one(_: click.Context, option: click.Parameter, values: tuple[Any, ...]) -> Any:
+    if len(set(values)) > 1:
+        raise UsageError(f"{option.opts[-1]} takes one value, and was given {len(set(values))}")
+    return values[0] if values else None
+
+
+# For an option whose repeats would seem to add up. click would keep the last.
+single_option = functools.partial(click.option, multiple=True, callback=_only_one)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 grace_option = click.option("--grace", type=DURATION, default="1h", help="How long deleted and replaced files stay.")
 

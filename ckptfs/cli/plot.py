@@ -6,7 +6,7 @@ import click
 
 from ckptfs.cli import arguments, completion, descriptions, heat_map, text
 from ckptfs.cli.access import Access
-from ckptfs.cli.options import json_option, store_options
+from ckptfs.cli.options import json_option, single_option, store_options
 from ckptfs.cli.progress import progress
 from ckptfs.cli.tables import print_json, print_lines
 from ckptfs.errors import NotFound, UsageError
@@ -15,12 +15,18 @@ from ckptfs.errors import NotFound, UsageError
 @click.command()
 @arguments.store
 @arguments.name("model", "MODEL", complete=completion.models)
-@click.option("-o", "--output", type=click.Path(dir_okay=False), help="The picture: a .png, .svg or .pdf file.")
+@single_option("-o", "--output", type=click.Path(dir_okay=False), help="The picture: a .png, .svg or .pdf file.")
 @descriptions.layer_options("the model")
 @json_option
 @store_options
 def plot(
-    access: Access, store: str, model: str, output: str | None, group: str | None, layers: str, as_json: bool
+    access: Access,
+    store: str,
+    model: str,
+    output: str | None,
+    group: str | None,
+    layers: tuple[str, ...],
+    as_json: bool,
 ) -> None:
     """Draw a heat map of how far each layer moved from step to step.
 

@@ -9,7 +9,7 @@ import click
 
 from ckptfs.cli import arguments, completion, text
 from ckptfs.cli.access import Access
-from ckptfs.cli.options import DURATION, json_option, store_options
+from ckptfs.cli.options import DURATION, json_option, single_option, store_options
 from ckptfs.cli.tables import print_json, print_lines, print_table
 from ckptfs.errors import UsageError
 from ckptfs.tree.retention import Policy
@@ -20,13 +20,13 @@ _COUNT = click.IntRange(1)
 def retention_options(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the options that make a Policy, which the command gets as `policy`."""
 
-    @click.option("--keep-last", type=_COUNT, metavar="N", help="Keep the N highest complete steps.")
-    @click.option("--keep-every", type=_COUNT, metavar="N", help="Keep one step every N steps.")
-    @click.option("--keep-every-hours", type=float, metavar="H", help="Keep one step every H hours.")
-    @click.option("--keep-best", type=_COUNT, metavar="K", help="Keep the best K by --metric and --mode.")
-    @click.option("--metric", metavar="NAME", help="A number that the steps record, such as eval_loss.")
-    @click.option("--mode", type=click.Choice(["min", "max"]), help="Whether the lowest or the highest is best.")
-    @click.option("--keep-younger", type=DURATION, help="Keep the steps that were written within this time.")
+    @single_option("--keep-last", type=_COUNT, metavar="N", help="Keep the N highest complete steps.")
+    @single_option("--keep-every", type=_COUNT, metavar="N", help="Keep one step every N steps.")
+    @single_option("--keep-every-hours", type=float, metavar="H", help="Keep one step every H hours.")
+    @single_option("--keep-best", type=_COUNT, metavar="K", help="Keep the best K by --metric and --mode.")
+    @single_option("--metric", metavar="NAME", help="A number that the steps record, such as eval_loss.")
+    @single_option("--mode", type=click.Choice(["min", "max"]), help="Whether the lowest or the highest is best.")
+    @single_option("--keep-younger", type=DURATION, help="Keep the steps that were written within this time.")
     @functools.wraps(command)
     def with_policy(**others: Any) -> None:
         rules = {field.name: others.pop(field.name) for field in dataclasses.fields(Policy)}

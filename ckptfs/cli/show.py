@@ -20,7 +20,9 @@ from ckptfs.cli.tables import print_json, print_lines, print_table
 @descriptions.layer_options("the model, if there is one")
 @json_option
 @store_options
-def show(access: Access, store: str, name: str, stats: bool, group: str | None, layers: str, as_json: bool) -> None:
+def show(
+    access: Access, store: str, name: str, stats: bool, group: str | None, layers: tuple[str, ...], as_json: bool
+) -> None:
     """Show a step's layers, shapes, dtypes and parameter counts.
 
     MODEL alone means its latest step. No tensor is read without --stats.
@@ -46,7 +48,7 @@ def show(access: Access, store: str, name: str, stats: bool, group: str | None, 
             tensors = [each | dataclasses.asdict(found) for each, found in zip(tensors, measured, strict=True)]
         about, groups = descriptions.describe_step(step), descriptions.describe_groups(step)
         if as_json:
-            return print_json({**about, "problems": dict(step.grouping.problems), "groups": groups, "tensors": tensors})
+            return print_json({**about, "problems": step.problems, "groups": groups, "tensors": tensors})
         _print_tensors(tensors, stats)
         print_lines([""] * bool(tensors))
         rows = [[g["group"], f"{g['tensors']:,}", f"{g['parameters']:,}", text.size(g["size"])] for g in groups]

@@ -9,7 +9,7 @@ import click
 from ckptfs import control
 from ckptfs.cli import arguments, service, syncing
 from ckptfs.cli.access import Access, novelty, url_of
-from ckptfs.cli.options import DURATION, grace_option, store_options
+from ckptfs.cli.options import DURATION, grace_option, single_option, store_options
 from ckptfs.cli.retention import retention_options
 from ckptfs.cli.tables import print_lines
 from ckptfs.errors import NotFound, UsageError
@@ -21,12 +21,12 @@ _FORMS = ("safetensors", "pt", "npz", "h5", "params", "layers")
 @click.command()
 @click.argument("directory", metavar="DIR")
 @arguments.store
-@click.option("--model", required=True, metavar="NAME", help="DIR stands for runs/NAME.")
+@single_option("--model", required=True, metavar="NAME", help="DIR stands for runs/NAME.")
 @click.option("--once", is_flag=True, help="Make one pass, and fail unless all was transferred.")
 @click.option("--delete", is_flag=True, help="Delete from the store what is deleted in DIR.")
 @click.option("--pull", is_flag=True, help="Bring complete steps from the store into DIR.")
-@click.option("--step", metavar="STEP", help="With --pull: only this step, such as latest.")
-@click.option("--as", "form", type=click.Choice(_FORMS), help="With --pull: only the weights, in this form.")
+@single_option("--step", metavar="STEP", help="With --pull: only this step, such as latest.")
+@single_option("--as", "form", type=click.Choice(_FORMS), help="With --pull: only the weights, in this form.")
 @click.option("--settle", type=DURATION, default="5s", help="The quiet time where a file's writer cannot be seen.")
 @grace_option
 @retention_options

@@ -67,16 +67,16 @@ def _own_path() -> str:
 @click.command("mount-helper", hidden=True)
 @click.argument("store")
 @click.argument("mountpoint")
-@click.option("-o", "listed", default="")
+@click.option("-o", "listed", multiple=True)
 @click.option("-t", expose_value=False)
 @click.option("-s", "sloppy", is_flag=True)
 @click.option("-f", "fake", is_flag=True)
 @click.option("-n", "-v", is_flag=True, expose_value=False)
-def mount_helper(store: str, mountpoint: str, listed: str, sloppy: bool, fake: bool) -> None:
+def mount_helper(store: str, mountpoint: str, listed: tuple[str, ...], sloppy: bool, fake: bool) -> None:
     """`ckptfs mount`, called as mount(8) calls a helper."""
     known = {name for parameter in mounting.mount.params for name in parameter.opts} - {"--foreground"}
     arguments = []
-    for option in filter(None, listed.split(",")):
+    for option in filter(None, ",".join(listed).split(",")):
         name, equals, value = option.partition("=")
         flag = "--read-only" if name == "ro" else f"--{name.replace('_', '-')}"
         if name in _ENVIRONMENT:

@@ -69,8 +69,10 @@ class _UpTo:
         return self._reader.read(offset, length)
 
 
-def layers_of(view: View, steps: Sequence[Step], group: str | None, pattern: str = "*") -> list[dict[Key, Layer]]:
-    """Each step's tensors in `group`, or in all groups with the model first, whose names are or match `pattern`."""
+def layers_of(
+    view: View, steps: Sequence[Step], group: str | None, patterns: Sequence[str] = ()
+) -> list[dict[Key, Layer]]:
+    """Each step's tensors in `group`, or in all groups with the model first, whose names are or match a pattern."""
     known = sorted({name for step in steps for name in step.grouping.groups}, key=lambda name: (name != MODEL, name))
     if group is not None and group not in known:
         instead = f"--group takes {', '.join(map(repr, known))}" if known else "there are no tensors"
@@ -83,9 +85,12 @@ def layers_of(view: View, steps: Sequence[Step], group: str | None, pattern: str
 
     found = [every(step) for step in steps]
     names = {name for layers in found for _, name in layers}
-    wanted = {pattern} & names or {name for name in names if fnmatch.fnmatchcase(name, pattern)}
-    if names and not wanted:
-        raise NotFound(f"no tensor matches {pattern!r}{nearest(pattern, sorted(names))}")
+    wanted = set() if patterns else names
+    for pattern in patterns:
+        matching = {pattern} & names or {name for name in names if fnmatch.fnmatchcase(name, pattern)}
+        if names and not matching:
+            raise NotFound(f"no tensor matches {pattern!r}{nearest(pattern, sorted(names))}")
+        wanted |= matching
     return [{key: layer for key, layer in layers.items() if key[1] in wanted} for layers in found]
 
 

@@ -94,6 +94,25 @@ def test_diff_names_each_kind_of_change(user):
     assert all(note in printed for note in ("4 NaN", "float32 -> float16", "4 -> 2x2", "100%"))
 
 
+def test_repeated_layers_add_up(user, trained):
+    found = user.json("diff", "team/net/9", "team/net/10", "--layers", "*bias", "--layers", "0.*")
+    assert sorted(each["name"] for each in found["tensors"]) == ["0.weight", "1.bias"]
+    assert "no tensor matches '7.*'" in user.run("show", "team/net", "--layers", "7.*", "--layers", "0.*", code=3)
+
+
+@pytest.mark.parametrize(
+    ("line", "option"),
+    [
+        ("prune m --keep-best 1 --metric loss --mode min --keep-best 1 --metric error --mode min", "--metric"),
+        ("prune m --keep-every 10 --keep-every 25", "--keep-every"),
+        ("show m --group model --group optimizer", "--group"),
+        ("sync store --model m --pull --once --step 1 --step 2", "--step"),
+    ],
+)
+def test_an_option_that_cannot_add_up_refuses_a_second_value(user, line, option):
+    assert f"{option} takes one value" in user.run(*line.split(), code=2)
+
+
 def test_views_of_one_storage_are_told_apart(user):
     import torch
 
