@@ -15,5 +15,6 @@ uv pip install -q -c "$VIRTUAL_ENV/versions.txt" \
     h5py hatchling hypothesis markdown-it-py "minio<8" psutil pytest pytest-timeout pytest-xdist safetensors
 
 shift 2
-# Two fixtures run torch in processes of their own, where the plugin cannot see why they fail.
-"$VIRTUAL_ENV/bin/pytest" -q -p no:cacheprovider -p tests.no_frameworks -k "not matorage and not test_dcp" "$@"
+# These run torch in processes of their own, where the plugin cannot see why they fail.
+selected="not matorage and not test_dcp and not test_tutorial"
+"$VIRTUAL_ENV/bin/pytest" -q -p no:cacheprovider -p tests.no_frameworks -k "$selected" "$@"
