@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from ckptfs.store.backend import Bytes
 
 MAX_CHUNK = 4 << 20
+SMALL = 64 << 10  # below this, a request or a thread for a chunk costs more than its bytes
 SAMPLE = 16 << 10
 
 _HEADER = struct.Struct("<BBBBIII")  # two versions, flags, width, size, block size, stored size
@@ -88,6 +89,10 @@ def decode(stored: Bytes, base: Bytes | None = None) -> Bytes:
     if base is not None:
         _add(raw[: size - size % width].view(f"<u{width}"), np.frombuffer(base, f"<u{width}", size // width))
     return raw.data.toreadonly()
+
+
+def plain_size(stored: Bytes) -> int:
+    return int(_HEADER.unpack_from(stored)[4])
 
 
 @functools.cache

@@ -4,8 +4,6 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 
 import cachetools
 from blake3 import blake3
@@ -14,14 +12,13 @@ from ckptfs.errors import Damaged
 from ckptfs.store.backend import Backend, Bytes
 from ckptfs.store.cache import Cache
 from ckptfs.store.entries import Content, Piece
+from ckptfs.store.fetches import Fetches, Request
 from ckptfs.store.reader import PieceList
 from ckptfs.store.records import DIGEST_SIZE
 
 BLOCK = 1 << 20
 
 _BLOCKS_A_REQUEST = 12
-_CONNECTIONS = 12
-_MEMORY = 96 << 20
 _PAGE = 4096
 
 
@@ -39,29 +36,13 @@ def _number(block: bytes) -> int:
     return int.from_bytes(block[-4:], "big")
 
 
-@dataclass(eq=False)
-class _Request:
-    """Neighbouring blocks. Whoever comes first runs it, so a reader never waits behind read-ahead."""
-
-    content: Content
-    blocks: list[bytes]
-    result: Future[dict[bytes, Bytes]]
-    taken: bool = False
-
-
 class PlainBlocks:
-    """What all readers of a store's plain objects share. It bounds their threads and their memory."""
-
-    def __init__(self, backend: Backend, cache: Cache, on_change: Callable[[], None]) -> None:
+    def __init__(self, backend: Backend, cache: Cache, fetches: Fetches, on_change: Callable[[], None]) -> None:
         self._backend = backend
         self._cache = cache
         self._on_change = on_change
         self._is_remote = "://" in backend.url
-        self._lock = threading.Lock()
-        # Oldest out first: by recent use, the blocks that were just read would push out those that are read next.
-        self._memory = cachetools.FIFOCache[bytes, Bytes](_MEMORY, lambda data: len(data) + 256)
-        self._requests: dict[bytes, _Request] = {}
-        self._pool = ThreadPoolExecutor(_CONNECTIONS, "fetch-plain")
+        self._fetches = fetches
         self.fetched_bytes = 0
 
     def fetch(self, content: Content, offset: int, length: int) -> bytes:
@@ -90,67 +71,47 @@ class PlainBlocks:
         self._cache.put(key, blake3(data, key=key).digest() + data)
 
     def ready(self, block: bytes) -> Bytes | None:
-        with self._lock:
-            return self._memory.get(block)
+        return self._fetches.ready(block)
+
+    def is_cached(self, block: bytes) -> bool:
+        return not self._is_remote or self._cache_key(block) in self._cache
 
     def get(self, content: Content, block: bytes) -> Bytes:
-        with self._lock:
-            if (data := self._memory.get(block)) is not None:
-                return data
-            request = self._requests.setdefault(block, _Request(content, [block], Future()))
-        self._serve(request)
-        return request.result.result()[block]
+        return self._fetches.get(block, lambda: self._load(content, [block])[block])
 
     def prefetch(self, content: Content, blocks: Iterable[bytes]) -> None:
-        runs: list[list[bytes]] = []
-        with self._lock:
-            for block in blocks:
-                if block not in self._memory and block not in self._requests:
-                    if not runs or len(runs[-1]) == _BLOCKS_A_REQUEST or _number(runs[-1][-1]) + 1 != _number(block):
-                        runs.append([])
-                    runs[-1].append(block)
-            for run in runs:
-                request = _Request(content, run, Future())
-                self._requests.update(dict.fromkeys(run, request))
-                self._pool.submit(self._serve, request)
+        def plan(wanted: list[bytes]) -> list[Request]:
+            runs: list[list[bytes]] = []
+            for block in wanted:
+                if not runs or len(runs[-1]) == _BLOCKS_A_REQUEST or _number(runs[-1][-1]) + 1 != _number(block):
+                    runs.append([])
+                runs[-1].append(block)
+            return [Request(run, functools.partial(self._load, content, run)) for run in runs]
 
-    def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._fetches.start(blocks, plan)
 
     def _cache_key(self, name: bytes) -> bytes:
         return blake3(os.fsencode(f"{self._backend.endpoint} {self._backend.url} ") + name).digest()
 
-    def _serve(self, request: _Request) -> None:
-        with self._lock:
-            if request.taken:
-                return
-            request.taken = True
-        found: dict[bytes, Bytes] = {}
-        missing: list[bytes] = []
-        try:
-            found = {block: data for block in request.blocks if self._is_remote and (data := self.recall(block))}
-            if missing := [block for block in request.blocks if block not in found]:
-                start, end = _number(missing[0]) * BLOCK, (_number(missing[-1]) + 1) * BLOCK
-                fetched = memoryview(self.fetch(request.content, start, min(end, request.content.size) - start))
-                found.update({block: fetched[_number(block) * BLOCK - start :][:BLOCK] for block in missing})
-        except BaseException as error:
-            missing = []
-            request.result.set_exception(error)
-        with self._lock:
-            self._memory.update(found)
-            for block in request.blocks:
-                del self._requests[block]
-        if not request.result.done():
-            request.result.set_result(found)
+    def _load(self, content: Content, blocks: list[bytes]) -> dict[bytes, Bytes]:
+        """Neighbouring blocks, with one request."""
+        found = {block: data for block in blocks if self._is_remote and (data := self.recall(block))}
+        if missing := [block for block in blocks if block not in found]:
+            start, end = _number(missing[0]) * BLOCK, (_number(missing[-1]) + 1) * BLOCK
+            fetched = memoryview(self.fetch(content, start, min(end, content.size) - start))
+            found.update({block: fetched[_number(block) * BLOCK - start :][:BLOCK] for block in missing})
+        for block, data in found.items():
+            self._fetches.keep(block, data)
         for block in missing if self._is_remote else ():
             self.remember(block, found[block])
+        return found
 
 
 class ObjectBlocks:
     """One object's blocks, as a Reader takes chunks."""
 
     def __init__(self, shared: PlainBlocks, content: Content) -> None:
-        self.ready = shared.ready
+        self.ready, self.is_cached = shared.ready, shared.is_cached
         self.get = functools.partial(shared.get, content)
         self.prefetch = functools.partial(shared.prefetch, content)
 

@@ -1,7 +1,6 @@
 """An open store: its log, its chunks, and the way to commit to it."""
 
 import dataclasses
-import functools
 import itertools
 import os
 import secrets
@@ -15,9 +14,11 @@ from ckptfs.store import marker
 from ckptfs.store.backend import DEFAULT_DEADLINE, Backend, connect
 from ckptfs.store.cache import DEFAULT_CACHE_SIZE, Cache
 from ckptfs.store.chunks import Chunks
+from ckptfs.store.codec import SMALL
 from ckptfs.store.commit_log import CommitLog
 from ckptfs.store.edits import Edit, Mark, apply
 from ckptfs.store.entries import Content, Directory, Path
+from ckptfs.store.fetches import Fetches
 from ckptfs.store.memo import Memo
 from ckptfs.store.overlay import Overlay, with_marks
 from ckptfs.store.places import default_cache_dir, refuse_inside
@@ -26,7 +27,7 @@ from ckptfs.store.plain_folders import Folder
 from ckptfs.store.plain_tree import PlainTree
 from ckptfs.store.reader import PieceList, Reader, read_pieces
 from ckptfs.store.state import Commit, State
-from ckptfs.store.upload import SMALL, Sender, Upload
+from ckptfs.store.upload import Sender, Upload
 
 _FIRST_CONTACT = 4.0  # a mistyped endpoint should not take the whole deadline to show
 _TRUSTED_SECONDS = 1.0
@@ -59,10 +60,11 @@ class Store:
         self.cache_dir = cache_dir
         self.id = marker.read_id(backend, deadline=min(backend.deadline, _FIRST_CONTACT))
         self.log = CommitLog(backend)
-        self.chunks = Chunks(backend, self.log, cache)
+        self._fetches = Fetches()
+        self.chunks = Chunks(backend, self.log, cache, self._fetches)
         self.sender = Sender(backend, self.log, cache, self.prepare_to_write)
         self.plain = PlainTree(backend, lambda: self.log.state)
-        self.plain_blocks = PlainBlocks(backend, cache, self.plain.expire)
+        self.plain_blocks = PlainBlocks(backend, cache, self._fetches, self.plain.expire)
         self._overlay = Overlay()
         self.prepared = False
         self._preparer = ThreadPoolExecutor(1, "prepare")
@@ -77,28 +79,30 @@ class Store:
 
     def prepare_to_write(self) -> None:
         """Check that the store will keep what is written, and create it if it is new."""
-        if not self.prepared:
-            # Callers that come together share one attempt and its outcome, so that none waits out two deadlines.
-            with self._lock:
-                if self._preparing is None or self._preparing.done():
-                    self._preparing = self._preparer.submit(self._prepare)
-                attempt = self._preparing
-            attempt.result()
-        elif time.monotonic() - self._identified > _TRUSTED_SECONDS:
-            self._check_identity()
+        if not self.prepared or time.monotonic() - self._identified > _TRUSTED_SECONDS:
+            self._start_preparing().result()
+        else:
+            self.expect_write()
+
+    def expect_write(self) -> None:
+        """Renew the check in the background, so that the write need not wait for it."""
+        if self.prepared and time.monotonic() - self._identified > _TRUSTED_SECONDS / 2:
+            self._start_preparing()
+
+    def _start_preparing(self) -> Future[None]:
+        """Callers that come together share one attempt and its outcome, so that none waits out two deadlines."""
+        with self._lock:
+            if self._preparing is None or self._preparing.done():
+                self._preparing = self._preparer.submit(self._prepare)
+            return self._preparing
 
     def _prepare(self) -> None:
-        if not self.prepared:
-            if self.id:
-                self._check_identity()
-            self.id = marker.prepare_to_write(self.backend, self.id)
-            self.prepared, self._identified = True, time.monotonic()
-
-    def _check_identity(self) -> None:
-        """A commit to a store that was emptied would succeed, and name chunks that are gone."""
-        if marker.read_id(self.backend, self.id) != self.id:
+        # A commit to a store that was emptied would succeed, and name chunks that are gone.
+        if self.id and marker.read_id(self.backend, self.id) != self.id:
             raise Refused(f"{self.backend.url} was emptied or replaced while it was open: bring it back, or remount")
-        self._identified = time.monotonic()
+        if not self.prepared:
+            self.id = marker.prepare_to_write(self.backend, self.id)
+        self.prepared, self._identified = True, time.monotonic()
 
     def runs(self, below: Path = ()) -> Directory:
         """The tree of runs/ as of the last look at the log. It has all plain objects `below`, and perhaps others."""
@@ -109,10 +113,8 @@ class Store:
         return dataclasses.replace(state, root=self._overlay.merge(state.root, plain, state.marks))
 
     def open(self, content: Content) -> Reader:
-        pieces = functools.partial(self.pieces, content)
-        if content.key:
-            return Reader(ObjectBlocks(self.plain_blocks, content), content.size, pieces)
-        return Reader(self.chunks, content.size, pieces, self.chunks.prefetch_if_idle)
+        chunks = ObjectBlocks(self.plain_blocks, content) if content.key else self.chunks
+        return Reader(chunks, content.size, lambda: self.pieces(content))
 
     def expect_read(self, content: Content) -> None:
         """Start to fetch what any first read needs: a small file, or a large one's list of pieces."""
@@ -169,8 +171,7 @@ class Store:
         return Commit(sequence=sequence, packs=packs, edits=tuple(edits))
 
     def close(self) -> None:
-        self.chunks.close()
-        self.plain_blocks.close()
+        self._fetches.close()
         self.log.close()
         self._preparer.shutdown(wait=False)
         self.sender.encoders.shutdown(wait=False)

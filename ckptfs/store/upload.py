@@ -15,13 +15,13 @@ from ckptfs.store.backend import Backend, Bytes
 from ckptfs.store.cache import Cache
 from ckptfs.store.chunk_index import PACKS, Pack, PackedChunk, epoch_of
 from ckptfs.store.chunks import CORES
+from ckptfs.store.codec import SMALL
 from ckptfs.store.commit_log import CommitLog
 from ckptfs.store.entries import Piece
 from ckptfs.store.records import digest_of
 from ckptfs.store.state import State
 
 PACK_SIZE = 8 << 20
-SMALL = 64 << 10  # below this, handing a chunk to another thread costs more than encoding it
 
 _CONNECTIONS = 8
 _OUTAGE_ECHO = 0.5
@@ -50,6 +50,13 @@ class Sender:
     outage: tuple[float, str] | None = None  # when a request last gave up, and why
 
 
+@dataclass
+class _OpenPack:
+    chunks: list[PackedChunk] = field(default_factory=list)
+    parts: list[Bytes] = field(default_factory=list)
+    size: int = 0
+
+
 class Upload:
     """Chunks on their way into one commit. The first failure fails it for good."""
 
@@ -62,9 +69,7 @@ class Upload:
         self._added: set[bytes] = set()
         self._reused: set[bytes] = set()
         self._bases: set[bytes] = set()
-        self._chunks: list[PackedChunk] = []
-        self._parts: list[Bytes] = []
-        self._size = 0
+        self._large, self._small = _OpenPack(), _OpenPack()  # apart, so that a reader gets all small chunks at once
         self._pack_size = _FIRST_PACK_SIZE
         self._credit = 0  # how much less a cold reader fetches of the new chunks, bases included, than their plain size
         self.packs: list[Pack] = []
@@ -105,12 +110,13 @@ class Upload:
     def add_encoded(self, digest: bytes, stored: Bytes, base: bytes) -> None:
         with self._lock:
             self._sender.filling.add(self)
-            self._chunks.append(PackedChunk(digest, len(stored), base))
-            self._parts.append(stored)
-            self._size += len(stored)
-            full = self._size >= min(self._pack_size, _OPEN_PACK_MEMORY // (len(self._sender.filling) or 1))
+            pack = self._small if codec.plain_size(stored) < SMALL else self._large
+            pack.chunks.append(PackedChunk(digest, len(stored), base))
+            pack.parts.append(stored)
+            pack.size += len(stored)
+            full = pack.size >= min(self._pack_size, _OPEN_PACK_MEMORY // (len(self._sender.filling) or 1))
         if full:
-            self._send()
+            self._send(pack)
 
     def reuse(self, digest: bytes) -> bool:
         """Rely on a chunk that the store or this upload has, if there is one."""
@@ -123,7 +129,7 @@ class Upload:
     def finish(self) -> None:
         """Return when all that was added is in the store."""
         self._wait_for("encode")
-        self._send()
+        self._send(self._large, self._small)
         self._sender.filling.discard(self)
         self._wait_for("send")
 
@@ -175,10 +181,13 @@ class Upload:
         stored = codec.encode(data, width, base_data)
         return stored if len(stored) < budget else None
 
-    def _send(self) -> None:
+    def _send(self, *packs: _OpenPack) -> None:
+        """As one pack."""
         with self._lock:
-            chunks, parts, size = self._chunks, self._parts, self._size
-            self._chunks, self._parts, self._size = [], [], 0
+            chunks = [chunk for pack in packs for chunk in pack.chunks]
+            parts = [part for pack in packs for part in pack.parts]
+            for pack in packs:
+                pack.chunks, pack.parts, pack.size = [], [], 0
             self._pack_size = min(2 * self._pack_size, PACK_SIZE)
         if not chunks:
             return
@@ -197,7 +206,7 @@ class Upload:
                 except Unavailable as error:
                     sender.outage = (time.monotonic(), str(error))
                     raise
-                sender.sent_bytes += size
+                sender.sent_bytes += sum(map(len, parts))
                 self.packs.append(pack)
             finally:
                 parts.clear()

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from ckptfs.adapters.layout import Source
 from ckptfs.adapters.sources import blocks
+from ckptfs.control import CONTROL
 from ckptfs.errors import CkptfsError
 from ckptfs.store.backend import Bytes
 from ckptfs.store.entries import File, is_plain, version_of
@@ -92,7 +93,8 @@ class Handles:
         writable, append = flags & os.O_ACCMODE != os.O_RDONLY, bool(flags & os.O_APPEND)
         if writable or flags & os.O_TRUNC:
             self._runs.check_writable(inode, may_wait=not append)
-        if not (append or insist or self._edited.unsaved(inode)):
+        is_question = inode.derived and inode.path[0] == CONTROL
+        if not (append or insist or is_question or self._edited.unsaved(inode)):
             if isinstance(inode.entry, File) and not writable and not self._freshness.problem:
                 self._contents.store.expect_read(inode.entry.content)  # while the log is looked at
             self._freshness.prefer()
@@ -121,8 +123,8 @@ class Handles:
                 self._truncate(inode, 0)
             self._lineage.note(inode.path, content)
             stored = None if self._edited.get(inode) else self._contents.open_whole(content)
-            if isinstance(stored, Reader) and content.format == "torch":  # other loaders often pick single tensors
-                stored.expect_all()
+            if isinstance(stored, Reader):
+                stored.reads_all = content.format not in ("", "safetensors")  # whose loaders often pick single tensors
             return self._add(inode, flags, stored, fresh=bool(flags & os.O_TRUNC) and not others)
 
     def read(self, handle: Handle, offset: int, length: int) -> Bytes:

@@ -11,10 +11,10 @@ from msgspec.structs import force_setattr
 from ckptfs.adapters.layout import Layout, Source, Span, Stream
 from ckptfs.errors import Damaged
 from ckptfs.store import records
-from ckptfs.store.codec import MAX_CHUNK
+from ckptfs.store.codec import MAX_CHUNK, SMALL
 from ckptfs.store.entries import Content, Piece
 from ckptfs.store.reader import PieceList
-from ckptfs.store.upload import SMALL, Upload
+from ckptfs.store.upload import Upload
 
 _MAX_DIRECT = 8  # pieces that a commit lists itself
 _MAX_LITERAL = 512

@@ -10,8 +10,8 @@ from contextlib import suppress
 import cachetools
 
 from ckptfs.errors import Damaged
+from ckptfs.store.codec import SMALL
 from ckptfs.store.entries import Content, Path
-from ckptfs.store.upload import SMALL
 from ckptfs.tree.contents import StoredContents
 from ckptfs.tree.ingest import Bases, Cut, by_range, cut_span
 

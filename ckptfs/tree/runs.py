@@ -52,6 +52,7 @@ class Runs:
         if may_wait and not self._store.prepared and not self._freshness.problem:
             about_to_wait()
             self._store.prepare_to_write()
+        self._store.expect_write()
 
     def create(self, parent: int, name: str, mode: int, append: bool) -> Inode:
         """A new file, held once. Other machines see it when it is saved."""

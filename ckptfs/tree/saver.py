@@ -47,6 +47,7 @@ class Saver:
         `first` runs when all bytes have been read, and again after each lost race. It may raise to call the save off.
         With `merged`, its tree has the plain objects that have been listed, as in `Store.commit_merged`.
         """
+        self.store.expect_write()
         layouts = {path: file.layout or registry.inspect(file.source) for path, file in files.items()}
         contents = {path: new_content(file.source.size, layouts[path]) for path, file in files.items()}
 

@@ -82,7 +82,7 @@ def test_a_layer_costs_little_and_a_second_read_nothing(plain, connect, proxy, t
         reader, rng = view.store.open(find(view.runs, ("m", "step-1.pt")).content), random.Random(0)
         for offset in [*range(0, len(data), 1 << 20), *(rng.randrange(len(data)) for _ in range(30))]:
             assert reader.read(offset, 1_100_000) == data[offset : offset + 1_100_000]
-        view.store.plain_blocks._pool.shutdown()
+        view.store._fetches._pool.shutdown()
 
     assert traffic(read_layer) < 3 << 20
     assert traffic(read_layer) < 20_000
