@@ -2,8 +2,8 @@
 
 import bisect
 import functools
+import itertools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ckptfs.adapters.arrays import nbytes
 from ckptfs.adapters.dtypes import itemsize, numpy_dtype
-from ckptfs.adapters.layout import Array, Source, Tensor
+from ckptfs.adapters.layout import Array, Tensor
 from ckptfs.adapters.sources import Slice, blocks
 from ckptfs.errors import Damaged
 from ckptfs.store.backend import Bytes
@@ -24,6 +24,8 @@ from ckptfs.tree.contents import StoredContents
 from ckptfs.tree.step import Step
 
 _MAX_GAP = 4096  # the headers that a format puts between two tensors
+_AHEAD = 32 << 20
+_MAX_RUNS_AHEAD = 64
 
 
 class Extent(NamedTuple):
@@ -118,27 +120,12 @@ class Fetch:
     def run(self) -> None:
         jobs, self._jobs = self._jobs, []
         jobs.sort(key=lambda job: [(first.content.id, first.offset) for first in job.stored.extents[:1]])
-        ends = _ends_of_runs([extent for job in jobs for extent in job.stored.extents])
-
-        @functools.lru_cache(16)
-        def open_run(content: Content, end: int) -> Source:
-            source = self._contents.open_whole(content)
-            if isinstance(source, Reader):
-                source.limit = end
-            return source
-
-        def pieces(extents: tuple[Extent, ...]) -> Iterator[Bytes]:
-            for content, offset, length in extents:
-                source = open_run(content, ends[content.id][bisect.bisect_left(ends[content.id], offset + length)])
-                read = source.view if isinstance(source, Reader) else source.read
-                for start in range(0, length, MAX_CHUNK):  # as chunks are cut, so that no two need joining
-                    yield read(offset + start, min(MAX_CHUNK, length - start))
-
+        reading = _Pass(self._contents, [extent for job in jobs for extent in job.stored.extents])
         for stored, given, deliver in jobs:
             out = _empty(stored) if given is None else given
             memory, done = raw_bytes(out), 0
             if memory.size:
-                for data in pieces(stored.extents) if stored.extents else blocks(stored.array.open()):
+                for data in reading.read(stored.extents) if stored.extents else blocks(stored.array.open()):
                     memory[done : done + len(data)] = np.frombuffer(data, np.uint8)
                     done += len(data)
             if done != memory.size:
@@ -151,13 +138,41 @@ def _empty(stored: Stored) -> NDArray[Any]:
     return np.empty(stored.shape, numpy_dtype(stored.dtype))
 
 
-def _ends_of_runs(extents: list[Extent]) -> dict[bytes, list[int]]:
-    """By file, where each run of adjacent extents ends: read-ahead goes that far."""
-    ends: dict[bytes, list[int]] = defaultdict(list)
-    for content, offset, length in sorted(extents, key=lambda extent: extent.offset):
-        found = ends[content.id]
-        if found and offset <= found[-1] + _MAX_GAP:
-            found[-1] = max(found[-1], offset + length)
-        else:
-            found.append(offset + length)
-    return ends
+class _Pass:
+    """Reads extents in the order given. Adjacent ones make a run, and the next runs are fetched before one ends."""
+
+    def __init__(self, contents: StoredContents, extents: list[Extent]) -> None:
+        self._runs: list[Extent] = []
+        self._run_of: dict[tuple[bytes, int, int], int] = {}
+        for content, offset, length in extents:
+            last = self._runs[-1] if self._runs else None
+            if last and last.content.id == content.id and 0 <= offset - last.offset <= last.length + _MAX_GAP:
+                self._runs[-1] = last._replace(length=max(last.length, offset + length - last.offset))
+            else:
+                self._runs.append(Extent(content, offset, length))
+            self._run_of[content.id, offset, length] = len(self._runs) - 1
+        self._starts = [0, *itertools.accumulate(run.length for run in self._runs)]
+        self._expected = 1  # the runs before this one are on their way
+        self._open = functools.lru_cache(16)(lambda number: contents.open_whole(self._runs[number].content))
+        for content in list({run.content.id: run.content for run in self._runs}.values())[:_MAX_RUNS_AHEAD]:
+            contents.store.expect_read(content)
+
+    def read(self, extents: tuple[Extent, ...]) -> Iterator[Bytes]:
+        for content, offset, length in extents:
+            number = self._run_of[content.id, offset, length]
+            run, source = self._runs[number], self._open(number)
+            if isinstance(source, Reader):
+                source.limit = run.offset + run.length
+            read = source.view if isinstance(source, Reader) else source.read
+            for start in range(offset, offset + length, MAX_CHUNK):  # as chunks are cut, so that no two need joining
+                data = read(start, min(MAX_CHUNK, offset + length - start))
+                self._expect(number, self._starts[number] + start - run.offset + _AHEAD)
+                yield data
+
+    def _expect(self, current: int, horizon: int) -> None:
+        stop = min(bisect.bisect_left(self._starts, horizon), len(self._runs), current + _MAX_RUNS_AHEAD)
+        for number in range(self._expected, stop):
+            _, offset, length = self._runs[number]
+            if isinstance(source := self._open(number), Reader):
+                source.expect(offset, offset + min(length, _AHEAD))
+        self._expected = max(self._expected, stop)

@@ -1,6 +1,6 @@
 """Checking a mountpoint before a mount, and unmounting."""
 
-import importlib.util
+import importlib
 import os
 import shutil
 import subprocess
@@ -9,14 +9,20 @@ import time
 from ckptfs import control
 from ckptfs.errors import MountError
 
-_INSTALL_FUSE = "apt install fuse3 libfuse3-dev pkg-config gcc"
+_INSTALL_FUSE = "apt install fuse3 libfuse3-dev pkg-config gcc python3-dev"
 
 
 def check_fuse(device: str = "/dev/fuse") -> None:
     if not os.path.exists(device):
         raise MountError(f"{device} is missing: run `modprobe fuse`, or start the container with --device {device}")
-    if not importlib.util.find_spec("pyfuse3"):
-        raise MountError(f"mounting needs pyfuse3: {_INSTALL_FUSE}, then install ckptfs with its [mount] extra")
+    try:
+        importlib.import_module("pyfuse3")
+    except ModuleNotFoundError:
+        raise MountError(
+            f"mounting needs pyfuse3: {_INSTALL_FUSE}, then install ckptfs with its [mount] extra"
+        ) from None
+    except ImportError as error:
+        raise MountError(f"mounting needs libfuse ({error}): apt install fuse3") from None
     if not os.access(device, os.R_OK | os.W_OK):
         raise MountError(f"you may not use {device}: have root run `chmod 666 {device}`")
     if os.geteuid() and not shutil.which("fusermount3"):

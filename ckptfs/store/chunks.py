@@ -76,21 +76,28 @@ class Chunks:
 
     def decode(self, location: Location, stored: Bytes) -> Bytes | None:
         """The chunk, or None if `stored` or its base is damaged."""
-        with suppress(ValueError, Damaged):
-            base = self._base(location.base) if location.base else None
-            with self._decoding:
-                data = codec.decode(stored, base)
-                return data if digest_of(data) == location.digest else None
+        base = location.base
+        if not base:
+            return self._checked(location.digest, stored, None)
+        # A base needs no check of its own where the result has the right hash.
+        unchecked = self.ready(base) or self._cache.peek(base)
+        if unchecked and (data := self._checked(location.digest, stored, unchecked)):
+            return data
+        with suppress(Damaged):
+            # This waits for no other request, since two that each hold the other's base would deadlock.
+            return self._checked(location.digest, stored, self._load(base, whole=True))
+        return None
+
+    def _checked(self, digest: bytes, stored: Bytes, base: Bytes | None) -> Bytes | None:
+        with suppress(ValueError), self._decoding:
+            data = codec.decode(stored, base)
+            return data if digest_of(data) == digest else None
         return None
 
     def _load_run(self, run: Sequence[Location]) -> None:
         for location, stored in zip(run, self.fetch(run), strict=True):
             if data := self.decode(location, stored):
                 self._keep(location.digest, data)
-
-    def _base(self, digest: bytes) -> Bytes:
-        """Waits for no other request, since two that each hold the other's base would deadlock."""
-        return self.ready(digest) or self._cache.get(digest) or self._load(digest, whole=True)
 
     def _load(self, digest: bytes, whole: bool = False) -> Bytes:
         if cached := self._cache.get(digest):

@@ -88,6 +88,12 @@ class Reader:
         """The bytes, if giving them takes no wait for the disk or the store."""
         return self._assemble(self._list, offset, length, self._chunks.ready) if self._list else None
 
+    def expect(self, start: int, end: int) -> None:
+        """Begin to fetch a range that will be read soon."""
+        found = self._list = self._list or self._load_pieces()
+        numbers = found.covering(start, end)[:_MAX_PIECES_AHEAD]
+        self._prefetch(found.pieces[numbers.start : numbers.stop])
+
     def _assemble(
         self, found: PieceList, offset: int, length: int, chunk: Callable[[bytes], Bytes | None]
     ) -> Bytes | None:
@@ -127,7 +133,12 @@ class Reader:
         self._ahead = range(needed.start, stop)
         pieces = [*found.pieces[start:stop], *self._further(found, end, stop, window)]
         if len(pieces) > 1 or start != needed.start:
-            self._chunks.prefetch(piece.digest for piece in pieces if piece.digest)
+            # What is waited for goes first, and not in one request with much else.
+            self._prefetch(found.pieces[start : needed.stop])
+            self._prefetch(pieces)
+
+    def _prefetch(self, pieces: Sequence[Piece]) -> None:
+        self._chunks.prefetch(piece.digest for piece in pieces if piece.digest)
 
     def _further(self, found: PieceList, end: int, stop: int, window: int) -> list[Piece]:
         """What else to fetch, from piece `stop` on. None of it is cached: after a jump, reading that would be waste."""

@@ -25,7 +25,7 @@ PACK_SIZE = 8 << 20
 
 _CONNECTIONS = 8
 _OUTAGE_ECHO = 0.5
-_FIRST_PACK_SIZE = 1 << 20  # so that the link is busy early, and a small save uses several connections
+_FIRST_PACK_SIZE = 1 << 20  # also for an idle link. Packs grow from it, so a small save uses several connections
 _OPEN_PACK_MEMORY = 32 << 20
 _MAX_OVERDRAFT = 0.05
 
@@ -114,7 +114,8 @@ class Upload:
             pack.chunks.append(PackedChunk(digest, len(stored), base))
             pack.parts.append(stored)
             pack.size += len(stored)
-            full = pack.size >= min(self._pack_size, _OPEN_PACK_MEMORY // (len(self._sender.filling) or 1))
+            enough = self._pack_size if self._running["send"] or pack is self._small else _FIRST_PACK_SIZE
+            full = pack.size >= min(enough, _OPEN_PACK_MEMORY // (len(self._sender.filling) or 1))
         if full:
             self._send(pack)
 
