@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 FAULTS = ("500", "503", "409", "reset", "cut", "flip", "stall", "lost reply")
 _CODES = {"500": "InternalError", "503": "SlowDown", "409": "ConditionalRequestConflict", "403": "AccessDenied"}
+_CODES["403 archived"] = "InvalidObjectState"
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class _Handler(BaseHTTPRequestHandler):
         fault = proxy.fault(request)
         time.sleep(proxy.latency)
         if fault in _CODES:
-            return self.reply(int(fault), {}, f"<Error><Code>{_CODES[fault]}</Code></Error>".encode())
+            return self.reply(int(fault[:3]), {}, f"<Error><Code>{_CODES[fault]}</Code></Error>".encode())
         if fault == "stall":
             self.connection.recv(1)  # until the client gives up
         if fault in ("reset", "stall") or len(body) < length:

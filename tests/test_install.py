@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 from packaging.requirements import Requirement
 
+from tests.mounting import ckptfs
 from tests.servers import REPOSITORY
 
 pytestmark = pytest.mark.xdist_group("install")
@@ -68,6 +69,12 @@ def test_the_wheel_holds_the_package_and_the_units_and_bounds_what_it_requires(i
     }
     requirements = map(Requirement, installed.distribution.requires)
     assert not [each.name for each in requirements if not each.marker and ">=" not in str(each.specifier)]
+
+
+def test_a_missing_libfuse_is_named(tmp_path):
+    (tmp_path / "pyfuse3.py").write_text("raise ImportError('libfuse3.so.3: cannot open shared object file')")
+    said = ckptfs("mount", tmp_path / "mnt", check=False, env={**os.environ, "PYTHONPATH": str(tmp_path)}).stderr
+    assert said.endswith("cannot open shared object file): apt install fuse3\n")
 
 
 def test_the_base_install_does_all_but_mount_and_plot(installed, server, bucket, tmp_path):

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 from ckptfs.adapters.arrays import bind
 from ckptfs.adapters.layout import MODEL, Array, Layout, Member, Source, Tensor
 from ckptfs.errors import Damaged, FormatError, NotFound
+from ckptfs.store.backend import Archived
 from ckptfs.store.entries import Content, Directory, File, Path, find, version_of
 from ckptfs.store.memo import Memo
 from ckptfs.tree import markers, matorage_layers, steps
@@ -216,8 +217,9 @@ class Step:
         def layout(name: str, content: Content) -> Layout:
             try:
                 return contents.layout(content)
-            except Damaged as error:
-                damage.append(f"{name} {'has changed' if content.key else 'is damaged'} in the store")
+            except (Damaged, Archived) as error:
+                what = "is archived" if isinstance(error, Archived) else "has changed" if content.key else "is damaged"
+                damage.append(f"{name} {what} in the store")
                 return Layout(content.format, problem=str(error))
 
         formats = {name: file.content.format for name, file in self.files.items()}

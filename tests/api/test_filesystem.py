@@ -1,5 +1,6 @@
 import gc
 import pickle
+import sys
 import zipfile
 
 import fsspec
@@ -127,14 +128,14 @@ def test_no_move_loses_a_file(files, store, plain, source, target, after):
 def test_a_checkpoint_whose_block_fails_leaves_the_one_before(run, store):
     def save(**arrays):
         with fsspec.open("ckptfs://m/last.npz", "wb", store=str(store)) as file:
-            np.savez(file, **arrays, allow_pickle=False)
+            np.savez(file, **arrays)
 
     try:
         raise KeyError
     except KeyError:  # a save because of a crash is no failed save
         save(w=np.ones(1), b=np.ones(1))
-    with pytest.raises(ValueError, match="Object arrays"):
-        save(w=np.zeros(1), b=np.array([None]))
+    with pytest.raises(TypeError, match="cannot pickle"):
+        save(w=np.zeros(1), b=np.array([sys], object))
     assert run.tensor("w").tolist() == [1]
 
 

@@ -194,6 +194,7 @@ def test_modes_and_times_hold_through_move_copy2_and_rsync(mount, tmp_path):
     shutil.copy2(source / "a", here.runs / "copied")
     shutil.move(source / "b", here.runs / "moved")
     here.flush()
+    os.listdir(there.runs)  # a stat alone may lag
     found = [os.stat(there.runs / name) for name in ("copied", "moved")]
     assert [(s.st_mode & 0o777, s.st_mtime_ns) for s in found] == [
         (m, 1_234_567_890_123_456_789) for m in (0o600, 0o755)

@@ -104,3 +104,13 @@ def test_a_local_file_that_changes_is_neither_read_nor_deleted(connect, tmp_path
     with pytest.raises(Changed):
         store.open(content).read(0, 3)
     assert not store.backend.delete_plain("file", content.etag) and file.exists()
+
+
+def test_an_archived_object_spoils_only_its_own_step_and_only_until_it_is_restored(plain, connect, proxy):
+    plain.put({f"m/step-{step}.pt": torch_saved({"w": np.ones(1, np.float32)}) for step in (1, 2)})
+    proxy.fault = lambda request: "403 archived" if "step-1.pt" in request.path else None
+    view = view_of(connect(endpoint=proxy.endpoint))
+    first, second = view.models.steps(view.runs, "m")
+    assert (first.incomplete[0], second.complete) == ("step-1.pt is archived in the store", True)
+    proxy.recover()
+    assert list(view.step("m/1").arrays()) == ["w"]
