@@ -1,8 +1,9 @@
-"""A large store, a large file, and what the collector leaves. Run as: python -m benchmarks.scale"""
+"""A large store, a large file, many at once, and what the collector leaves. Run as: python -m benchmarks.scale"""
 
 import argparse
 import os
 import statistics
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -80,6 +81,29 @@ def large_file(server, gigabytes):
     measuring.print_table([f"{gigabytes} GB file", "Seconds", "Daemon's peak MiB"], rows)
 
 
+def many_at_once(server):
+    """Eight ranks load their files while four more save theirs."""
+    bucket = server.new_bucket()
+
+    def state():
+        return {f"layer.{number}": torch.randn(5_000_000) for number in range(20)}
+
+    with contenders.ckptfs(server, bucket) as machine:
+        for rank in range(8):
+            machine.save(state(), f"rank-{rank}.pt")
+    states = [state() for _ in range(4)]
+    with contenders.ckptfs(server, bucket) as machine, ThreadPoolExecutor(12) as pool:
+        stored, began = server.stored_bytes(bucket), time.perf_counter()
+        copies = [["cp", machine.directory / f"rank-{rank}.pt", os.devnull] for rank in range(8)]
+        jobs = [pool.submit(subprocess.run, command, check=True) for command in copies]
+        jobs += [pool.submit(machine.save, each, f"new-{rank}.pt") for rank, each in enumerate(states)]
+        for job in jobs:
+            job.result()
+        seconds, fetched = time.perf_counter() - began, machine.mount.status()["fetched_bytes"] / stored
+        row = [f"{seconds:.1f}", f"{fetched:.2f}", f"{measuring.peak_memory(machine.mount.pid):.0f}"]
+    measuring.print_table(["8 loads and 4 saves of 400 MB, s", "Fetched / stored", "Daemon's peak MiB"], [row])
+
+
 def collected(server):
     rows = []
     for work, steps in workloads().items():
@@ -100,11 +124,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--files", type=int, default=100_000)
     parser.add_argument("--gigabytes", type=int, default=10)
-    parser.add_argument("--only", choices=["store", "file", "collector"])
+    parser.add_argument("--only", choices=["store", "file", "parallel", "collector"])
     options = parser.parse_args()
     parts = {
         "store": lambda server: large_store(server, options.files),
         "file": lambda server: large_file(server, options.gigabytes),
+        "parallel": many_at_once,
         "collector": collected,
     }
     for name, part in parts.items():

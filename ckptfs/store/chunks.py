@@ -45,7 +45,6 @@ class Chunks:
         self._cache = cache
         self._fetches = fetches
         self._decoding = threading.Semaphore(CORES)
-        self.ready = fetches.ready
         self.is_cached = cache.__contains__
         self.fetched_bytes = 0
 
@@ -80,7 +79,7 @@ class Chunks:
         if not base:
             return self._checked(location.digest, stored, None)
         # A base needs no check of its own where the result has the right hash.
-        unchecked = self.ready(base) or self._cache.peek(base)
+        unchecked = self._fetches.ready(base) or self._cache.peek(base)
         if unchecked and (data := self._checked(location.digest, stored, unchecked)):
             return data
         with suppress(Damaged):

@@ -1,15 +1,21 @@
 """The chunks and blocks that are in memory, and the requests that are bringing more."""
 
 import threading
+import time
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from ckptfs.store.backend import Bytes
+from ckptfs.store.codec import MAX_CHUNK
 
-MEMORY = 96 << 20
-
+_MEMORY = 128 << 20
+_MAX_SHARE = 64 << 20
+_MIN_SHARE = 2 << 20
+_IN_USE = 3 * MAX_CHUNK  # what a reader holds besides its share
+_ACTIVE_SECONDS = 2.0
 _CONNECTIONS = 16
 _OVERHEAD = 256  # what holding a chunk costs besides its bytes
 
@@ -35,6 +41,18 @@ class Fetches:
         self._size = 0
         self._requests: dict[bytes, Request] = {}
         self._pool = ThreadPoolExecutor(_CONNECTIONS, "fetch")
+        self._readers: weakref.WeakKeyDictionary[object, float] = weakref.WeakKeyDictionary()  # by when each last read
+
+    def share(self, reader: object, is_hungry: bool) -> int:
+        """How far `reader` may read ahead without pushing out what others will read. Only the hungry count."""
+        now = time.monotonic()
+        with self._changed:
+            for idle in [it for it, last in self._readers.items() if it is reader or now - last > _ACTIVE_SECONDS]:
+                del self._readers[idle]
+            share = min(max(_MEMORY // (len(self._readers) + 1) - _IN_USE, _MIN_SHARE), _MAX_SHARE)
+            if is_hungry:
+                self._readers[reader] = now
+        return share
 
     def ready(self, key: bytes) -> Bytes | None:
         return self._memory.get(key)
@@ -68,9 +86,15 @@ class Fetches:
             if key not in self._memory:
                 self._memory[key] = data
                 self._size += len(data) + _OVERHEAD
-                while self._size > MEMORY:
+                while self._size > _MEMORY:
                     self._size -= len(self._memory.popitem(last=False)[1]) + _OVERHEAD
                 self._changed.notify_all()
+
+    def drop(self, keys: Iterable[bytes]) -> None:
+        with self._changed:
+            for key in keys:
+                if data := self._memory.pop(key, None):
+                    self._size -= len(data) + _OVERHEAD
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)

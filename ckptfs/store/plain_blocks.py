@@ -13,7 +13,7 @@ from ckptfs.store.backend import Backend, Bytes
 from ckptfs.store.cache import Cache
 from ckptfs.store.entries import Content, Piece
 from ckptfs.store.fetches import Fetches, Request
-from ckptfs.store.reader import PieceList
+from ckptfs.store.pieces import PieceList
 from ckptfs.store.records import DIGEST_SIZE
 
 BLOCK = 1 << 20
@@ -70,9 +70,6 @@ class PlainBlocks:
         key = self._cache_key(name)
         self._cache.put(key, blake3(data, key=key).digest() + data)
 
-    def ready(self, block: bytes) -> Bytes | None:
-        return self._fetches.ready(block)
-
     def is_cached(self, block: bytes) -> bool:
         return not self._is_remote or self._cache_key(block) in self._cache
 
@@ -111,7 +108,7 @@ class ObjectBlocks:
     """One object's blocks, as a Reader takes chunks."""
 
     def __init__(self, shared: PlainBlocks, content: Content) -> None:
-        self.ready, self.is_cached = shared.ready, shared.is_cached
+        self.is_cached = shared.is_cached
         self.get = functools.partial(shared.get, content)
         self.prefetch = functools.partial(shared.prefetch, content)
 

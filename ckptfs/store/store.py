@@ -21,11 +21,12 @@ from ckptfs.store.entries import Content, Directory, Path
 from ckptfs.store.fetches import Fetches
 from ckptfs.store.memo import Memo
 from ckptfs.store.overlay import Overlay, with_marks
+from ckptfs.store.pieces import PieceList, read_pieces
 from ckptfs.store.places import default_cache_dir, refuse_inside
 from ckptfs.store.plain_blocks import ObjectBlocks, PlainBlocks, blocks_of
 from ckptfs.store.plain_folders import Folder
 from ckptfs.store.plain_tree import PlainTree
-from ckptfs.store.reader import PieceList, Reader, read_pieces
+from ckptfs.store.reader import Reader
 from ckptfs.store.state import Commit, State
 from ckptfs.store.upload import Sender, Upload
 
@@ -114,7 +115,7 @@ class Store:
 
     def open(self, content: Content) -> Reader:
         chunks = ObjectBlocks(self.plain_blocks, content) if content.key else self.chunks
-        return Reader(chunks, content.size, lambda: self.pieces(content))
+        return Reader(chunks, self._fetches, content.size, lambda: self.pieces(content))
 
     def expect_read(self, content: Content) -> None:
         """Start to fetch what any first read needs: a small file, or a large one's list of pieces."""

@@ -10,8 +10,9 @@ from ckptfs.adapters.layout import Layout, Source, Span
 from ckptfs.store import records
 from ckptfs.store.entries import Content
 from ckptfs.store.memo import Memo
+from ckptfs.store.pieces import read_blob
 from ckptfs.store.plain_blocks import HeaderSource
-from ckptfs.store.reader import Reader, read_blob
+from ckptfs.store.reader import Reader
 from ckptfs.store.store import Store
 
 _CACHED_TENSORS = 120_000

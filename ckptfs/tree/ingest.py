@@ -13,7 +13,7 @@ from ckptfs.errors import Damaged
 from ckptfs.store import records
 from ckptfs.store.codec import MAX_CHUNK, SMALL
 from ckptfs.store.entries import Content, Piece
-from ckptfs.store.reader import PieceList
+from ckptfs.store.pieces import PieceList
 from ckptfs.store.upload import Upload
 
 _MAX_DIRECT = 8  # pieces that a commit lists itself

@@ -9,7 +9,7 @@ from ckptfs.adapters.sources import Concat, Slice
 from ckptfs.errors import Damaged
 from ckptfs.store.cache import Cache
 from ckptfs.store.entries import Content, Path, Piece
-from ckptfs.store.reader import PieceList
+from ckptfs.store.pieces import PieceList
 from ckptfs.store.store import Store
 from ckptfs.store.upload import Upload
 from ckptfs.tree.draft import Revision
