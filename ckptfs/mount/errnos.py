@@ -10,5 +10,6 @@ _TABLE: tuple[tuple[type[Exception], int], ...] = ((NotFound, errno.ENOENT), (Ck
 def errno_of(error: Exception) -> int | None:
     """None for an exception that only a fault in ckptfs raises."""
     if isinstance(error, OSError):
-        return error.errno
+        # After ENOSYS the kernel never sends that request again, and reports success for each later close.
+        return errno.EIO if error.errno == errno.ENOSYS else error.errno
     return next((code for kind, code in _TABLE if isinstance(error, kind)), None)

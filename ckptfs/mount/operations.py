@@ -42,6 +42,7 @@ class Operations(pyfuse3.Operations):
         self._fs = filesystem
         self._numbers = itertools.count(1)
         self._files: dict[int, Handle] = {}
+        self._directories: dict[int, int] = {}  # the inode of each handle
         self._listings: dict[int, Listing] = {}
         # The threads that were just answered ESTALE.
         self._retrying: MutableMapping[int, int] = cachetools.TTLCache(MAX_REQUESTS, 5)
@@ -180,11 +181,16 @@ class Operations(pyfuse3.Operations):
         await self._call(self._fs.handles.release, self._files.pop(fh))
 
     async def opendir(self, inode: int, ctx: RequestContext) -> FileHandleT:
+        await self._call(self._fs.names.open_directory, inode)
         number = next(self._numbers)
-        self._listings[number] = await self._call(self._fs.names.listing, inode)
+        self._directories[number] = inode
         return FileHandleT(number)
 
     async def readdir(self, fh: int, start_id: int, token: pyfuse3.ReaddirToken) -> None:
+        if start_id == 0 and fh in self._listings:  # after rewinddir, a handle shows the present
+            await self._call(self._fs.names.open_directory, self._directories[fh])
+        if start_id == 0 or fh not in self._listings:
+            self._listings[fh] = await self._call(self._fs.names.listing, self._directories[fh])
         listing = self._listings[fh]
         if start_id == 0:  # the kernel takes no hold on these two, and reads only their numbers
             for name in (b".", b".."):
@@ -202,7 +208,8 @@ class Operations(pyfuse3.Operations):
         await self._call(self._fs.publisher.drain)
 
     async def releasedir(self, fh: int) -> None:
-        del self._listings[fh]
+        del self._directories[fh]
+        self._listings.pop(fh, None)
 
     async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
         disk, data = await self._call(self._fs.statfs), pyfuse3.StatvfsData()

@@ -93,8 +93,14 @@ class Namespace:
             return link.target
         raise failure(errno.ENOENT if link is None else errno.ESTALE)
 
-    def listing(self, number: int) -> Listing:
+    def open_directory(self, number: int) -> None:
+        """Bring it up to date for `listing`, or fail if it is gone."""
         self._freshness.prefer()
+        inode = self._inodes[number]
+        if not isinstance(self._node(inode) if inode.derived else self.entry(inode), Directory | Folder):
+            self.listing(number)
+
+    def listing(self, number: int) -> Listing:
         inode = self._inodes[number]
         if inode.derived:
             folder = self._node(inode)

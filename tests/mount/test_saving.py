@@ -164,6 +164,18 @@ def test_a_directory_is_renamed_in_one_commit_and_listed_wholly_old_or_new(mount
     assert (there.runs / "new/0999").read_text() == "0999"
 
 
+def test_a_directory_that_is_held_open_is_listed_anew_each_time(mount):
+    here, there = mount(), mount()
+    held = os.open(here.runs, os.O_RDONLY)
+    try:
+        (here.runs / "a").write_bytes(b"a")
+        assert os.listdir(held) == ["a"]
+        (there.runs / "b").write_bytes(b"b")
+        assert os.listdir(held) == ["a", "b"]
+    finally:
+        os.close(held)
+
+
 def test_a_hard_link_keeps_its_bytes_when_the_original_is_replaced(mount):
     import torch
 
