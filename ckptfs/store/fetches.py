@@ -12,11 +12,10 @@ from ckptfs.store.backend import Bytes
 from ckptfs.store.codec import MAX_CHUNK
 
 _MEMORY = 128 << 20
-_MAX_SHARE = 64 << 20
+_MAX_SHARE = 96 << 20
 _MIN_SHARE = 2 << 20
 _IN_USE = 3 * MAX_CHUNK  # what a reader holds besides its share
 _ACTIVE_SECONDS = 2.0
-_CONNECTIONS = 16
 _OVERHEAD = 256  # what holding a chunk costs besides its bytes
 
 
@@ -34,13 +33,13 @@ class Request:
 class Fetches:
     """All readers of a store share one, which bounds their threads and their memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int) -> None:
         self._changed = threading.Condition()
         # Oldest out first: by recent use, what was just read would push out what is read next.
         self._memory: OrderedDict[bytes, Bytes] = OrderedDict()
         self._size = 0
         self._requests: dict[bytes, Request] = {}
-        self._pool = ThreadPoolExecutor(_CONNECTIONS, "fetch")
+        self._pool = ThreadPoolExecutor(threads, "fetch")
         self._readers: weakref.WeakKeyDictionary[object, float] = weakref.WeakKeyDictionary()  # by when each last read
 
     def share(self, reader: object, is_hungry: bool) -> int:

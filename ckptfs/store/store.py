@@ -13,7 +13,7 @@ from ckptfs.errors import Refused, UsageError
 from ckptfs.store import marker
 from ckptfs.store.backend import DEFAULT_DEADLINE, Backend, connect
 from ckptfs.store.cache import DEFAULT_CACHE_SIZE, Cache
-from ckptfs.store.chunks import Chunks
+from ckptfs.store.chunks import CORES, Chunks
 from ckptfs.store.codec import SMALL
 from ckptfs.store.commit_log import CommitLog
 from ckptfs.store.edits import Edit, Mark, apply
@@ -32,6 +32,7 @@ from ckptfs.store.upload import Sender, Upload
 
 _FIRST_CONTACT = 4.0  # a mistyped endpoint should not take the whole deadline to show
 _TRUSTED_SECONDS = 1.0
+_DOWNLOADS = 6  # beside the threads that are decoding
 _CACHED_PIECES = 250_000
 
 
@@ -61,7 +62,7 @@ class Store:
         self.cache_dir = cache_dir
         self.id = marker.read_id(backend, deadline=min(backend.deadline, _FIRST_CONTACT))
         self.log = CommitLog(backend)
-        self._fetches = Fetches()
+        self._fetches = Fetches(_DOWNLOADS + CORES)
         self.chunks = Chunks(backend, self.log, cache, self._fetches)
         self.sender = Sender(backend, self.log, cache, self.prepare_to_write)
         self.plain = PlainTree(backend, lambda: self.log.state)

@@ -267,7 +267,7 @@ class Publisher:
         for ticket in batch:
             for change in ticket.changes:
                 if change.save:
-                    change.save.finish(self._store.cache)
+                    change.save.unstage()
                     self._lineage.note(unpack_path(change.edit.path), change.save.content)
         with self._changed:
             if self.failure:

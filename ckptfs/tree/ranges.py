@@ -21,6 +21,9 @@ class RangeMap(Generic[T]):
         if start >= end:
             return
         ranges = self._ranges
+        if ranges and ranges[-1][1:] == (start, value):  # as for nearly every write
+            ranges[-1] = (ranges[-1][0], end, ranges[-1][2])
+            return
         first = bisect.bisect_left(ranges, start, key=lambda item: item[1])
         last = bisect.bisect_right(ranges, end, key=lambda item: item[0])
         new: list[tuple[int, int, T]] = []

@@ -37,7 +37,6 @@ class Save:
         self.spooled = sum(end - start for start, end, layer in revision.data.layers if isinstance(layer, SpoolFile))
         self.upload: Upload | None = None  # the one that has the chunks of `content`
         self._early = early
-        self._pieces = PieceList(())
         self._merged: tuple[bytes, Content, Upload] | None = None
 
     def stage(self, store: Store, lineage: Lineage, path: Path, upload: Upload) -> Upload:
@@ -55,8 +54,9 @@ class Save:
                 return Piece(cut.length) if hole else known.get((cut.offset, cut.length))
 
             bases = lineage.bases(path) if self.layout.spans else lambda cut: b""
-            self._pieces = ingest(upload, data, self.layout, self.content, find, bases, self.revision.appended)
+            pieces = ingest(upload, data, self.layout, self.content, find, bases, self.revision.appended)
             self.upload = upload
+            self._cache(store.cache, pieces)  # while the last packs are on their way
         return self.upload
 
     def stage_after(self, store: Store, current: Content, upload: Upload) -> tuple[Content, Upload]:
@@ -75,11 +75,10 @@ class Save:
     def unstage(self) -> None:
         self.upload = self._merged = None
 
-    def finish(self, cache: Cache) -> None:
-        """After the commit: the spooled bytes become cached chunks, so that this machine need not fetch them."""
-        self.unstage()
+    def _cache(self, cache: Cache, pieces: PieceList) -> None:
+        """The spooled bytes become cached chunks, so that this machine need not fetch them."""
         found: dict[SpoolFile, list[tuple[bytes, int, int]]] = {}
-        for (start, size), piece in by_range(self._pieces).items():
+        for (start, size), piece in by_range(pieces).items():
             if piece.digest and piece.digest not in cache:
                 match self.revision.data.layers.within(start, start + size):
                     case [(left, right, SpoolFile() as file)] if right - left == size:

@@ -29,11 +29,11 @@ def test_a_delta_that_just_misses_its_budget_is_used_only_as_far_as_the_save_mak
 
 def test_a_reader_that_the_cache_serves_fetches_what_it_lacks_from_far_ahead(connect):
     store, rng = connect(), np.random.default_rng(0)
-    same = {f"a{n:02}": np.full(1 << 20, n, np.float32) for n in range(30)}
+    same = {f"a{n:02}": np.full(1 << 20, n, np.float32) for n in range(45)}
     save(store, **{"0.safetensors": checkpoint(**same)})
     save(connect(), **{"1.safetensors": checkpoint(**same, z=floats(rng, 1 << 20))})
     content = find(store.log.refresh().root, ("1.safetensors",)).content
     reader = store.open(content)
-    for offset in range(0, 40 << 20, 1 << 20):
+    for offset in range(0, 60 << 20, 1 << 20):
         reader.read(offset, 1 << 20)
     wait_until(lambda: store.fetched_bytes > 3 << 20)
