@@ -129,7 +129,7 @@ def main() -> str | None:
     if len(sys.argv) != 3:
         return __doc__
     try:
-        tree, copies = replay(Path(sys.argv[1], ".ckptfs"))
+        tree, copies = replay(Path(sys.argv[1].rstrip("/").removesuffix(".ckptfs"), ".ckptfs"))
         return "\n".join(write(copies, tree, Path(sys.argv[2]))) or None
     except (OSError, Unreadable) as error:
         return str(error)

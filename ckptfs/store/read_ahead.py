@@ -75,7 +75,7 @@ class ReadAhead:
         new = range(max(old.stop, needed.start), stop)
         # Small steps would mean small requests.
         worthwhile = starts[stop] - starts[new.start] > size // 4 or len(new) > _MAX_PIECES // 2
-        if not (new and (worthwhile or needed.stop > old.stop or horizon >= last)):
+        if not (new and (worthwhile or needed.stop > old.stop or starts[stop] >= last)):
             return range(0)
         self._window = range(needed.start, stop)
         # The piece just before may still be wanted, and a chunk may come twice.

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 _WORTH_A_THREAD = 256 << 10
-_MAX_BEHIND = 8  # writes of at most 1 MiB, for each file
+_MAX_BEHIND = 16  # writes of at most 1 MiB
 _RESERVED_AHEAD = 32 << 20
 
 
@@ -71,6 +71,10 @@ class Spool:
         """Have another thread do `job`, in order. Nobody hears of an OSError from it."""
         self._jobs.put(job) if self._open else job()
 
+    @property
+    def is_behind(self) -> bool:
+        return self._jobs.qsize() >= _MAX_BEHIND
+
     def wait_for_jobs(self) -> None:
         done = threading.Event()
         self.later(done.set)
@@ -102,7 +106,7 @@ class SpoolFile:
         self.name = name
         self.path = os.path.join(spool.path, name)
         self.fd = os.open(self.path, os.O_RDWR | flags, 0o600)
-        self._later = spool.later
+        self._spool = spool
         self._end = self._reserved = 0
         self._behind: dict[int, bytes] = {}  # by offset, until they are written
         self._catching_up = threading.Lock()
@@ -114,13 +118,11 @@ class SpoolFile:
 
     def write(self, offset: int, data: bytes) -> None:
         earlier_end, self._end = self._end, max(self._end, offset + len(data))
-        if offset < earlier_end:
+        if offset < earlier_end or self._spool.is_behind or len(self._behind) > _MAX_BEHIND:
             self._catch_up(self._end)
         elif (len(data) >= _WORTH_A_THREAD or (data and self._behind)) and self._reserve(offset):
-            if len(self._behind) >= _MAX_BEHIND:
-                self._catch_up(next(iter(self._behind.copy()), 0) + 1)
             self._behind[offset] = data
-            self._later(functools.partial(self._catch_up, self._end))
+            self._spool.later(functools.partial(self._catch_up, self._end))
             return
         self._write(offset, data)
 

@@ -37,3 +37,14 @@ def test_a_reader_that_the_cache_serves_fetches_what_it_lacks_from_far_ahead(con
     for offset in range(0, 60 << 20, 1 << 20):
         reader.read(offset, 1 << 20)
     wait_until(lambda: store.fetched_bytes > 3 << 20)
+
+
+def test_reading_many_tiny_tensors_in_order_looks_at_each_only_a_few_times(connect, monkeypatch):
+    store, count, looks = connect(), 12_000, []
+    data = checkpoint(**{f"{n:05}": np.full(200, n, np.float32) for n in range(count)})
+    save(store, **{"0.safetensors": data})
+    monkeypatch.setattr(store.chunks, "is_cached", lambda digest: looks.append(None) or digest in store.cache)
+    reader = store.open(find(store.log.state.root, ("0.safetensors",)).content)
+    for offset in range(0, len(data), 800):
+        assert reader.read(offset, 800) == data[offset : offset + 800]
+        assert len(looks) < 100 * count

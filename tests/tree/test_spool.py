@@ -1,6 +1,7 @@
 import errno
 import os
 import random
+import threading
 
 import pytest
 
@@ -48,3 +49,14 @@ def test_a_write_that_fails_in_the_background_is_loud_and_is_not_lost(spool, mon
                 call()
     (file,) = draft.freeze().data.spool_files()
     assert os.pread(file.fd, 2 * MIB, 0) == data
+
+
+def test_all_files_together_hold_few_writes_in_memory_while_the_disk_is_slow(spool):
+    busy, data, files = threading.Event(), os.urandom(MIB // 4), [spool.new_file() for _ in range(40)]
+    spool.later(busy.wait)
+    for file in files:
+        file.write(0, data)
+    waiting = [file for file in files if os.pread(file.fd, len(data), 0) != data]
+    busy.set()
+    assert 0 < len(waiting) <= 16
+    assert all(file.read(0, len(data)) == data for file in files)
