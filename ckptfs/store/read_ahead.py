@@ -13,7 +13,7 @@ _GROWTH = 4  # bytes ahead for each that was read
 _MAX_PIECES = 4096
 _WHOLE = 16 << 20  # a file up to this size is fetched at its first read: round trips would cost more
 _TAIL = 2 << 20  # where a zip's index is, with what the kernel reads around it
-_DISORDER = 8 << 20  # the kernel's reads of a sequence may be this far behind one another
+_DISORDER = 8 << 20  # the kernel's reads of a sequence may be this far from one another
 _SMALL_AHEAD = 8 << 20
 _MAX_DISTANCE = 1 << 30
 
@@ -50,9 +50,10 @@ class ReadAhead:
         last, eager = limit or file.size, bool(limit or reads_all)
         share = self._fetches.share(self, last - end > _WHOLE and (eager or _GROWTH * self._consumed > _WHOLE))
         with self._lock:
-            behind = file.starts[self._window.start] - start
-            if behind > min(_DISORDER, self._run) or start > file.starts[self._window.stop]:
+            if not file.starts[self._window.start] - _DISORDER <= start <= file.starts[self._window.stop] + _DISORDER:
                 self._window, self._run, self._lacked, self._seen = range(needed.start, needed.start), 0, 0, 0
+            if needed.start < self._window.start:
+                return self._prefetch(self._pieces(needed[:_MAX_PIECES])) if len(needed) > 1 else None
             size = share if limit else min(_GROWTH * self._run, share)
             if not (new := self._slide(needed, max(min(end + size, last), end), size, last)):
                 return
@@ -63,7 +64,7 @@ class ReadAhead:
             if reach == share:
                 distant = self._after_window(min(end + _MAX_DISTANCE, last))
                 wanted += self._small(distant) + self._for_idle_link(distant, share)
-        if len(wanted) > 1 or new.start != needed.start:
+        if len(set(wanted)) > 1 or new.start != needed.start:
             # What is waited for goes first, and not in one request with much else.
             self._prefetch(self._pieces(range(new.start, needed.stop)))
             self._prefetch(wanted)
@@ -78,18 +79,20 @@ class ReadAhead:
         if not (new and (worthwhile or needed.stop > old.stop or starts[stop] >= last)):
             return range(0)
         self._window = range(needed.start, stop)
-        # The piece just before may still be wanted, and a chunk may come twice.
-        kept = range(max(needed.start - 1, 0), stop)
-        passed = {piece.digest for piece in self._pieces(range(max(old.start - 1, 0), kept.start)) if old}
+        # What is just behind may still be wanted, and a chunk may come twice.
+        first, kept_from = (self.file.covering(starts[it.start] - MAX_CHUNK, last).start for it in (old, needed))
+        kept = range(max(kept_from, 0), stop)
+        passed = {piece.digest for piece in self._pieces(range(max(first, 0), kept.start)) if old}
         self._fetches.drop(passed - {piece.digest for piece in self._pieces(kept)})
         return new
 
     def _near(self, end: int) -> list[Piece]:
         near = self._after_window(end)
         unseen = range(max(self._seen, self._window.start), max(near.stop, self._window.stop))
-        self._lacked += sum(piece.size for piece in self._lacking(unseen))
+        lacking = self._lacking(unseen)
+        self._lacked += sum(piece.size for piece in lacking)
         self._seen = max(self._seen, unseen.stop)
-        return self._lacking(near)
+        return lacking
 
     def _small(self, distant: range) -> list[Piece]:
         """Small chunks have packs of their own, so one request brings many."""

@@ -39,12 +39,14 @@ def test_a_reader_that_the_cache_serves_fetches_what_it_lacks_from_far_ahead(con
     wait_until(lambda: store.fetched_bytes > 3 << 20)
 
 
-def test_reading_many_tiny_tensors_in_order_looks_at_each_only_a_few_times(connect, monkeypatch):
+def test_reading_many_tiny_tensors_from_several_threads_looks_at_each_only_a_few_times(connect, monkeypatch):
     store, count, looks = connect(), 12_000, []
     data = checkpoint(**{f"{n:05}": np.full(200, n, np.float32) for n in range(count)})
     save(store, **{"0.safetensors": data})
     monkeypatch.setattr(store.chunks, "is_cached", lambda digest: looks.append(None) or digest in store.cache)
     reader = store.open(find(store.log.state.root, ("0.safetensors",)).content)
-    for offset in range(0, len(data), 800):
+    lanes = [range(start, start + (1 << 20), 800) for start in range(0, len(data), 1 << 20)]
+    in_turns = (zip(*lanes[first : first + 3], strict=True) for first in range(0, len(lanes), 3))
+    for offset in (offset for turns in in_turns for turn in turns for offset in turn):
         assert reader.read(offset, 800) == data[offset : offset + 800]
         assert len(looks) < 100 * count
