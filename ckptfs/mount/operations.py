@@ -13,7 +13,6 @@ import pyfuse3
 import trio
 from pyfuse3 import EntryAttributes, FileHandleT, FileInfo, FUSEError, InodeT, ModeT, RequestContext
 
-from ckptfs.control import CONTROL
 from ckptfs.errors import CkptfsError
 from ckptfs.mount.errnos import errno_of
 from ckptfs.tree.conflicts import NAME_MAX
@@ -78,7 +77,7 @@ class Operations(pyfuse3.Operations):
         self._files[number] = handle
         # Writing past the page cache saves a copy, but such a handle cannot be mapped. A write-only one never can.
         uncached = handle.fresh and handle.flags & os.O_ACCMODE == os.O_WRONLY
-        uncached |= handle.inode.derived and handle.inode.path[0] == CONTROL
+        uncached |= handle.inode.is_control
         return FileInfo(FileHandleT(number), direct_io=uncached, keep_cache=True)
 
     async def lookup(self, parent_inode: int, name: bytes, ctx: RequestContext) -> EntryAttributes:

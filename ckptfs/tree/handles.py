@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 from ckptfs.adapters.layout import Source
 from ckptfs.adapters.sources import blocks
-from ckptfs.control import CONTROL
 from ckptfs.errors import CkptfsError
 from ckptfs.store.backend import Bytes
 from ckptfs.store.entries import File, is_plain, version_of
@@ -93,8 +92,7 @@ class Handles:
         writable, append = flags & os.O_ACCMODE != os.O_RDONLY, bool(flags & os.O_APPEND)
         if writable or flags & os.O_TRUNC:
             self._runs.check_writable(inode, may_wait=not append)
-        is_question = inode.derived and inode.path[0] == CONTROL
-        if not (append or insist or is_question or self._edited.unsaved(inode)):
+        if not (append or insist or inode.is_control or self._edited.unsaved(inode)):
             if isinstance(inode.entry, File) and not writable and not self._freshness.problem:
                 self._contents.store.expect_read(inode.entry.content)  # while the log is looked at
             self._freshness.prefer()

@@ -8,6 +8,7 @@ import stat
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ckptfs.control import CONTROL
 from ckptfs.store.entries import Directory, Entry, File, Path, Symlink
 from ckptfs.tree.derived import Blob, Folder, Link, Node
 
@@ -50,6 +51,11 @@ class Inode:
     def named(self) -> bool:
         """Whether its name still leads to it."""
         return self.parent is None or self.parent.children.get(self.name) is self
+
+    @property
+    def is_control(self) -> bool:
+        """Whether it is in the directory through which commands ask the daemon."""
+        return self.derived and self.path[:1] == (CONTROL,)
 
     def attributes(self) -> Attributes:
         match entry := self.entry:
