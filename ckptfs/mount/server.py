@@ -1,5 +1,6 @@
 """The mount daemon, from mounting to its last commit."""
 
+import gc
 import logging
 import os
 import resource
@@ -79,6 +80,7 @@ async def _run(filesystem: Filesystem, mountpoint: str, ready: Callable[[], None
         ready()
         for load in (registry.all_adapters, codec.blosc):  # or the first save or load would wait for their import
             await trio.to_thread.run_sync(load)
+        gc.freeze()  # or the first collection would go through all that was imported
 
     async def stop_on_signal() -> None:
         with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:

@@ -2,8 +2,11 @@
 
 import ctypes
 import gc
+import mmap
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8
+_LARGEST_IN_HEAP = 16 << 20
+_HUGE_HEAP = 256 << 20
 
 
 def tune_allocator() -> None:
@@ -12,7 +15,19 @@ def tune_allocator() -> None:
     Left alone, glibc hands each chunk's memory back to the kernel and faults it in again, and keeps a heap a thread.
     """
     gc.set_threshold(20_000, 20, 100)  # a large index is many objects and no cycles
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
-        mallopt(_M_ARENA_MAX, 1)
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "gnu_get_libc_version"):
+        return
+    libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_IN_HEAP)
+    libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+    libc.mallopt(_M_ARENA_MAX, 1)
+    _reserve_huge_heap(libc)
+
+
+def _reserve_huge_heap(libc: ctypes.CDLL) -> None:
+    """Faults of small pages would take a third of a first load. The room costs no memory until it is used."""
+    libc.sbrk.restype = libc.malloc.restype = ctypes.c_void_p
+    libc.mallopt(_M_TOP_PAD, _HUGE_HEAP)
+    start = libc.sbrk(0) // mmap.PAGESIZE * mmap.PAGESIZE
+    libc.free(ctypes.c_void_p(libc.malloc(_LARGEST_IN_HEAP - mmap.PAGESIZE)))  # the heap grows, by the pad too
+    libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(libc.sbrk(0) - start), mmap.MADV_HUGEPAGE)

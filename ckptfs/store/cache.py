@@ -4,6 +4,7 @@ A segment is a data file and a list of the chunks in it. Every read is checked a
 a lock between processes or an fsync: whatever goes wrong is a miss.
 """
 
+import itertools
 import math
 import os
 import secrets
@@ -11,7 +12,7 @@ import shutil
 import struct
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -44,6 +45,7 @@ class Cache:
         os.makedirs(directory, mode=0o700, exist_ok=True)
         self._directory = directory
         self._lock = threading.Lock()
+        self._writing = threading.Lock()
         self._segments: dict[str, _Segment] = {}
         self._places: dict[bytes, tuple[_Segment, int, int]] = {}
         self._filling: _Segment | None = None
@@ -79,9 +81,13 @@ class Cache:
                 return os.pread(file.fileno(), length or size, offset + start)
         return None
 
-    def put(self, digest: bytes, data: Bytes) -> None:
-        if digest in self._places or len(data) > self.limit:
+    def put(self, chunks: Mapping[bytes, Bytes]) -> None:
+        """With one write, so small chunks are best given together."""
+        new = {digest: data for digest, data in chunks.items() if digest not in self._places}
+        sizes = [len(data) for data in new.values()]
+        if not new or sum(sizes) > self.limit:
             return
+        data = b"".join(new.values()) if len(new) > 1 else next(iter(new.values()))
         with suppress(OSError):
             with self._lock:
                 segment = self._filling
@@ -90,14 +96,12 @@ class Cache:
                     segment = self._filling = self._new_segment()
                 offset = segment.size
                 segment.size += len(data)
-            fd = os.open(segment.path, os.O_WRONLY)
-            try:
+            # The kernel takes one write to a file at a time, and the other writers would spin.
+            with self._writing, open(segment.path, "r+b", buffering=0) as file:
                 if len(data) >= _WORTH_RESERVING:  # in one piece it costs ext4 less than block by block
-                    os.posix_fallocate(fd, offset, len(data))
-                os.pwrite(fd, data, offset)
-            finally:
-                os.close(fd)
-            self._record(segment, [(digest, offset, len(data))])
+                    os.posix_fallocate(file.fileno(), offset, len(data))
+                os.pwrite(file.fileno(), data, offset)
+            self._record(segment, zip(new, itertools.accumulate(sizes, initial=offset), sizes, strict=False))
 
     def adopt(self, path: str, chunks: Iterable[tuple[bytes, int, int]]) -> None:
         """Take in a file on the same disk that holds these chunks (digest, offset, length), without copying it."""

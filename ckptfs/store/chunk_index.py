@@ -1,5 +1,6 @@
 """Where each chunk is stored. Most of it is one sorted array: 84 bytes a chunk, and nothing to build at start."""
 
+import bisect
 import struct
 import threading
 from collections.abc import Iterable, Iterator
@@ -82,11 +83,11 @@ class ChunkIndex:
 
     def copies(self, digest: bytes) -> list[Location]:
         """Every stored copy, best first: sound before damaged, whole before delta, new before old."""
-        key = np.uint64(int.from_bytes(digest[:8], "big"))
+        key = int.from_bytes(digest[:8], "big")
         with self._lock:
-            rows = list(self._recent.get(digest, ()))
-            position = int(self._keys.searchsorted(key))
-            while position < len(self._keys) and self._keys[position] == key:
+            rows, keys = list(self._recent.get(digest, ())), self._keys.data
+            position = bisect.bisect_left(keys, key)  # NumPy's search would let go of the GIL, and wait to get it back
+            while position < len(keys) and keys[position] == key:
                 rows.append(self._rows[position].tobytes())
                 position += 1
             fields = sorted((_ROW.unpack(row) for row in rows if row.startswith(digest)), reverse=True)

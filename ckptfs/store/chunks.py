@@ -3,14 +3,15 @@
 import functools
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 
 from ckptfs.errors import Damaged
 from ckptfs.store import codec
 from ckptfs.store.backend import Backend, Bytes
 from ckptfs.store.cache import Cache
 from ckptfs.store.chunk_index import PACKS, Location
+from ckptfs.store.codec import SMALL
 from ckptfs.store.commit_log import CommitLog
 from ckptfs.store.fetches import Fetches, Request
 from ckptfs.store.records import READ_ATTEMPTS, digest_of
@@ -19,6 +20,7 @@ CORES = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") els
 
 _MAX_RUN = 12 << 20
 _MAX_DELTA_RUN = 3 << 20  # deltas take longer to decode, and none is decoded before its whole run has come
+_KEPT_TOGETHER = 1 << 20
 _MAX_GAP = 64 << 10  # fetching this much in between costs less than another request
 
 
@@ -88,27 +90,37 @@ class Chunks:
         return None
 
     def _checked(self, digest: bytes, stored: Bytes, base: Bytes | None) -> Bytes | None:
-        with suppress(ValueError), self._decoding:
+        with suppress(ValueError), self._decoding if len(stored) >= SMALL else nullcontext():
             data = codec.decode(stored, base)
             return data if digest_of(data) == digest else None
         return None
 
     def _load_run(self, run: Sequence[Location]) -> None:
+        found, size = {}, 0
         for location, stored in zip(run, self.fetch(run), strict=True):
             if data := self.decode(location, stored):
-                self._keep(location.digest, data)
+                if len(data) >= _KEPT_TOGETHER:
+                    self._keep({location.digest: data})
+                    continue
+                found[location.digest], size = data, size + len(data)
+                if size >= _KEPT_TOGETHER:
+                    self._keep(found)
+                    found, size = {}, 0
+        self._keep(found)
 
     def _load(self, digest: bytes, whole: bool = False) -> Bytes:
-        if cached := self._cache.get(digest):
-            return self._keep(digest, cached)
+        data = self._cache.get(digest) or self._download(digest, whole)
+        self._keep({digest: data})
+        return data
+
+    def _download(self, digest: bytes, whole: bool) -> Bytes:
         for _ in range(READ_ATTEMPTS):
             for location in self._log.index.copies(digest):
                 if not (whole and location.base) and (data := self.decode(location, self.fetch([location])[0])):
-                    return self._keep(digest, data)
+                    return data
             self._log.refresh()  # the collector may have moved it
         raise Damaged(f"chunk {digest.hex()[:16]} of {self._backend.url} is damaged or gone: run ckptfs verify")
 
-    def _keep(self, digest: bytes, data: Bytes) -> Bytes:
-        self._fetches.keep(digest, data)
-        self._cache.put(digest, data)
-        return data
+    def _keep(self, found: Mapping[bytes, Bytes]) -> None:
+        self._fetches.keep(found)
+        self._cache.put(found)

@@ -4,7 +4,7 @@ import threading
 import time
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -80,14 +80,15 @@ class Fetches:
                 self._requests.update(dict.fromkeys(request.keys, request))
                 self._pool.submit(self._serve, request)
 
-    def keep(self, key: bytes, data: Bytes) -> None:
+    def keep(self, found: Mapping[bytes, Bytes]) -> None:
         with self._changed:
-            if key not in self._memory:
-                self._memory[key] = data
-                self._size += len(data) + _OVERHEAD
-                while self._size > _MEMORY:
-                    self._size -= len(self._memory.popitem(last=False)[1]) + _OVERHEAD
-                self._changed.notify_all()
+            for key, data in found.items():
+                if key not in self._memory:
+                    self._memory[key] = data
+                    self._size += len(data) + _OVERHEAD
+            while self._size > _MEMORY:
+                self._size -= len(self._memory.popitem(last=False)[1]) + _OVERHEAD
+            self._changed.notify_all()
 
     def drop(self, keys: Iterable[bytes]) -> None:
         with self._changed:

@@ -68,7 +68,7 @@ class PlainBlocks:
 
     def remember(self, name: bytes, data: Bytes) -> None:
         key = self._cache_key(name)
-        self._cache.put(key, blake3(data, key=key).digest() + data)
+        self._cache.put({key: blake3(data, key=key).digest() + data})
 
     def is_cached(self, block: bytes) -> bool:
         return not self._is_remote or self._cache_key(block) in self._cache
@@ -97,8 +97,7 @@ class PlainBlocks:
             start, end = _number(missing[0]) * BLOCK, (_number(missing[-1]) + 1) * BLOCK
             fetched = memoryview(self.fetch(content, start, min(end, content.size) - start))
             found.update({block: fetched[_number(block) * BLOCK - start :][:BLOCK] for block in missing})
-        for block, data in found.items():
-            self._fetches.keep(block, data)
+        self._fetches.keep(found)
         for block in missing if self._is_remote else ():
             self.remember(block, found[block])
         return found

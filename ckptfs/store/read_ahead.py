@@ -42,9 +42,11 @@ class ReadAhead:
         self._run += length
 
     def before_read(self, start: int, end: int, limit: int | None, reads_all: bool) -> None:
-        file = self.file
-        if file.size <= _WHOLE and not limit and len(file.pieces) <= _MAX_PIECES and not self._consumed:
+        file, is_first = self.file, not self._consumed
+        if is_first and file.size <= _WHOLE and not limit and len(file.pieces) <= _MAX_PIECES:
             start, end = 0, file.size
+        elif is_first and reads_all and start < _DISORDER:  # the kernel's second read can overtake its first
+            start = 0
         if not (needed := file.covering(start, end)):
             return
         last, eager = limit or file.size, bool(limit or reads_all)
@@ -59,14 +61,15 @@ class ReadAhead:
                 return
             reach = share if eager else min(_GROWTH * self._consumed, share)
             wanted = self._pieces(new) + self._near(min(end + reach, last))
-            if reads_all and not self._consumed:
-                wanted += self._lacking(file.covering(max(file.size - _TAIL, 0), file.size)[-_MAX_PIECES:])
             if reach == share:
                 distant = self._after_window(min(end + _MAX_DISTANCE, last))
                 wanted += self._small(distant) + self._for_idle_link(distant, share)
-        if len(set(wanted)) > 1 or new.start != needed.start:
-            # What is waited for goes first, and not in one request with much else.
-            self._prefetch(self._pieces(range(new.start, needed.stop)))
+        # What is waited for goes first, and not in one request with much else.
+        urgent = self._pieces(range(new.start, needed.stop))
+        if is_first and reads_all:
+            urgent += self._lacking(file.covering(max(file.size - _TAIL, 0), file.size)[-_MAX_PIECES:])
+        if len({*urgent, *wanted}) > 1 or new.start != needed.start:
+            self._prefetch(urgent)
             self._prefetch(wanted)
 
     def _slide(self, needed: range, horizon: int, size: int, last: int) -> range:

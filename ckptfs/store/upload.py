@@ -79,7 +79,7 @@ class Upload:
         """Store a chunk of numbers `width` bytes wide, as a delta of `base` if that pays. `keep` caches it."""
         digest = digest_of(data)
         if keep:
-            self._sender.cache.put(digest, data)
+            self._sender.cache.put({digest: data})
         if not self.reuse(digest):
             with self._lock:
                 first = digest not in self._added

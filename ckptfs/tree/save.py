@@ -88,7 +88,7 @@ class Save:
                 cache.adopt(file.path, chunks)
             else:
                 for digest, start, size in chunks:
-                    cache.put(digest, file.read(start, size))
+                    cache.put({digest: file.read(start, size)})
 
     def _unchanged(self, store: Store) -> dict[tuple[int, int], Piece]:
         """The pieces of the previous version that no write has touched."""

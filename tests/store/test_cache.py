@@ -9,7 +9,7 @@ MIB = 1 << 20
 def fill(cache, count):
     chunks = {digest_of(data): data for data in (os.urandom(MIB) for _ in range(count))}
     for digest, data in chunks.items():
-        cache.put(digest, data)
+        cache.put({digest: data})
     return chunks
 
 
@@ -39,5 +39,5 @@ def test_any_damage_is_a_miss_and_the_chunk_can_be_cached_again(tmp_path):
             path.write_bytes(damage(path.read_bytes()))
             cache = Cache(str(directory))
             assert cache.get(digest) is None
-            cache.put(digest, data)
+            cache.put({digest: data})
             assert cache.get(digest) == data
