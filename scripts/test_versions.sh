@@ -12,7 +12,7 @@ uv venv -q --python "$1" "$VIRTUAL_ENV"
 uv pip install -q --resolution "$2" -e ".[mount,plot,fsspec]"
 uv pip freeze --exclude-editable | tee "$VIRTUAL_ENV/versions.txt"
 uv pip install -q -c "$VIRTUAL_ENV/versions.txt" \
-    h5py hatchling hypothesis markdown-it-py "minio<8" psutil pytest pytest-timeout pytest-xdist safetensors
+    h5py hatchling hypothesis markdown-it-py "minio<8" psutil pytest pytest-timeout pytest-xdist safetensors zstandard
 
 shift 2
 # These run torch in processes of their own, where the plugin cannot see why they fail.

@@ -7,14 +7,12 @@ Blosc joins planes several times as fast as NumPy. Its own encoder would spend m
 
 import functools
 import struct
-import threading
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import zstandard
 from numpy.typing import NDArray
 
+from ckptfs.store import compression
 from ckptfs.store.backend import Bytes
 
 MAX_CHUNK = 4 << 20
@@ -31,25 +29,12 @@ _WORTH_A_COPY = 0.6
 _PROBE = 2 << 10
 
 
-class _Zstd(threading.local):
-    """zstandard's contexts may not be shared between threads."""
-
-    def __init__(self) -> None:
-        # A plane has few repeats, so looking for them is time lost: nearly all the gain is from entropy coding.
-        planes = zstandard.ZstdCompressionParameters.from_level(1, min_match=7, hash_log=6)
-        self.planes = zstandard.ZstdCompressor(compression_params=planes)
-        self.general = zstandard.ZstdCompressor(level=1)
-
-
-_zstd = _Zstd()
-
-
 def encode(raw: Bytes, width: int, base: Bytes | None = None) -> Bytes:
     """`raw` in its stored form. With `base`, which is as long, only the difference is stored."""
     width = width if width in _WIDTHS and len(raw) >= width * _MIN_PLANE else 1
     count, rest = divmod(len(raw), width)
     numbers = raw if base is None else _subtract(raw, base, width)
-    compress = (_zstd.general if width == 1 else _zstd.planes).compress
+    compress = compression.general if width == 1 else compression.numbers if base is None else compression.differences
     end = _HEADER.size + _NUMBER.size * (2 if rest else 1)
     frame = np.empty(end + len(raw) + _NUMBER.size * (width + 1), np.uint8)
     stored = frame.data
@@ -116,7 +101,7 @@ def _header(width: int, size: int, stored: int) -> bytes:
     return _HEADER.pack(2, 1, _SHUFFLED_ZSTD, width, size, size - size % width, stored)
 
 
-def _shrink(plane: memoryview, compress: Callable[[Bytes], bytes]) -> int:
+def _shrink(plane: memoryview, compress: compression.Compress) -> int:
     """Compress a plane in place if that pays, and return its length."""
     if len(plane) >= 16 * _PROBE:
         # Most planes are noise, and a few samples tell so at a hundredth of the cost.

@@ -3,10 +3,10 @@
 from typing import TypeVar
 
 import msgspec
-import zstandard
 from blake3 import blake3
 
 from ckptfs.errors import Damaged, Refused
+from ckptfs.store import compression
 from ckptfs.store.backend import Backend, Bytes
 
 T = TypeVar("T")
@@ -20,11 +20,11 @@ def digest_of(data: Bytes) -> bytes:
 
 
 def dump(value: object) -> bytes:
-    return zstandard.compress(msgspec.msgpack.encode(value), 1)
+    return compression.general(msgspec.msgpack.encode(value))
 
 
 def load(data: Bytes, kind: type[T]) -> T:
-    return msgspec.msgpack.decode(zstandard.decompress(data), type=kind)
+    return msgspec.msgpack.decode(compression.decompress(data), type=kind)
 
 
 def seal(value: object) -> bytes:

@@ -17,6 +17,7 @@ from ckptfs.store.chunk_index import PACKS, Pack, PackedChunk, epoch_of
 from ckptfs.store.chunks import CORES
 from ckptfs.store.codec import SMALL
 from ckptfs.store.commit_log import CommitLog
+from ckptfs.store.deltas import Deltas
 from ckptfs.store.entries import Piece
 from ckptfs.store.records import digest_of
 from ckptfs.store.state import State
@@ -27,7 +28,6 @@ _CONNECTIONS = 8
 _OUTAGE_ECHO = 0.5
 _FIRST_PACK_SIZE = 1 << 20  # also for an idle link. Packs grow from it, so a small save uses several connections
 _OPEN_PACK_MEMORY = 32 << 20
-_MAX_OVERDRAFT = 0.05
 
 
 class Stale(Exception):
@@ -71,25 +71,29 @@ class Upload:
         self._bases: set[bytes] = set()
         self._large, self._small = _OpenPack(), _OpenPack()  # apart, so that a reader gets all small chunks at once
         self._pack_size = _FIRST_PACK_SIZE
-        self._credit = 0  # how much less a cold reader fetches of the new chunks, bases included, than their plain size
+        self._deltas = Deltas(self._index, sender.cache)
         self.packs: list[Pack] = []
         self.error: BaseException | None = None
 
     def add(self, data: Bytes, width: int = 1, base: bytes = b"", keep: bool = False) -> Piece:
-        """Store a chunk of numbers `width` bytes wide, as a delta of `base` if that pays. `keep` caches it."""
+        """Store a chunk of numbers `width` bytes wide, as a delta of `base` if that pays.
+
+        `keep` caches what a later step's delta would need of it: all of it, if it has no `base`.
+        """
         digest = digest_of(data)
-        if keep:
-            self._sender.cache.put({digest: data})
-        if not self.reuse(digest):
-            with self._lock:
-                first = digest not in self._added
+        with self._lock:
+            if is_new := not self.reuse(digest):
                 self._added.add(digest)
-            try:
-                if first:
-                    self.add_encoded(digest, *self._encode(data, width, base))
-            except BaseException as error:  # the chunk counts as added, so the upload must not be committed
-                self.error = self.error or error
-                raise
+        try:
+            encoded = self._deltas.encode(digest, data, width, base) if is_new else None
+            if keep:
+                self._sender.cache.put(encoded.for_next_step if encoded else {digest: data})
+            if encoded:
+                self._bases.update(filter(None, [encoded.base]))
+                self.add_encoded(digest, encoded.stored, encoded.base)
+        except BaseException as error:  # the chunk counts as added, so the upload must not be committed
+            self.error = self.error or error
+            raise
         return Piece(len(data), digest)
 
     def add_later(self, read: Callable[[], Bytes], width: int, base: bytes, keep: bool) -> Future[Piece]:
@@ -142,45 +146,6 @@ class Upload:
             and all(self._index.sound(digest, whole=True) for digest in self._bases)
         ):
             raise Stale
-
-    def _encode(self, data: Bytes, width: int, base: bytes) -> tuple[Bytes, bytes]:
-        """A delta must not make a cold read dearer than plain bytes. One that just misses may draw on the others."""
-        earlier = self._index.sound(base) if base and width > 1 else None
-        if earlier and earlier.base:  # a base is never itself a delta
-            earlier = self._index.sound(earlier.base, whole=True)
-        if earlier:
-            room = len(data) - earlier.length
-            stored = self._delta(data, width, earlier.digest, room + int(_MAX_OVERDRAFT * len(data)))
-            if stored and self._book(room - len(stored)):
-                self._bases.add(earlier.digest)
-                return stored, earlier.digest
-        stored = codec.encode(data, codec.guess_width(data) if width == 1 else width)
-        self._book(len(data) - len(stored))
-        return stored, b""
-
-    def _book(self, saved: int) -> bool:
-        with self._lock:
-            is_covered = self._credit + saved >= 0
-            self._credit += saved * is_covered
-        return is_covered
-
-    def _delta(self, data: Bytes, width: int, base: bytes, budget: int) -> Bytes | None:
-        """The delta, if it is under `budget`."""
-        start = len(data) // (2 * codec.SAMPLE) * codec.SAMPLE
-        sample = data[start : start + codec.SAMPLE]
-        base_sample = self._sender.cache.peek(base, start, len(sample))
-        if base_sample is None or len(base_sample) != len(sample):
-            return None
-        estimate = len(codec.encode(sample, width, base_sample))
-        if estimate > 1.1 * budget * len(sample) / len(data):
-            return None
-        if estimate > len(codec.encode(sample, width)):
-            return None
-        base_data = self._sender.cache.get(base)
-        if base_data is None or len(base_data) != len(data):
-            return None
-        stored = codec.encode(data, width, base_data)
-        return stored if len(stored) < budget else None
 
     def _send(self, *packs: _OpenPack) -> None:
         """As one pack."""

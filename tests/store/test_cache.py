@@ -41,3 +41,12 @@ def test_any_damage_is_a_miss_and_the_chunk_can_be_cached_again(tmp_path):
             assert cache.get(digest) is None
             cache.put({digest: data})
             assert cache.get(digest) == data
+
+
+def test_chunks_that_are_put_together_come_back_apart(tmp_path):
+    chunks = {digest_of(data): data for data in map(os.urandom, (1, 700, 3, MIB, 64))}
+    cache = Cache(str(tmp_path))
+    cache.put(dict(list(chunks.items())[1:3]))
+    cache.put(chunks)
+    assert cache.size == sum(map(len, chunks.values()))
+    assert {digest: Cache(str(tmp_path)).get(digest) for digest in chunks} == chunks

@@ -50,3 +50,20 @@ def test_reading_many_tiny_tensors_from_several_threads_looks_at_each_only_a_few
     for offset in (offset for turns in in_turns for turn in turns for offset in turn):
         assert reader.read(offset, 800) == data[offset : offset + 800]
         assert len(looks) < 100 * count
+
+
+def test_weights_that_change_too_much_for_deltas_stay_out_of_the_cache_until_they_settle(connect):
+    store, rng = connect(), np.random.default_rng(0)
+    saver, files, cached, sent = Saver(store), {}, [], []
+    for step in range(6):
+        if step < 3:
+            weights = floats(rng, 1 << 18)
+        weights[::1000] += 1
+        files[f"{step}.safetensors"] = checkpoint(w=weights)
+        before = store.cache.size, store.sender.sent_bytes
+        save(store, saver, **{f"{step}.safetensors": files[f"{step}.safetensors"]})
+        cached.append(store.cache.size - before[0] > weights.nbytes / 2)
+        sent.append(store.sender.sent_bytes - before[1] > weights.nbytes / 2)
+    assert cached == [True, False, False, True, False, False]
+    assert sent == [True, True, True, True, False, False]
+    assert read_all(connect()) == files
