@@ -57,8 +57,7 @@ class Connection:
 
     def runs(self, below: Path) -> Directory:
         """The newest tree, with the plain objects `below`."""
-        self.saver.store.log.refresh()
-        return self.saver.store.runs(below)
+        return self.saver.store.newest_runs(below)
 
     def require_writable(self) -> None:
         if self.mountpoint:

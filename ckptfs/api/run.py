@@ -77,6 +77,9 @@ class Run:
         """Restores the objects in place, and gives the step. `mapping` is the text of a `convert --map` file."""
         saving.check_names(objects)
         saved = self._saved(step)
+        for name in (step_format.objects_file(), *map(step_format.tensors_file, objects)):
+            if file := saved.step.files.get(name):
+                self.connection.saver.store.expect_read(file.content)
         loading = Loading(self._fetch(), objects, parse(mapping))
         planned = []
         for name, value in objects.items():

@@ -44,8 +44,7 @@ class Target:
 
     def save(self, files: Mapping[str, NewFile]) -> None:
         """Replaces the step, in one commit."""
-        self.connection.saver.store.runs(self.model)
-        self.connection.saver.save(_below(self.path, files), self.clear, merged=True)
+        self.connection.saver.save(_below(self.path, files), self.clear, merged=True, below=self.model)
 
     def clear(self, state: State) -> list[Edit]:
         """Removes all that has this step's number."""

@@ -39,6 +39,7 @@ def _start_loop() -> "Loop":
 def keep_pushing(push: "Push", metrics_port: int | None) -> None:
     from ckptfs.daemon.watching import Watcher
 
+    push.store.prepare_to_write()  # so that a service fails at its start, and not at the first save
     loop, scanner = _start_loop(), push.scanner
     if metrics_port:
         metrics.serve(

@@ -51,7 +51,8 @@ class Push:
     """Call `work` for as long as the directory is to be watched, and then `finish`."""
 
     def __init__(self, store: Store, directory: str, base: Path, options: Options) -> None:
-        store.prepare_to_write()
+        if not store.id:  # the ledger goes by it
+            store.prepare_to_write()
         self.store, self.options, self.model = store, options, "/".join(base)
         self.scanner = Scanner(directory, base)
         self.backlog = Backlog(self.scanner, Ledger(store, directory, base, "push"))

@@ -38,8 +38,7 @@ class CommitLog:
         self.state, image = snapshots.read_newest(backend)
         self.index = ChunkIndex(image)
         self._snapshot_at = self.state.number
-        self.refresh()
-        self._check_for_gap()
+        self._read_listed()
 
     def refresh(self, deadline: float | None = None) -> State:
         """A state that has every commit made before this call. Callers that wait together share a request."""
@@ -117,13 +116,15 @@ class CommitLog:
                 self.index.damaged = commit.damaged
             self.state = advance(self.state, commit)
 
-    def _check_for_gap(self) -> None:
+    def _read_listed(self) -> None:
         """A missing commit looks like the end of the log, and writing there would fork the history."""
-        for listed in self._backend.list(LOG, after=key_of(self.state.number)):
-            name = listed.key.removeprefix(LOG)
-            if name.isdigit() and self.refresh().number < int(name) and self._backend.get(listed.key):
-                missing = f"{self._backend.url}/{key_of(self.state.number + 1)}"
-                raise Damaged(f"{missing} is missing: restore it from a backup or an earlier version of the object")
+        names = (listed.key.removeprefix(LOG) for listed in self._backend.list(LOG, after=key_of(self.state.number)))
+        numbers = [int(name) for name in names if name.isdigit()]
+        while self._read_next(min(len(numbers) + 1, _MAX_READ_AHEAD), self._backend.deadline):
+            pass
+        if any(number > self.state.number and self._backend.get(key_of(number)) for number in numbers):
+            missing = f"{self._backend.url}/{key_of(self.state.number + 1)}"
+            raise Damaged(f"{missing} is missing: restore it from a backup or an earlier version of the object")
 
     def _snapshot_if_due(self) -> None:
         busy = self._snapshotter and self._snapshotter.is_alive()

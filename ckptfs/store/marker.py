@@ -1,11 +1,13 @@
 """format.json, which marks a store and gives its version, and the checks before a first write."""
 
+import functools
 import secrets
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 
 import msgspec
 
 from ckptfs.errors import Damaged, Refused
+from ckptfs.store.aside import aside
 from ckptfs.store.backend import ROOT, Backend
 from ckptfs.store.directory import SCRATCH
 from ckptfs.store.records import READ_ATTEMPTS
@@ -22,11 +24,15 @@ class _Marker(msgspec.Struct):
 
 def read_id(backend: Backend, expected: str = "", deadline: float | None = None) -> str:
     """The store's identity, or "" if nothing was ever written to it."""
-    seen: set[bytes] = set()
+    get = functools.partial(backend.get, MARKER, deadline=deadline)
     # It has no hash of its own, so news in it counts when it has come twice.
-    while (data := backend.get(MARKER, deadline=deadline)) and data not in seen and len(seen) <= READ_ATTEMPTS:
-        if expected and expected.encode() in data:
+    second: list[Callable[[], bytes | None]] = [] if expected else [aside(get).result]
+    seen: set[bytes | None] = set()
+    for read in (get, *second, *[get] * READ_ATTEMPTS):
+        if (data := read()) and expected and expected.encode() in data:
             return expected
+        if data in seen:
+            break
         seen.add(data)
     if data is None:
         return ""
@@ -41,17 +47,15 @@ def read_id(backend: Backend, expected: str = "", deadline: float | None = None)
 
 def prepare_to_write(backend: Backend, known_id: str) -> str:
     """Refuse a store that would lose commits, create the store if it is new, and return its identity."""
-    with ThreadPoolExecutor(_RACERS + 1) as pool:
-        retention = pool.submit(backend.check_retention)
-        key = SCRATCH + secrets.token_hex(16)
-        winners = sum(pool.map(lambda racer: backend.create(key, b"%d" % racer), range(_RACERS)))
-        backend.delete(key)
-        retention.result()
+    retention, key = aside(backend.check_retention), SCRATCH + secrets.token_hex(16)
+    racers = [aside(functools.partial(backend.create, key, b"%d" % racer)) for racer in range(_RACERS)]
+    winners = sum(racer.result() for racer in racers)
+    backend.delete(key)
+    retention.result()
     if winners > 1:
         raise Refused(
             f"{backend.endpoint or backend.url} ignores If-None-Match, so two machines could overwrite each other's "
             "commits: use a store with conditional writes, or mount with --read-only"
         )
-    if not known_id:
-        backend.create(MARKER, msgspec.json.encode(_Marker(VERSION, secrets.token_hex(16))))
-    return known_id or read_id(backend)
+    new = secrets.token_hex(16)
+    return known_id or (new if backend.create(MARKER, msgspec.json.encode(_Marker(VERSION, new))) else read_id(backend))

@@ -9,6 +9,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 
 from ckptfs.errors import CkptfsError
+from ckptfs.store.aside import aside
 from ckptfs.store.backend import ROOT, Backend
 from ckptfs.store.entries import Path, find
 from ckptfs.store.plain_folders import MAX_DEPTH, Folder, Found, gather, updated
@@ -123,24 +124,22 @@ class PlainTree:
         return _Pass(max(each.began for each in passes), passes[0].seconds if keys[0] in self._passes else 0.1)
 
     def _start(self, path: Path, deep: bool) -> tuple[float, Future[None]]:
-        """Callers share a listing. Its thread is a daemon, so that an outage holds up no exit."""
+        """Callers share a listing."""
 
         def run() -> None:
             try:
                 self._list(path, deep, began)
             except Exception as error:
                 log.info("runs/%s could not be listed: %s", ascii("/".join(path))[1:-1], error)
-                failure: Exception | None = error
-            else:
-                failure = None
-            with self._lock:
-                del self._running[path, deep]
-            future.set_exception(failure) if failure else future.set_result(None)
+                raise
+            finally:
+                with self._lock:
+                    del self._running[path, deep]
 
         with self._lock:
             if (path, deep) not in self._running:
-                began, future = self._running[path, deep] = time.monotonic(), Future[None]()
-                threading.Thread(target=run, name="list", daemon=True).start()
+                began = time.monotonic()
+                self._running[path, deep] = began, aside(run)
             return self._running[path, deep]
 
     def _list(self, path: Path, deep: bool, began: float) -> None:

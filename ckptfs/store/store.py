@@ -11,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from ckptfs.errors import Refused, UsageError
 from ckptfs.store import marker
+from ckptfs.store.aside import aside
 from ckptfs.store.backend import DEFAULT_DEADLINE, Backend, connect
 from ckptfs.store.cache import DEFAULT_CACHE_SIZE, Cache
 from ckptfs.store.chunks import CORES, Chunks
@@ -61,6 +62,7 @@ class Store:
         self.cache = cache
         self.cache_dir = cache_dir
         self.id = marker.read_id(backend, deadline=min(backend.deadline, _FIRST_CONTACT))
+        self._identified = time.monotonic()
         self.log = CommitLog(backend)
         self._fetches = Fetches(_DOWNLOADS + CORES)
         self.chunks = Chunks(backend, self.log, cache, self._fetches)
@@ -71,7 +73,6 @@ class Store:
         self.prepared = False
         self._preparer = ThreadPoolExecutor(1, "prepare")
         self._preparing: Future[None] | None = None
-        self._identified = 0.0
         self._lock = threading.Lock()
         self._piece_lists = Memo(_CACHED_PIECES)
 
@@ -100,7 +101,8 @@ class Store:
 
     def _prepare(self) -> None:
         # A commit to a store that was emptied would succeed, and name chunks that are gone.
-        if self.id and marker.read_id(self.backend, self.id) != self.id:
+        is_recent = not self.prepared and time.monotonic() - self._identified < _TRUSTED_SECONDS
+        if self.id and not is_recent and marker.read_id(self.backend, self.id) != self.id:
             raise Refused(f"{self.backend.url} was emptied or replaced while it was open: bring it back, or remount")
         if not self.prepared:
             self.id = marker.prepare_to_write(self.backend, self.id)
@@ -110,6 +112,13 @@ class Store:
         """The tree of runs/ as of the last look at the log. It has all plain objects `below`, and perhaps others."""
         self.plain.look(below, deep=True)
         return self.merged(self.log.state, self.plain.root).root
+
+    def newest_runs(self, below: Path = ()) -> Directory:
+        """As `runs`, with every commit that was made before this call."""
+        listing = aside(lambda: self.plain.look(below, deep=True))
+        state = self.log.refresh()
+        listing.result()
+        return self.merged(state, self.plain.root).root
 
     def merged(self, state: State, plain: Folder) -> State:
         return dataclasses.replace(state, root=self._overlay.merge(state.root, plain, state.marks))
@@ -146,7 +155,8 @@ class Store:
             edits = plan(state)
             return self.checked_commit(state, edits, uploads, 1) if edits else None
 
-        self.log.refresh()  # or `plan` could find nothing to do in a state that is out of date
+        if not any(upload.packs for upload in uploads):  # then it may find nothing to do in a state that is out of date
+            self.log.refresh()
         return self.append(planned)
 
     def commit_merged(self, plan: Callable[[State], Sequence[Edit]], uploads: Sequence[Upload] = ()) -> State:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from ckptfs.adapters import registry
 from ckptfs.adapters.layout import Layout, Source
+from ckptfs.store.aside import aside
 from ckptfs.store.edits import Edit, Put
 from ckptfs.store.entries import Content, File, Path, find, pack_path
 from ckptfs.store.state import Commit, State, advance
@@ -41,13 +42,16 @@ class Saver:
         files: Mapping[Path, NewFile],
         first: Callable[[State], Sequence[Edit]] = lambda state: (),
         merged: bool = False,
+        below: Path | None = None,
     ) -> State:
         """Commit the edits that `first` makes of the newest state, and then `files`.
 
         `first` runs when all bytes have been read, and again after each lost race. It may raise to call the save off.
-        With `merged`, its tree has the plain objects that have been listed, as in `Store.commit_merged`.
+        With `merged`, its tree has the plain objects that have been listed, as in `Store.commit_merged`, and
+        all those `below`.
         """
-        self.store.expect_write()
+        aside(self.store.prepare_to_write)  # the first pack waits for it, and hears of a failure
+        looking = aside(self.store.log.refresh)
         layouts = {path: file.layout or registry.inspect(file.source) for path, file in files.items()}
         contents = {path: new_content(file.source.size, layouts[path]) for path, file in files.items()}
 
@@ -59,10 +63,12 @@ class Saver:
             edits = self.store.edits_of_merged(state, first) if merged else list(first(state))
             return edits + self.store.edits_of_merged(advance(state, Commit(edits=tuple(edits))), puts)
 
+        if below is not None:
+            self.store.plain.look(below, deep=True)
         for directory in {path[:-1] for path in files if not find(self.store.log.state.root, path)}:
             self.store.plain.look(directory)  # a plain object that is saved over gets hidden
+        looking.result()
         while True:
-            self.store.log.refresh()
             upload = self.store.upload()
             for path, file in files.items():
                 bases, keep = self.lineage.bases(path), functools.partial(may_become_base, path)
@@ -71,6 +77,7 @@ class Saver:
             try:
                 state = self.store.commit(plan, [upload])
             except Stale:
+                self.store.log.refresh()
                 continue
             for path, content in contents.items():
                 self.lineage.note(path, content)
