@@ -1,8 +1,10 @@
 """Tells whose an object is without importing anything: it cannot be of a framework that is not loaded."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from operator import attrgetter
+from types import ModuleType
 from typing import Any
 
 _OLDER_SHARDS = "torch.distributed._shard.sharded_tensor"
@@ -11,7 +13,12 @@ _OLDER_SHARDS = "torch.distributed._shard.sharded_tensor"
 def is_a(value: object, module: str, *classes: str) -> bool:
     """Whether `value` is of one of `module`'s classes, such as "nn.Module"."""
     loaded = sys.modules.get(module)
-    return loaded is not None and isinstance(value, attrgetter(*classes)(loaded))
+    return loaded is not None and isinstance(value, _classes(loaded, classes))
+
+
+@functools.cache
+def _classes(module: ModuleType, names: tuple[str, ...]) -> Any:
+    return attrgetter(*names)(module)
 
 
 def is_sharded(value: object) -> bool:

@@ -51,7 +51,12 @@ def dtype_of(tensor: Any) -> str:
             raise FormatError("it has no values yet")
         if part.layout != torch.strided or part.is_nested or hasattr(part, "__tensor_flatten__"):
             raise FormatError("it is not a dense tensor")
-    return dtype_name(numpy_dtype(str(tensor.dtype).removeprefix("torch.")))
+    return _torch_dtype(tensor.dtype)
+
+
+@functools.cache
+def _torch_dtype(dtype: object) -> str:
+    return dtype_name(numpy_dtype(str(dtype).removeprefix("torch.")))
 
 
 def identity(tensor: Any) -> Hashable:

@@ -24,11 +24,11 @@ class _Marker(msgspec.Struct):
 
 def read_id(backend: Backend, expected: str = "", deadline: float | None = None) -> str:
     """The store's identity, or "" if nothing was ever written to it."""
-    get = functools.partial(backend.get, MARKER, deadline=deadline)
+    get: Callable[[], bytes | None] = functools.partial(backend.get, MARKER, deadline=deadline)
     # It has no hash of its own, so news in it counts when it has come twice.
-    second: list[Callable[[], bytes | None]] = [] if expected else [aside(get).result]
+    second: Callable[[], bytes | None] = get if expected else aside(get).result
     seen: set[bytes | None] = set()
-    for read in (get, *second, *[get] * READ_ATTEMPTS):
+    for read in (get, second, *[get] * READ_ATTEMPTS):
         if (data := read()) and expected and expected.encode() in data:
             return expected
         if data in seen:
