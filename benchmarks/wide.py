@@ -62,6 +62,20 @@ def torch_file(label, state):
     return label, lambda directory: torch.save(state, directory / "step-1.pt"), loads
 
 
+def drifted():
+    """Resuming on a new machine from a step that is stored as deltas."""
+    path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
+    first = {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
+    second = {name: (it.float() + 3e-4 * torch.randn(it.shape)).bfloat16() for name, it in first.items()}
+
+    def save(directory):
+        torch.save(first, directory / "step-1.pt")
+        torch.save(second, directory / "step-2.pt")
+
+    loads = {"torch.load of the second": lambda directory: torch.load(directory / "step-2.pt")}
+    return "SmolLM2, two close steps", save, loads
+
+
 def resnet_weights():
     path = hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors")
     return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
@@ -165,7 +179,9 @@ def without_mounts(server, options, timings):
 
 
 SAVE, LAZY = "save, until stored", "save with write-back, until stored"
-CASES = {case.__name__: case for case in (pretrained, resnet, small, keras_weights, tensorflow, small_files, large)}
+CASES = {
+    case.__name__: case for case in (pretrained, drifted, resnet, small, keras_weights, tensorflow, small_files, large)
+}
 UNMOUNTED = "unmounted"
 
 

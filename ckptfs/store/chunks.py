@@ -3,7 +3,8 @@
 import functools
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 
 from ckptfs.errors import Damaged
@@ -19,23 +20,28 @@ from ckptfs.store.records import READ_ATTEMPTS, digest_of
 CORES = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 8)
 
 _MAX_RUN = 12 << 20
-_MAX_DELTA_RUN = 3 << 20  # deltas take longer to decode, and none is decoded before its whole run has come
+_BASE_DOWNLOADS = 16
 _KEPT_TOGETHER = 1 << 20
 _MAX_GAP = 64 << 10  # fetching this much in between costs less than another request
 
 
-def neighbours(locations: Iterable[Location]) -> Iterator[list[Location]]:
-    """Split `locations` into runs that one ranged request each can fetch."""
+def neighbours(
+    locations: Iterable[Location], extra: Callable[[Location], int] = lambda location: 0
+) -> Iterator[list[Location]]:
+    """Split `locations` into runs that one ranged request each can fetch. `extra` counts towards a run's size."""
     run: list[Location] = []
+    extras = 0
     for location in sorted(locations, key=lambda location: (location.pack, location.offset)):
+        own = extra(location)
         if run and not (
             location.pack == run[0].pack
             and location.offset - run[-1].offset - run[-1].length <= _MAX_GAP
-            and location.offset + location.length - run[0].offset <= (_MAX_DELTA_RUN if location.base else _MAX_RUN)
+            and location.offset + location.length - run[0].offset + extras + own <= _MAX_RUN
         ):
             yield run
-            run = []
+            run, extras = [], 0
         run.append(location)
+        extras += own
     if run:
         yield run
 
@@ -47,6 +53,7 @@ class Chunks:
         self._cache = cache
         self._fetches = fetches
         self._decoding = threading.Semaphore(CORES)
+        self._base_downloads = ThreadPoolExecutor(_BASE_DOWNLOADS, "base")
         self.is_cached = cache.__contains__
         self.fetched_bytes = 0
 
@@ -63,7 +70,7 @@ class Chunks:
                     yield Request([digest], functools.partial(self._load, digest))
                 else:
                     remote += self._log.index.copies(digest)[:1]
-            for run in neighbours(remote):
+            for run in neighbours(remote, lambda location: sum(base.length for base in self._bases([location]))):
                 yield Request([location.digest for location in run], functools.partial(self._load_run, run))
 
         self._fetches.start(digests, plan)
@@ -75,19 +82,21 @@ class Chunks:
         self.fetched_bytes += len(data)
         return [memoryview(data)[location.offset - start :][: location.length] for location in run]
 
-    def decode(self, location: Location, stored: Bytes) -> Bytes | None:
-        """The chunk, or None if `stored` or its base is damaged."""
-        base = location.base
-        if not base:
+    def decode(self, location: Location, stored: Bytes, base: Bytes | None = None) -> Bytes | None:
+        """The chunk, or None if `stored` or its base is damaged. `base` is what its base probably holds."""
+        if not location.base:
             return self._checked(location.digest, stored, None)
         # A base needs no check of its own where the result has the right hash.
-        unchecked = self._fetches.ready(base) or self._cache.peek(base)
-        if unchecked and (data := self._checked(location.digest, stored, unchecked)):
+        base = base or self._fetches.ready(location.base) or self._cache.peek(location.base)
+        if base and (data := self._checked(location.digest, stored, base)):
             return data
         with suppress(Damaged):
             # This waits for no other request, since two that each hold the other's base would deadlock.
-            return self._checked(location.digest, stored, self._load(base, whole=True))
+            return self._checked(location.digest, stored, self._load(location.base, whole=True))
         return None
+
+    def close(self) -> None:
+        self._base_downloads.shutdown(wait=False)
 
     def _checked(self, digest: bytes, stored: Bytes, base: Bytes | None) -> Bytes | None:
         with suppress(ValueError), self._decoding if len(stored) >= SMALL else nullcontext():
@@ -95,10 +104,35 @@ class Chunks:
             return data if digest_of(data) == digest else None
         return None
 
+    def _bases(self, deltas: Iterable[Location]) -> set[Location]:
+        found = (self._log.index.sound(delta.base, whole=True) for delta in deltas if delta.base)
+        return set(filter(None, found))
+
+    def _fetch_bases(self, deltas: Sequence[Location]) -> Callable[[bytes], Bytes | None]:
+        """Starts to fetch those that are not here. The result gives one of them, unchecked, and caches it."""
+        coming: dict[bytes, tuple[Future[list[Bytes]], int]] = {}
+        lacking = (it for it in self._bases(deltas) if not (it.digest in self._cache or self._fetches.ready(it.digest)))
+        for run in neighbours(lacking):
+            fetched = self._base_downloads.submit(self.fetch, run)
+            coming |= {base.digest: (fetched, position) for position, base in enumerate(run)}
+
+        def base(digest: bytes) -> Bytes | None:
+            if digest not in coming:
+                return None
+            fetched, position = coming[digest]
+            with suppress(ValueError):
+                data = codec.decode(fetched.result()[position])
+                self._cache.put({digest: data})  # the next save's deltas need it
+                return data
+            return None
+
+        return base
+
     def _load_run(self, run: Sequence[Location]) -> None:
+        base_of = self._fetch_bases(run)
         found, size = {}, 0
         for location, stored in zip(run, self.fetch(run), strict=True):
-            if data := self.decode(location, stored):
+            if data := self.decode(location, stored, base_of(location.base)):
                 if len(data) >= _KEPT_TOGETHER:
                     self._keep({location.digest: data})
                     continue

@@ -184,6 +184,7 @@ class Store:
 
     def close(self) -> None:
         self._fetches.close()
+        self.chunks.close()
         self.log.close()
         self._preparer.shutdown(wait=False)
         self.sender.encoders.shutdown(wait=False)

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 from ckptfs.store.entries import find
 from ckptfs.tree.saver import Saver
@@ -67,3 +68,57 @@ def test_weights_that_change_too_much_for_deltas_stay_out_of_the_cache_until_the
     assert cached == [True, False, False, True, False, False]
     assert sent == [True, True, True, True, False, False]
     assert read_all(connect()) == files
+
+
+def drifting(steps):
+    """Steps of 100 tensors, each a small delta of the first."""
+    rng = np.random.default_rng(0)
+    first = rng.integers(0, 1 << 11, (100, 40_000), np.uint16)
+    later = (first + rng.integers(0, 3, first.shape, np.uint16) for _ in range(steps - 1))
+    return [checkpoint(**{f"{n:03}": row for n, row in enumerate(step)}) for step in (first, *later)]
+
+
+@pytest.mark.parametrize("cache_size", [0, 1 << 30])
+def test_a_cold_read_of_deltas_fetches_their_bases_together_and_once(connect, monkeypatch, cache_size):
+    saver, steps, requests = Saver(connect()), drifting(2), []
+    for number, data in enumerate(steps):
+        save(saver.store, saver, **{f"{number}.safetensors": data})
+    cold = connect(cache_size=cache_size)
+    get = cold.backend.get
+    monkeypatch.setattr(cold.backend, "get", lambda key, span: requests.append(key) or get(key, span))
+    content = find(cold.log.state.root, ("1.safetensors",)).content
+    assert cold.open(content).read(0, content.size) == steps[1]
+    assert len(requests) < 25
+    assert cold.fetched_bytes < content.size
+
+
+def test_a_machine_that_read_only_deltas_saves_deltas(connect):
+    saver, steps = Saver(connect()), drifting(3)
+    for number, data in enumerate(steps[:2]):
+        save(saver.store, saver, **{f"{number}.safetensors": data})
+    resumed = Saver(connect())
+    content = find(resumed.store.log.state.root, ("1.safetensors",)).content
+    resumed.store.open(content).read(0, content.size)
+    resumed.lineage.note(("1.safetensors",), content)
+    save(resumed.store, resumed, **{"2.safetensors": steps[2]})
+    assert resumed.store.sender.sent_bytes < content.size / 4
+    assert list(read_all(connect()).values()).count(steps[2]) == 1
+
+
+def test_a_base_that_was_damaged_on_its_way_is_fetched_again(connect, monkeypatch):
+    saver, steps = Saver(connect()), drifting(2)
+    for number, data in enumerate(steps):
+        save(saver.store, saver, **{f"{number}.safetensors": data})
+    cold = connect()
+    fetch, bases = cold.chunks.fetch, {copy.base for copy in cold.log.index.locations()}
+
+    def damaging(run):
+        found = [bytearray(stored) for stored in fetch(run)]
+        for copy, stored in zip(run, found, strict=True):
+            stored[1000 % len(stored)] ^= len(run) > 1 and copy.digest in bases
+        return [bytes(stored) for stored in found]
+
+    monkeypatch.setattr(cold.chunks, "fetch", damaging)
+    for number in (1, 0):
+        content = find(cold.log.state.root, (f"{number}.safetensors",)).content
+        assert cold.open(content).read(0, content.size) == steps[number]
