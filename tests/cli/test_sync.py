@@ -73,6 +73,17 @@ def test_once_fails_unless_all_is_stored_and_pull_brings_it_back(job, tmp_path):
     assert (result.returncode, "changed here" in result.stderr) == (1, True)
 
 
+def test_once_needs_to_write_only_if_something_has_changed(job, url, proxy, tmp_path):
+    once = ("sync", job, url, "--model=m", "--once", "--endpoint-url", proxy.endpoint, "--cache-dir", tmp_path / "c")
+    write(job, {"step-1.pt": weights(1)})
+    ckptfs(*once)
+    proxy.fault = lambda request: None if request.method == "GET" else "403"
+    assert "Stored 0 files" in ckptfs(*once).stdout
+    write(job, {"step-2.pt": weights(2)})
+    refused = ckptfs(*once, check=False)
+    assert refused.returncode and "may not write" in refused.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -5,12 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from ckptfs.adapters.sources import BytesSource
 from ckptfs.errors import Damaged, Refused
 from ckptfs.store import chunk_index
 from ckptfs.store.chunk_index import ChunkIndex, IndexImage, Pack, PackedChunk
 from ckptfs.store.commit_log import SNAPSHOT_EVERY, key_of
 from ckptfs.store.edits import MakeDirectory, Put
 from ckptfs.store.entries import Directory, Symlink, walk
+from ckptfs.tree.saver import NewFile, Saver
 from tests.storing import read_all, remove, save
 
 
@@ -95,3 +97,12 @@ def test_the_chunk_index_agrees_with_a_dict_through_merges_drops_and_snapshots(m
         for digest in rng.sample(digests, 20):
             places = [(pack, 10 * held.index(digest)) for pack, held in expected.items() if digest in held]
             assert [(copy.pack, copy.offset) for copy in index.copies(digest)] == places[::-1]
+
+
+def test_a_save_that_is_overtaken_while_it_uploads_is_planned_again(connect, proxy):
+    slow, other, seen = connect(endpoint=proxy.endpoint), connect(), []
+    save(other, first=b"1")
+    proxy.fault = lambda request: save(other, second=b"2") if request.kind == "PUT packs" else None
+    Saver(slow).save({("third",): NewFile(BytesSource(b"3"))}, lambda state: seen.append(state.number) or [])
+    assert seen[-1] == 2
+    assert read_all(connect()) == {"first": b"1", "second": b"2", "third": b"3"}
