@@ -6,7 +6,7 @@ import mmap
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8
 _LARGEST_IN_HEAP = 16 << 20
-_HUGE_HEAP = 256 << 20
+_HUGE_HEAP = 192 << 20
 
 
 def tune_allocator() -> None:

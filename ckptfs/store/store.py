@@ -7,7 +7,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 from ckptfs.errors import Refused, UsageError
 from ckptfs.store import marker
@@ -71,7 +71,6 @@ class Store:
         self.plain_blocks = PlainBlocks(backend, cache, self._fetches, self.plain.expire)
         self._overlay = Overlay()
         self.prepared = False
-        self._preparer = ThreadPoolExecutor(1, "prepare")
         self._preparing: Future[None] | None = None
         self._lock = threading.Lock()
         self._piece_lists = Memo(_CACHED_PIECES)
@@ -88,25 +87,28 @@ class Store:
             self.expect_write()
 
     def expect_write(self) -> None:
-        """Renew the check in the background, so that the write need not wait for it."""
-        if self.prepared and time.monotonic() - self._identified > _TRUSTED_SECONDS / 2:
+        """Make or renew the check in the background, so that the write need not wait for it."""
+        if not self.prepared or time.monotonic() - self._identified > _TRUSTED_SECONDS / 2:
             self._start_preparing()
 
     def _start_preparing(self) -> Future[None]:
         """Callers that come together share one attempt and its outcome, so that none waits out two deadlines."""
         with self._lock:
             if self._preparing is None or self._preparing.done():
-                self._preparing = self._preparer.submit(self._prepare)
+                self._preparing = aside(self._prepare)
             return self._preparing
 
     def _prepare(self) -> None:
         # A commit to a store that was emptied would succeed, and name chunks that are gone.
-        is_recent = not self.prepared and time.monotonic() - self._identified < _TRUSTED_SECONDS
-        if self.id and not is_recent and marker.read_id(self.backend, self.id) != self.id:
-            raise Refused(f"{self.backend.url} was emptied or replaced while it was open: bring it back, or remount")
+        if self.prepared or time.monotonic() - self._identified > _TRUSTED_SECONDS:
+            if self.id and marker.read_id(self.backend, self.id) != self.id:
+                raise Refused(
+                    f"{self.backend.url} was emptied or replaced while it was open: bring it back, or remount"
+                )
+            self._identified = time.monotonic()
         if not self.prepared:
             self.id = marker.prepare_to_write(self.backend, self.id)
-        self.prepared, self._identified = True, time.monotonic()
+        self.prepared = True
 
     def runs(self, below: Path = ()) -> Directory:
         """The tree of runs/ as of the last look at the log. It has all plain objects `below`, and perhaps others."""
@@ -155,7 +157,8 @@ class Store:
             edits = plan(state)
             return self.checked_commit(state, edits, uploads, 1) if edits else None
 
-        if not any(upload.packs for upload in uploads):  # then it may find nothing to do in a state that is out of date
+        # In a state that is out of date, `plan` could find nothing to do. With packs to commit, it just loses the race.
+        if not any(upload.packs for upload in uploads):
             self.log.refresh()
         return self.append(planned)
 
@@ -186,6 +189,5 @@ class Store:
         self._fetches.close()
         self.chunks.close()
         self.log.close()
-        self._preparer.shutdown(wait=False)
         self.sender.encoders.shutdown(wait=False)
         self.sender.connections.shutdown(wait=False)

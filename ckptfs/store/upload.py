@@ -85,12 +85,14 @@ class Upload:
             if is_new := not self.reuse(digest):
                 self._added.add(digest)
         try:
-            encoded = self._deltas.encode(digest, data, width, base) if is_new else None
+            wanted = {digest: data}
+            if is_new:
+                stored, base, wanted = self._deltas.encode(digest, data, width, base)
+                if base:
+                    self._bases.add(base)
+                self.add_encoded(digest, stored, base)
             if keep:
-                self._sender.cache.put(encoded.for_next_step if encoded else {digest: data})
-            if encoded:
-                self._bases.update(filter(None, [encoded.base]))
-                self.add_encoded(digest, encoded.stored, encoded.base)
+                self._sender.cache.put(wanted)
         except BaseException as error:  # the chunk counts as added, so the upload must not be committed
             self.error = self.error or error
             raise

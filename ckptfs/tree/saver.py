@@ -50,7 +50,7 @@ class Saver:
         With `merged`, its tree has the plain objects that have been listed, as in `Store.commit_merged`, and
         all those `below`.
         """
-        aside(self.store.prepare_to_write)  # the first pack waits for it, and hears of a failure
+        self.store.expect_write()
         looking = aside(self.store.log.refresh)
         layouts = {path: file.layout or registry.inspect(file.source) for path, file in files.items()}
         contents = {path: new_content(file.source.size, layouts[path]) for path, file in files.items()}
