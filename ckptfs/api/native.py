@@ -95,6 +95,8 @@ def _trees(step: Step) -> Iterator[Mapping[Any, Thunk]]:
     # A key that several files have, as those of several ranks do, names none of them.
     keys = Counter(key for root in roots for key in root)
     yield {key: functools.partial(root.get, key) for root in roots for key in root if keys[key] == 1}
+    # A lone file is taken apart first, as a model.pt with an optimizer in it has to be.
+    yield {steps.stem(name): load for name, load in loaders.items() if len(files) == 1 and steps.stem(name) != MODEL}
 
 
 def _member(tree: Mapping[Any, Thunk], name: str) -> Thunk | None:

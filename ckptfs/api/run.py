@@ -207,7 +207,7 @@ class Run:
             half = _LISTED_STEPS // 2
             listed = there if len(there) <= _LISTED_STEPS else [*there[:half], "...", *there[-half:]]
             raise NotFound(
-                f"{self.model!r} has no step {which!r}: its steps are {repr(', '.join(listed))[1:-1]}"
+                f"{self.model!r} has no step {which!r}. The steps there are: {repr(', '.join(listed))[1:-1]}"
             ) from None
         if not found.complete:
             raise FormatError(f"{self.model}/{found.name} is incomplete: {repr('; '.join(found.incomplete[:3]))[1:-1]}")

@@ -92,9 +92,7 @@ def restore_optimizer(optimizer: Any, saved: Any, path: str, loading: Loading) -
     if len(groups) != len(optimizer.param_groups):
         count = len(optimizer.param_groups)
         raise UsageError(f"{path!r} has {count} parameter groups here, and {len(groups)} in the checkpoint")
-    settings = [key for key, value in optimizer.defaults.items() if isinstance(value, float | tuple)]
-    if lacking := [key for key in settings if any(key not in group for group in groups)]:
-        raise UsageError(f"{path!r} was saved from another kind of optimizer: it lacks the setting {lacking[0]!r}")
+    _check_kind(optimizer, saved, path)
     if (model := fsdp_wrapper.model_of(optimizer, loading.objects)) is not None:
         whole = loading.rebuild({**saved, "state": saved.get("state", {}), "param_groups": groups}, path)
         return lambda: _load_flattened(optimizer, model, whole())
@@ -124,6 +122,18 @@ def restore_optimizer(optimizer: Any, saved: Any, path: str, loading: Loading) -
         return optimizer
 
     return finish
+
+
+def _check_kind(optimizer: Any, saved: Mapping[Any, Any], path: str) -> None:
+    """torch takes any optimizer's state, and fails at the next step. Flags come and go with its versions."""
+    settings = [key for key, it in optimizer.defaults.items() if isinstance(it, float | tuple) or type(it) is int]
+    if lacking := [key for key in settings if any(key not in group for group in saved["param_groups"])]:
+        raise UsageError(f"{path!r} was saved from another kind of optimizer: it lacks the setting {lacking[0]!r}")
+    # These have the same settings.
+    needed = "exp_inf" if type(optimizer) is torch.optim.Adamax else "exp_avg_sq"
+    is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, torch.optim.RAdam, torch.optim.Adamax)
+    if is_adam and any(own and needed not in own for own in saved.get("state", {}).values()):
+        raise UsageError(f"{path!r} was saved from another kind of optimizer: it lacks the state {needed!r}")
 
 
 def _load_flattened(optimizer: Any, model: Any, state: dict[str, Any]) -> Any:

@@ -102,9 +102,7 @@ class Store:
         # A commit to a store that was emptied would succeed, and name chunks that are gone.
         if self.prepared or time.monotonic() - self._identified > _TRUSTED_SECONDS:
             if self.id and marker.read_id(self.backend, self.id) != self.id:
-                raise Refused(
-                    f"{self.backend.url} was emptied or replaced while it was open: bring it back, or remount"
-                )
+                raise Refused(f"{self.backend.url} was emptied or replaced while it was open: restore or reopen it")
             self._identified = time.monotonic()
         if not self.prepared:
             self.id = marker.prepare_to_write(self.backend, self.id)

@@ -1,21 +1,26 @@
 """Which chunk held the same numbers a step ago: the candidates for deltas.
 
-A delta needs its base in the cache, so only checkpoints that this process saved or opened are considered.
+A delta needs its base in the cache, so only checkpoints that this machine saved or opened are considered.
 """
 
+import functools
+import re
 import threading
 from collections import deque
+from collections.abc import Hashable
 from contextlib import suppress
 
 import cachetools
 
 from ckptfs.errors import Damaged
 from ckptfs.store.codec import SMALL
-from ckptfs.store.entries import Content, Path
+from ckptfs.store.entries import Content, Directory, File, Path, find, walk
 from ckptfs.tree.contents import StoredContents
 from ckptfs.tree.ingest import Bases, Cut, by_range, cut_span
 
 _MAX_CHUNKS = 50_000
+_MAX_RUNS = 64
+_MAX_EARLIER = 1000  # files of a run
 
 
 class Lineage:
@@ -24,32 +29,62 @@ class Lineage:
         self._unread: deque[tuple[Path, Content]] = deque(maxlen=32)
         self._lock = threading.Lock()
         self._digests = cachetools.LRUCache[object, bytes](_MAX_CHUNKS)
+        self._earlier = functools.lru_cache(_MAX_RUNS)(self._find_earlier)
 
     def note(self, path: Path, content: Content) -> None:
-        if content.layout and content.size >= SMALL:
+        if _has_chunks(content):
             self._unread.append((path, content))
 
     def bases(self, path: Path) -> Bases:
         """The bases for a file that is being saved at `path`."""
         with suppress(IndexError):
             while True:
-                self._learn(*self._unread.popleft())
+                self._learn(*self._unread.popleft(), is_newest=True)
+        recall = functools.cache(lambda: self._recall(path))
 
-        def base(cut: Cut) -> bytes:
+        def known(cut: Cut) -> bytes:
             with self._lock:
                 found = (self._digests.get((scope, cut.key)) for scope in _scopes(path))
                 return next(filter(None, found), b"")
 
+        def base(cut: Cut) -> bytes:
+            if cut.key and not known(cut):
+                recall()
+            return known(cut)
+
         return base
 
-    def _learn(self, path: Path, content: Content) -> None:
+    def _recall(self, path: Path) -> None:
+        """Learn from the file most like this one that an earlier process left in the cache."""
+        earlier = self._earlier(_run(path))
+        if found := next((earlier[key] for key in _likenesses(path) if key in earlier), None):
+            self._learn(*found, is_newest=False)
+
+    def _find_earlier(self, run: Path) -> dict[Hashable, tuple[Path, Content]]:
+        """The newest cached checkpoint of each likeness. What is saved after this is noted."""
+        store = self._contents.store
+        top = find(store.log.state.root, run)
+        if not isinstance(top, Directory):
+            return {}
+        entries = walk(top, run) if run else (((name,), entry) for name, entry in top.children.items())
+        files = [
+            (entry.saved, path, content)
+            for path, entry in entries
+            if isinstance(entry, File) and _has_chunks(content := entry.content)
+            if any(piece.digest in store.cache for piece in (*content.layout, *content.pieces))
+        ]
+        files.sort(key=lambda file: file[:2])
+        return {key: (path, content) for _, path, content in files[-_MAX_EARLIER:] for key in _likenesses(path)}
+
+    def _learn(self, path: Path, content: Content, is_newest: bool) -> None:
         with suppress(Damaged):
             pieces = by_range(self._contents.store.pieces(content))
             spans = self._contents.layout(content).spans
             with self._lock:
                 for cut in (cut for span in spans if span.length >= SMALL for cut in cut_span(span)):
                     if piece := pieces.get((cut.offset, cut.length)):
-                        self._digests.update({(scope, cut.key): piece.digest for scope in _scopes(path)})
+                        keys = ((scope, cut.key) for scope in _scopes(path))
+                        self._digests.update({k: piece.digest for k in keys if is_newest or k not in self._digests})
 
 
 def may_become_base(path: Path, cut: Cut) -> bool:
@@ -57,7 +92,20 @@ def may_become_base(path: Path, cut: Cut) -> bool:
     return bool(cut.key and cut.width > 1 and "optim" not in f"{path[-1]} {cut.key[0]}".lower())
 
 
+def _has_chunks(content: Content) -> bool:
+    return bool(content.layout) and content.size >= SMALL
+
+
+def _run(path: Path) -> Path:
+    return path[:-1][:1]
+
+
 def _scopes(path: Path) -> tuple[Path, Path]:
     """A file of the same name in the same run comes first: the files of several ranks have the same keys."""
-    run = path[:-1][:1]
-    return run + path[-1:], run
+    return _run(path) + path[-1:], _run(path)
+
+
+def _likenesses(path: Path) -> tuple[Hashable, ...]:
+    """What the same file of another step may have in common with this one, the surest first."""
+    unnumbered = tuple(re.sub(r"\d+", "", name) for name in path)
+    return (unnumbered, path[-1]), unnumbered, path[-1]

@@ -133,7 +133,7 @@ def test_steps_and_their_metadata(run):
     assert (run.steps(epoch=1), run.steps(epoch=1, tags=("b",)), run.steps(other=None)) == ([100], [], [])
     assert run.metadata(9) == {"epoch": 0, "loss": 0.5, "tags": ["a"]}
     assert run.read("state") == {"n": 20250101}
-    with pytest.raises(NotFound, match="no step 5: its steps are 9, 100, 20250101"):
+    with pytest.raises(NotFound, match=r"no step 5\. The steps there are: 9, 100, 20250101"):
         run.load(5, state={})
 
 

@@ -190,6 +190,25 @@ def test_a_step_that_torch_saved_loads(torch, run, natively, write):
     assert_same(states(second), states(first))
 
 
+@pytest.mark.parametrize("name", ["optimizer", "scheduler"])
+def test_the_only_torch_file_beside_the_weights_goes_by_its_name(torch, run, natively, name):
+    first, second = job(torch, steps=2), job(torch, lr=0.7)
+    natively(
+        lambda directory: write_trainer_files(torch, {key: states(first)[key] for key in ("model", name)}, directory)
+    )
+    run.load(model=second["model"], **{name: second[name]})
+    assert_same(states(second)[name], states(first)[name])
+
+
+@pytest.mark.parametrize(("saved", "here"), [("AdamW", "SGD"), ("AdamW", "Adamax"), ("Adamax", "RAdam")])
+def test_another_kind_of_optimizer_is_refused_with_its_default_settings_too(torch, run, saved, here):
+    objects = job(torch, saved, steps=1)
+    run.save(1, **objects)
+    other = getattr(torch.optim, here)([{"params": group["params"]} for group in objects["optimizer"].param_groups])
+    with pytest.raises(UsageError, match="another kind of optimizer"):
+        run.load(optimizer=other)
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_a_step_that_torch_distributed_saved_loads_in_one_process(torch, run, natively):
     import torch.distributed.checkpoint as dcp

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+from ckptfs.adapters.sources import BytesSource
 from ckptfs.store.entries import find
-from ckptfs.tree.saver import Saver
+from ckptfs.tree.saver import NewFile, Saver
 from tests.servers import wait_until
 from tests.storing import checkpoint, floats, read_all, save
 
@@ -122,3 +123,15 @@ def test_a_base_that_was_damaged_on_its_way_is_fetched_again(connect, monkeypatc
     for number in (1, 0):
         content = find(cold.log.state.root, (f"{number}.safetensors",)).content
         assert cold.open(content).read(0, content.size) == steps[number]
+
+
+@pytest.mark.parametrize("place", ["step-{}.safetensors", "m/step-{}.safetensors", "m/x/step-{}/model.safetensors"])
+def test_each_new_process_finds_its_bases_in_the_cache_that_the_last_one_left(connect, tmp_path, place):
+    files, sent = {place.format(number): data for number, data in enumerate(drifting(3))}, []
+    for name, data in files.items():
+        store = connect(cache_dir=tmp_path / "shared")
+        Saver(store).save({tuple(name.split("/")): NewFile(BytesSource(data))})
+        sent.append(store.sender.sent_bytes > len(data) / 4)
+        assert store.fetched_bytes == 0
+    assert sent == [True, False, False]
+    assert read_all(connect()) == files
