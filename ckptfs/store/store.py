@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import os
 import secrets
 import threading
@@ -82,16 +83,16 @@ class Store:
     def prepare_to_write(self) -> None:
         """Check that the store will keep what is written, and create it if it is new."""
         if not self.prepared or time.monotonic() - self._identified > _TRUSTED_SECONDS:
-            self._start_preparing().result()
+            self.start_preparing().result()
         else:
             self.expect_write()
 
     def expect_write(self) -> None:
         """Make or renew the check in the background, so that the write need not wait for it."""
         if not self.prepared or time.monotonic() - self._identified > _TRUSTED_SECONDS / 2:
-            self._start_preparing()
+            self.start_preparing()
 
-    def _start_preparing(self) -> Future[None]:
+    def start_preparing(self) -> Future[None]:
         """Callers that come together share one attempt and its outcome, so that none waits out two deadlines."""
         with self._lock:
             if self._preparing is None or self._preparing.done():
@@ -102,6 +103,7 @@ class Store:
         # A commit to a store that was emptied would succeed, and name chunks that are gone.
         if self.prepared or time.monotonic() - self._identified > _TRUSTED_SECONDS:
             if self.id and marker.read_id(self.backend, self.id) != self.id:
+                self._identified = -math.inf
                 raise Refused(f"{self.backend.url} was emptied or replaced while it was open: restore or reopen it")
             self._identified = time.monotonic()
         if not self.prepared:

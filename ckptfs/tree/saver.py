@@ -50,8 +50,7 @@ class Saver:
         With `merged`, its tree has the plain objects that have been listed, as in `Store.commit_merged`, and
         all those `below`.
         """
-        self.store.expect_write()
-        looking = aside(self.store.log.refresh)
+        preparing, looking = self.store.start_preparing(), aside(self.store.log.refresh)
         layouts = {path: file.layout or registry.inspect(file.source) for path, file in files.items()}
         contents = {path: new_content(file.source.size, layouts[path]) for path, file in files.items()}
 
@@ -74,6 +73,7 @@ class Saver:
                 bases, keep = self.lineage.bases(path), functools.partial(may_become_base, path)
                 ingest(upload, file.source, layouts[path], contents[path], bases=bases, growing=file.growing, keep=keep)
             upload.finish()
+            preparing.result()
             try:
                 state = self.store.commit(plan, [upload])
             except Stale:

@@ -106,3 +106,13 @@ def test_a_save_that_is_overtaken_while_it_uploads_is_planned_again(connect, pro
     Saver(slow).save({("third",): NewFile(BytesSource(b"3"))}, lambda state: seen.append(state.number) or [])
     assert seen[-1] == 2
     assert read_all(connect()) == {"first": b"1", "second": b"2", "third": b"3"}
+
+
+def test_a_save_just_after_the_store_was_replaced_leaves_the_new_one_alone(connect, server, bucket):
+    old = connect()
+    save(old, first=b"1")
+    server.empty(bucket)
+    save(connect(), other=b"2")
+    with pytest.raises(Refused, match="emptied or replaced"):
+        save(old, second=b"3")
+    assert read_all(connect()) == {"other": b"2"}
