@@ -5,6 +5,7 @@ python -m benchmarks.api. The work is a training state of 1 GB; `--fraction 0.1`
 
 import argparse
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -12,9 +13,12 @@ import torch.distributed.checkpoint as dcp
 import ckptfs
 from benchmarks import contenders, measuring
 from benchmarks.workloads import training_states
+from ckptfs.store.backend import connect
+from ckptfs.store.chunk_index import PACKS
 
 TOUCH = 4 << 30
 SAVE, LOAD, STALL = "save, until stored", "cold load", "training is stalled"
+SENDING = "only sending a save's packs"
 
 
 def tensors(state, fraction, device):
@@ -69,6 +73,16 @@ def time_connector(server, bucket, first, second, timings, label=""):
     check(live, second)
 
 
+def time_packs(server, bucket, first, second, timings):
+    """What no client can beat that stores as many bytes: the packs of a save, ready in memory, sent as they are."""
+    with contenders.scratch() as home:
+        open_run(server, bucket, home).save(1, **second)
+    backend = connect(f"s3://{bucket}", server.endpoint)
+    packs = [backend.get(listed.key) for listed in backend.list(PACKS)]
+    with ThreadPoolExecutor(8) as pool, timings.of(SENDING, "ckptfs", TOUCH):
+        list(pool.map(lambda number: backend.put(f"copies/{number}", [packs[number]]), range(len(packs))))
+
+
 def time_stalls(server, bucket, first, second, timings):
     """The first save of each warms it up. torch's go to the local disk."""
     with contenders.scratch() as home:
@@ -100,7 +114,7 @@ def main():
     print(f"{sum(distinct.values()) / 1e6:.0f} MB on {options.device}\n")
     timings = measuring.Timings()
     with measuring.server() as server:
-        for measure in (time_ckptfs, time_connector, time_stalls) * options.repeat:
+        for measure in (time_ckptfs, time_connector, time_packs, time_stalls) * options.repeat:
             bucket = server.new_bucket()
             measure(server, bucket, first, second, timings)
             server.empty(bucket)
