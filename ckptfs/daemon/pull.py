@@ -63,8 +63,7 @@ class Pull:
         self._delivered: dict[str, bytes] = {}  # so that a step which its user deletes does not come straight back
 
     def newest(self) -> Directory:
-        self.store.log.refresh()
-        return self.store.runs(self.base)
+        return self.store.newest_runs(self.base)
 
     def work(self, stopped: Callable[[], bool]) -> float:
         """Bring what is missing. Gives the time.monotonic at which more may be."""

@@ -28,8 +28,7 @@ class Imported:
 
 def import_objects(store: Store, path: Path, progress: Callable[[int, int], None] = lambda *_: None) -> Imported:
     """Each file appears whole, so an import that was cut off goes on where it stopped."""
-    store.log.refresh()
-    runs, state, plain = store.runs(path), store.log.state, store.plain.root
+    runs, state, plain = store.newest_runs(path), store.log.state, store.plain.root
     found = dict(showing(state.root, plain, state.marks, path, deep=True))
     files = {at: entry for at in found if isinstance(entry := find(runs, at), File)}
     saver, sent = Saver(store), store.sender.sent_bytes

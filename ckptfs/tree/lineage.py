@@ -48,8 +48,9 @@ class Lineage:
                 return next(filter(None, found), b"")
 
         def base(cut: Cut) -> bytes:
-            if cut.key and not known(cut):
-                recall()
+            if (found := known(cut)) or not cut.key:
+                return found
+            recall()
             return known(cut)
 
         return base
