@@ -6,6 +6,7 @@ botocore's client is slow to build, hashes each body and has retries of its own.
 import base64
 import dataclasses
 import hashlib
+import logging
 import random
 import re
 import time
@@ -21,6 +22,8 @@ from ckptfs.errors import Refused, Unavailable, UsageError
 from ckptfs.store.backend import Archived, Bytes
 from ckptfs.store.s3_settings import CREDENTIALS_CURE, Credentials, Keys, is_region, read_settings
 from ckptfs.store.s3_signature import signed
+
+log = logging.getLogger(__name__)
 
 Response = urllib3.BaseHTTPResponse
 
@@ -50,6 +53,7 @@ _CREDENTIAL_CODES = {
 }
 # Python's timeout covers a whole send, so a large body on a slow link has to go out in blocks.
 _SEND_BLOCK = 1 << 20
+_SILENT_SECONDS = 10.0  # of retries
 # In a key these are names like any other. Unescaped, urllib3 would resolve them, and reach another object.
 _DOTS = re.compile(r"(?<=/)\.\.?(?=/|$)")
 
@@ -65,6 +69,7 @@ class S3Requests:
         self.endpoint = self._settings.endpoint
         self._credentials = Credentials()
         self._clock_offset = time.time() - time.monotonic()
+        self._warned_until = 0.0
         scheme, host, _ = self._settings.locate(bucket)
         self._pool = _connection_pool(scheme, host, self._settings.ca_bundle)
 
@@ -115,6 +120,9 @@ class S3Requests:
                     raise self._refusal(method, key, headers or {}, response)
             if time.monotonic() + pause >= end:
                 raise Unavailable(f"cannot reach {self._server}: {problem}; check the server and --endpoint-url")
+            if time.monotonic() > max(end - deadline + _SILENT_SECONDS, self._warned_until):
+                self._warned_until, left = end, end - time.monotonic()
+                log.warning("cannot reach %s: %s; trying for %.0f s more", self._server, problem, left)
             time.sleep(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, 2.0, deadline / 8)
 

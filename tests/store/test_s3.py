@@ -15,6 +15,7 @@ from minio.lifecycleconfig import Expiration, LifecycleConfig, Rule
 from minio.objectlockconfig import ObjectLockConfig
 
 from ckptfs.errors import Refused
+from ckptfs.store import s3_requests
 from ckptfs.store.collector import collect
 from tests.proxy import Proxy, serving
 from tests.servers import PASSWORD, REPOSITORY, USER
@@ -115,6 +116,17 @@ def test_a_wrong_local_clock_neither_stops_a_save_nor_dates_it(connect, monkeypa
         store = connect()
         save(store, a=b"data")
     assert store.log.state.root.children["a"].saved == pytest.approx(now, abs=600)
+
+
+def test_a_long_outage_is_told_of_once_and_a_short_one_not_at_all(connect, proxy, caplog, monkeypatch):
+    store = connect(endpoint=proxy.endpoint)
+    for silence, warnings in ((600, 0), (0.1, 1)):
+        monkeypatch.setattr(s3_requests, "_SILENT_SECONDS", silence)
+        failures = iter(["503"] * 7)
+        proxy.fault = lambda request, failures=failures: next(failures, None)
+        store.log.refresh()
+        assert len(caplog.messages) == warnings
+    assert "it answers 503 SlowDown; trying for" in caplog.messages[0]
 
 
 def test_the_documented_policy_is_enough_for_everything(connect, server, bucket, monkeypatch):
