@@ -68,7 +68,7 @@ class _TensorReader:
     def __init__(self, store: Store, content: Content, spans: Sequence[Span]) -> None:
         self.size = content.size
         self._open = functools.partial(store.open, content)
-        self._ends = [span.offset + span.length for span in spans]
+        self._spans = spans
         self._pass: tuple[Reader, set[int]] = (self._open(), set())
         self._last_read = time.monotonic()
 
@@ -76,10 +76,15 @@ class _TensorReader:
         if time.monotonic() - self._last_read > _PAUSE:
             self._pass = (self._open(), set())
         reader, touched = self._pass
-        span = bisect.bisect_right(self._ends, offset)
         if len(touched) < _SWEEP:
-            touched.add(span)
-        reader.limit = self._ends[span] if span < len(self._ends) and len(touched) < _SWEEP else None
+            number = bisect.bisect_right(self._spans, offset, key=lambda span: span.offset + span.length)
+            if number == len(self._spans):
+                reader.limit = None
+            elif offset < (span := self._spans[number]).offset:  # a header, which leads to no tensor being read
+                reader.limit = max(span.offset, offset + length)
+            else:
+                touched.add(number)
+                reader.limit = span.offset + span.length if len(touched) < _SWEEP else None
         try:
             return reader.read(offset, length)
         finally:
