@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ckptfs import control
 from ckptfs.errors import UsageError
+from ckptfs.store.allocator import warm_allocator
 from ckptfs.store.backend import DEFAULT_DEADLINE
 from ckptfs.store.cache import DEFAULT_CACHE_SIZE
 from ckptfs.store.entries import Directory, Path
@@ -69,6 +70,7 @@ class Connection:
     def _open(self) -> tuple[Saver, Models]:
         pid, at = os.getpid(), self._address
         if pid not in self._opened:
+            warm_allocator()
             store = open_store(
                 at.store, at.endpoint_url, cache_dir=at.cache_dir, cache_size=at.cache_size, deadline=at.deadline
             )

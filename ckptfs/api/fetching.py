@@ -20,7 +20,8 @@ from ckptfs.store.backend import Bytes
 from ckptfs.store.codec import MAX_CHUNK
 from ckptfs.store.entries import Content
 from ckptfs.store.reader import Reader
-from ckptfs.tree.contents import StoredContents
+from ckptfs.store.store import Store
+from ckptfs.tree.lineage import is_optimizer
 from ckptfs.tree.step import Step
 
 _MAX_GAP = 4096  # the headers that a format puts between two tensors
@@ -32,6 +33,7 @@ class Extent(NamedTuple):
     content: Content
     offset: int
     length: int
+    once: bool  # an optimizer's state is read to resume, and then no more
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,11 +59,11 @@ class Stored:
             whole.name, whole.dtype, (stop - start, *whole.shape[1:]), lambda: Slice(whole.open(), low, high - low)
         )
         position = 0
-        for content, offset, length in self.extents:
-            first, last = max(low - position, 0), min(high - position, length)
+        for extent in self.extents:
+            first, last = max(low - position, 0), min(high - position, extent.length)
             if first < last:
-                extents.append(Extent(content, offset + first, last - first))
-            position += length
+                extents.append(extent._replace(offset=extent.offset + first, length=last - first))
+            position += extent.length
         return replace(self, array=array, extents=tuple(extents))
 
 
@@ -73,7 +75,8 @@ def locate(step: Step, tensor: Tensor, kind: str = "numpy") -> Stored:
         is_plain = part.length == math.prod(shape) * itemsize(tensor.dtype)
         if part.encoding or part.strides or part.big_endian or not (is_next_rows and is_plain):
             return Stored(array, kind)
-        extents.append(Extent(step.files[part.file].content, part.offset, part.length))
+        once = is_optimizer(part.file, tensor.group, tensor.name)
+        extents.append(Extent(step.files[part.file].content, part.offset, part.length, once))
         done += shape[0] if shape else 1
     return Stored(array, kind, tuple(extents) if sum(each.length for each in extents) == nbytes(array) else ())
 
@@ -92,8 +95,8 @@ class _Job(NamedTuple):
 class Fetch:
     """Collects what is wanted. Nothing is read, and so nothing is changed, before `run`."""
 
-    def __init__(self, contents: StoredContents) -> None:
-        self._contents = contents
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._jobs: list[_Job] = []
 
     def into(self, stored: Stored, out: NDArray[Any]) -> None:
@@ -112,7 +115,7 @@ class Fetch:
 
     def now(self, stored: Stored) -> NDArray[Any]:
         """Reads one tensor at once, apart from the others."""
-        alone = Fetch(self._contents)
+        alone = Fetch(self._store)
         out = alone.array(stored)
         alone.run()
         return out
@@ -120,7 +123,7 @@ class Fetch:
     def run(self) -> None:
         jobs, self._jobs = self._jobs, []
         jobs.sort(key=lambda job: [(first.content.id, first.offset) for first in job.stored.extents[:1]])
-        reading = _Pass(self._contents, [extent for job in jobs for extent in job.stored.extents])
+        reading = _Pass(self._store, [extent for job in jobs for extent in job.stored.extents])
         for stored, given, deliver in jobs:
             out = _empty(stored) if given is None else given
             memory, done = raw_bytes(out), 0
@@ -141,38 +144,45 @@ def _empty(stored: Stored) -> NDArray[Any]:
 class _Pass:
     """Reads extents in the order given. Adjacent ones make a run, and the next runs are fetched before one ends."""
 
-    def __init__(self, contents: StoredContents, extents: list[Extent]) -> None:
+    def __init__(self, store: Store, extents: list[Extent]) -> None:
         self._runs: list[Extent] = []
         self._run_of: dict[tuple[bytes, int, int], int] = {}
-        for content, offset, length in extents:
-            last = self._runs[-1] if self._runs else None
-            if last and last.content.id == content.id and 0 <= offset - last.offset <= last.length + _MAX_GAP:
+        for extent in extents:
+            content, offset, length, _ = extent
+            if self._runs and _goes_on(last := self._runs[-1], extent):
                 self._runs[-1] = last._replace(length=max(last.length, offset + length - last.offset))
             else:
-                self._runs.append(Extent(content, offset, length))
+                self._runs.append(extent)
             self._run_of[content.id, offset, length] = len(self._runs) - 1
         self._starts = [0, *itertools.accumulate(run.length for run in self._runs)]
         self._expected = 1  # the runs before this one are on their way
-        self._open = functools.lru_cache(16)(lambda number: contents.open_whole(self._runs[number].content))
+        self._open = functools.lru_cache(_MAX_RUNS_AHEAD + 1)(lambda number: _reader_of(store, self._runs[number]))
         for content in list({run.content.id: run.content for run in self._runs}.values())[:_MAX_RUNS_AHEAD]:
-            contents.store.expect_read(content)
+            store.expect_read(content)
 
     def read(self, extents: tuple[Extent, ...]) -> Iterator[Bytes]:
-        for content, offset, length in extents:
+        for content, offset, length, _ in extents:
             number = self._run_of[content.id, offset, length]
-            run, source = self._runs[number], self._open(number)
-            if isinstance(source, Reader):
-                source.limit = run.offset + run.length
-            read = source.view if isinstance(source, Reader) else source.read
+            run, reader = self._runs[number], self._open(number)
             for start in range(offset, offset + length, MAX_CHUNK):  # as chunks are cut, so that no two need joining
-                data = read(start, min(MAX_CHUNK, offset + length - start))
+                data = reader.view(start, min(MAX_CHUNK, offset + length - start))
                 self._expect(number, self._starts[number] + start - run.offset + _AHEAD)
                 yield data
 
     def _expect(self, current: int, horizon: int) -> None:
         stop = min(bisect.bisect_left(self._starts, horizon), len(self._runs), current + _MAX_RUNS_AHEAD)
         for number in range(self._expected, stop):
-            _, offset, length = self._runs[number]
-            if isinstance(source := self._open(number), Reader):
-                source.expect(offset, offset + min(length, _AHEAD))
+            run = self._runs[number]
+            self._open(number).expect(run.offset, run.offset + min(run.length, _AHEAD))
         self._expected = max(self._expected, stop)
+
+
+def _goes_on(run: Extent, extent: Extent) -> bool:
+    is_alike = (run.content.id, run.once) == (extent.content.id, extent.once)
+    return is_alike and 0 <= extent.offset - run.offset <= run.length + _MAX_GAP
+
+
+def _reader_of(store: Store, run: Extent) -> Reader:
+    reader = store.open(run.content, run.once)
+    reader.limit = run.offset + run.length
+    return reader

@@ -188,7 +188,7 @@ class Run:
         return saving.Target(self.connection, self._path, number)
 
     def _fetch(self) -> Fetch:
-        return Fetch(self.connection.saver.contents)
+        return Fetch(self.connection.saver.store)
 
     def _steps(self) -> list[Step]:
         try:

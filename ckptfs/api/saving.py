@@ -94,7 +94,7 @@ class Capture:
 
     def _table_file(self, name: str) -> NewFile:
         def build(earlier: Mapping[str, Stored]) -> NewFile:
-            fetch = Fetch(self.target.connection.saver.contents)
+            fetch = Fetch(self.target.connection.saver.store)
             return table_log.file(name.partition(".")[0], self.tables[name], earlier, fetch, self.about)
 
         connection = self.target.connection

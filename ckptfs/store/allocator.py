@@ -1,4 +1,4 @@
-"""Memory settings for a process that moves chunks all day."""
+"""Memory settings for a process that moves chunks."""
 
 import ctypes
 import gc
@@ -7,6 +7,15 @@ import mmap
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -2, -3, -8
 _LARGEST_IN_HEAP = 16 << 20
 _HUGE_HEAP = 192 << 20
+_LARGEST_LEARNED = 31 << 20  # glibc learns from blocks under 32 MiB
+
+
+def warm_allocator() -> None:
+    """For a process that is not ours to tune.
+
+    glibc keeps freed memory up to twice the largest block that it has seen freed, and faults the rest in again.
+    """
+    bytes(_LARGEST_LEARNED)  # its pages are never touched
 
 
 def tune_allocator() -> None:

@@ -57,10 +57,10 @@ class Chunks:
         self.is_cached = cache.__contains__
         self.fetched_bytes = 0
 
-    def get(self, digest: bytes) -> Bytes:
-        return self._fetches.get(digest, lambda: self._load(digest))
+    def get(self, digest: bytes, caching: bool = True) -> Bytes:
+        return self._fetches.get(digest, lambda: self._load(digest, caching=caching))
 
-    def prefetch(self, digests: Iterable[bytes]) -> None:
+    def prefetch(self, digests: Iterable[bytes], caching: bool = True) -> None:
         """Start to bring chunks into memory, about in this order."""
 
         def plan(wanted: list[bytes]) -> Iterator[Request]:
@@ -71,7 +71,7 @@ class Chunks:
                 else:
                     remote += self._log.index.copies(digest)[:1]
             for run in neighbours(remote, lambda location: sum(base.length for base in self._bases([location]))):
-                yield Request([location.digest for location in run], functools.partial(self._load_run, run))
+                yield Request([location.digest for location in run], functools.partial(self._load_run, run, caching))
 
         self._fetches.start(digests, plan)
 
@@ -128,23 +128,23 @@ class Chunks:
 
         return base
 
-    def _load_run(self, run: Sequence[Location]) -> None:
+    def _load_run(self, run: Sequence[Location], caching: bool) -> None:
         base_of = self._fetch_bases(run)
         found, size = {}, 0
         for location, stored in zip(run, self.fetch(run), strict=True):
             if data := self.decode(location, stored, base_of(location.base)):
                 if len(data) >= _KEPT_TOGETHER:
-                    self._keep({location.digest: data})
+                    self._keep({location.digest: data}, caching)
                     continue
                 found[location.digest], size = data, size + len(data)
                 if size >= _KEPT_TOGETHER:
-                    self._keep(found)
+                    self._keep(found, caching)
                     found, size = {}, 0
-        self._keep(found)
+        self._keep(found, caching)
 
-    def _load(self, digest: bytes, whole: bool = False) -> Bytes:
+    def _load(self, digest: bytes, whole: bool = False, caching: bool = True) -> Bytes:
         data = self._cache.get(digest) or self._download(digest, whole)
-        self._keep({digest: data})
+        self._keep({digest: data}, caching)
         return data
 
     def _download(self, digest: bytes, whole: bool) -> Bytes:
@@ -155,6 +155,21 @@ class Chunks:
             self._log.refresh()  # the collector may have moved it
         raise Damaged(f"chunk {digest.hex()[:16]} of {self._backend.url} is damaged or gone: run ckptfs verify")
 
-    def _keep(self, found: Mapping[bytes, Bytes]) -> None:
+    def _keep(self, found: Mapping[bytes, Bytes], caching: bool) -> None:
         self._fetches.keep(found)
-        self._cache.put(found)
+        # Small chunks are fetched further ahead than memory would hold them.
+        self._cache.put({digest: data for digest, data in found.items() if caching or len(data) < SMALL})
+
+
+class ReadOnce:
+    """The chunks for a reader whose bytes are not worth a place in the cache."""
+
+    def __init__(self, chunks: Chunks) -> None:
+        self._chunks = chunks
+        self.is_cached = chunks.is_cached
+
+    def get(self, digest: bytes) -> Bytes:
+        return self._chunks.get(digest, caching=False)
+
+    def prefetch(self, digests: Iterable[bytes]) -> None:
+        self._chunks.prefetch(digests, caching=False)

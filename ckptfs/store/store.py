@@ -15,7 +15,7 @@ from ckptfs.store import marker
 from ckptfs.store.aside import aside
 from ckptfs.store.backend import DEFAULT_DEADLINE, Backend, connect
 from ckptfs.store.cache import DEFAULT_CACHE_SIZE, Cache
-from ckptfs.store.chunks import CORES, Chunks
+from ckptfs.store.chunks import CORES, Chunks, ReadOnce
 from ckptfs.store.codec import SMALL
 from ckptfs.store.commit_log import CommitLog
 from ckptfs.store.edits import Edit, Mark, apply
@@ -125,8 +125,10 @@ class Store:
     def merged(self, state: State, plain: Folder) -> State:
         return dataclasses.replace(state, root=self._overlay.merge(state.root, plain, state.marks))
 
-    def open(self, content: Content) -> Reader:
-        chunks = ObjectBlocks(self.plain_blocks, content) if content.key else self.chunks
+    def open(self, content: Content, once: bool = False) -> Reader:
+        """`once` is for a user who sets the reader's `limit`, and whose bytes nobody is likely to want again."""
+        packed = ReadOnce(self.chunks) if once else self.chunks
+        chunks = ObjectBlocks(self.plain_blocks, content) if content.key else packed
         return Reader(chunks, self._fetches, content.size, lambda: self.pieces(content))
 
     def expect_read(self, content: Content) -> None:

@@ -21,6 +21,7 @@ from ckptfs.tree.ingest import Bases, Cut, by_range, cut_span
 _MAX_CHUNKS = 50_000
 _MAX_RUNS = 64
 _MAX_EARLIER = 1000  # files of a run
+_OPTIMIZER = re.compile(r"optim(i[sz]er|s?(?![a-z]))", re.IGNORECASE)  # and not "optimized"
 
 
 class Lineage:
@@ -89,8 +90,13 @@ class Lineage:
 
 
 def may_become_base(path: Path, cut: Cut) -> bool:
-    """Whether a chunk is worth a place in the cache. An optimizer's moments change too much from step to step."""
-    return bool(cut.key and cut.width > 1 and "optim" not in f"{path[-1]} {cut.key[0]}".lower())
+    """Whether a chunk is worth a place in the cache."""
+    return bool(cut.key and cut.width > 1 and not is_optimizer(path[-1], cut.key[0]))
+
+
+def is_optimizer(*names: str) -> bool:
+    """By a tensor's names. An optimizer's moments change too much from step to step to be the bases of deltas."""
+    return any(map(_OPTIMIZER.search, names))
 
 
 def _has_chunks(content: Content) -> bool:

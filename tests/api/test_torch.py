@@ -110,15 +110,46 @@ def test_tied_weights_stay_tied_and_are_stored_once(torch, run, store, natively)
     assert third[1].weight.equal(first[0].weight.float())
 
 
-def test_a_subset_of_the_layers_fetches_just_those(torch, run, machine):
+@pytest.mark.parametrize("file", ["", "step-1.pt", "step-1-legacy.pt", "step-1.safetensors"])
+def test_a_subset_of_the_layers_fetches_just_those(torch, run, machine, natively, file):
     def layers(names):
-        return torch.nn.ModuleDict({name: torch.nn.Linear(512, 512) for name in names})
+        return torch.nn.ModuleDict({name: torch.nn.Linear(1024, 512) for name in names})
+
+    def write(directory):
+        from safetensors.torch import save_file
+
+        if file.endswith(".pt"):
+            torch.save(whole.state_dict(), directory / file, _use_new_zipfile_serialization="legacy" not in file)
+        else:
+            save_file(whole.state_dict(), directory / file)
 
     whole, part, cold = layers("abcdefghij"), layers("bcdeh"), machine()
-    run.save(1, model=whole)
+    natively(write) if file else run.save(1, model=whole)
     cold.load(model=part)
     assert all(part[name].weight.equal(whole[name].weight) for name in part)
     assert fetched(cold) < 5 * whole["a"].weight.nbytes
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_a_load_caches_the_weights_and_not_the_optimizer(torch, run, machine, natively, native):
+    def new():
+        model = torch.nn.ModuleDict({"optimized": torch.nn.Linear(1024, 1024), "head": torch.nn.Linear(1024, 256)})
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    saved, cold = new(), machine()
+    for parameter in saved["model"].parameters():
+        parameter.grad = torch.randn_like(parameter)
+    saved["optimizer"].step()
+    state = {name: each.state_dict() for name, each in saved.items()}
+    natively(lambda at: torch.save(state, at / "step-1.pt")) if native else run.save(1, **saved)
+    weights, counts = sum(each.nbytes for each in state["model"].values()), []
+    for _ in range(2):
+        cold.load(1, **(loaded := new()))
+        assert_same(loaded["optimizer"].state_dict(), state["optimizer"])
+        counts.append(fetched(cold))
+    assert weights <= cold.connection.saver.store.cache.size < 1.1 * weights
+    assert counts[0] < 3 * weights
+    assert counts[1] - counts[0] < 2 * weights
 
 
 def test_a_misfit_is_named_and_changes_nothing(torch, run):
