@@ -47,6 +47,9 @@ class MixedContents:
     def layout(self, content: Content) -> Layout:
         return self._inspect(content) if isinstance(content, LocalContent) else self._stored.layout(content)
 
+    def is_damaged(self, content: Content) -> bool:
+        return not isinstance(content, LocalContent) and self._stored.is_damaged(content)
+
 
 class StepFinder:
     """Steps by their place in a tree of runs/, in time that does not grow with the rest of the tree."""

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 
-from ckptfs.errors import Refused, UsageError
+from ckptfs.errors import Damaged, Refused, UsageError
 from ckptfs.store import marker
 from ckptfs.store.aside import aside
 from ckptfs.store.backend import DEFAULT_DEADLINE, Backend, connect
@@ -148,6 +148,17 @@ class Store:
         """Every chunk that `content` needs, but for the bases of deltas."""
         listed = self.pieces(content).pieces if content.indirect else ()
         return (piece.digest for piece in itertools.chain(content.pieces, content.layout, listed) if piece.digest)
+
+    def is_whole(self, content: Content) -> bool:
+        """Whether the log has a copy of each chunk that no `verify` has found damaged."""
+        try:
+            return all(self.log.index.sound(digest) for digest in self.digests(content))
+        except Damaged:
+            return False
+
+    def is_damaged(self, content: Content) -> bool:
+        """As far as `verify` has recorded. It costs nothing in a store that has no damage."""
+        return bool(self.log.index.damaged) and not self.is_whole(content)
 
     def upload(self) -> Upload:
         return Upload(self.sender)

@@ -9,7 +9,7 @@ from ckptfs.store import records
 from ckptfs.store.chunk_index import Location
 from ckptfs.store.chunks import neighbours
 from ckptfs.store.commit_log import key_of
-from ckptfs.store.entries import Content, File, Path, unpack_path, walk
+from ckptfs.store.entries import File, Path, unpack_path, walk
 from ckptfs.store.snapshots import SNAPSHOTS
 from ckptfs.store.state import Commit, contents_of
 from ckptfs.store.store import Store
@@ -57,17 +57,12 @@ def verify(store: Store, progress: Callable[[int, int], None] = lambda done, tot
             index.damaged = damaged
             unrecorded = f"writers were not told, because {error}"
 
-    def is_whole(content: Content) -> bool:
-        try:
-            return all(index.sound(digest) for digest in store.digests(content))
-        except Damaged:
-            return False
-
     current = [(path, entry) for path, entry in walk(state.root) if isinstance(entry, File)]
     earlier = [(unpack_path(old.path), content) for old in state.history for content in contents_of(old.file)]
     earlier += [(path, file.last_whole) for path, file in current if file.last_whole]
-    files = sorted(path for path, file in current if not is_whole(file.content))
-    return Findings(done, files, sorted({path for path, c in earlier if not is_whole(c)}), metadata, unrecorded)
+    files = sorted(path for path, file in current if not store.is_whole(file.content))
+    lost = sorted({path for path, content in earlier if not store.is_whole(content)})
+    return Findings(done, files, lost, metadata, unrecorded)
 
 
 def _check(store: Store, run: list[Location]) -> list[Location]:

@@ -48,6 +48,9 @@ class StoredContents:
         read = functools.partial(self._parse if content.key else self._load, content)
         return self._layouts.get(content.id, read, lambda layout: len(layout.tensors) + 10)
 
+    def is_damaged(self, content: Content) -> bool:
+        return content.id not in self.unpublished and self.store.is_damaged(content)
+
     def _load(self, content: Content) -> Layout:
         return records.load(read_blob(self.store.chunks, content.layout), Layout)
 

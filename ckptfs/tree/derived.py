@@ -16,6 +16,8 @@ class Contents(Protocol):
 
     def layout(self, content: Content) -> Layout: ...
 
+    def is_damaged(self, content: Content) -> bool: ...
+
 
 class Folder(Struct, frozen=True):
     mtime_ns: int

@@ -111,12 +111,13 @@ def _scores(step: Step) -> dict[str, float]:
 def _candidates(steps: Sequence[Step], policy: Policy) -> Iterator[Candidate]:
     before = None
     for step in steps:
-        complete = step.number is not None and step.complete
+        has_lost_data = any(step.reader.contents.is_damaged(file.content) for file in step.files.values())
+        complete = step.number is not None and step.complete and not has_lost_data
         partial = complete and before is not None and bool(before.kinds - step.kinds)
         score = _scores(step).get(policy.metric) if complete and policy.metric else None
         best = any(_BEST.search(name) for name, _ in step.listing.entries)
-        saved = step.mtime_ns / 1e9
-        yield Candidate(step.name, step.number, saved, complete, partial, has_pin(step), score, best, step.damaged)
+        saved, damaged = step.mtime_ns / 1e9, step.damaged or has_lost_data
+        yield Candidate(step.name, step.number, saved, complete, partial, has_pin(step), score, best, damaged)
         before = step if complete else before
 
 

@@ -51,7 +51,7 @@ class Candidate:
     pinned: bool = False
     score: float | None = None  # its value of the policy's metric
     called_best: bool = False  # as `best-epoch=3.ckpt` is
-    damaged: bool = False  # an index cannot be read, so the rest is in doubt
+    damaged: bool = False  # an index cannot be read, or `verify` has found data that cannot
 
 
 def kept(steps: Sequence[Candidate], policy: Policy, now: float) -> dict[str, str]:

@@ -42,6 +42,9 @@ class Runs:
         for path, data in dict(files).items():
             self.put(path, data)
 
+    def is_damaged(self, content):
+        return False
+
     def layout(self, content):
         if content.id in self.failures:
             raise self.failures[content.id]

@@ -1,11 +1,14 @@
 import itertools
 
+import numpy as np
 import pytest
+import safetensors.numpy
 
 from ckptfs.adapters.sources import BytesSource
 from ckptfs.errors import Damaged
 from ckptfs.store.edits import Put
 from ckptfs.store.entries import Directory, Symlink, find, walk
+from ckptfs.store.verification import verify
 from ckptfs.tree import pruning
 from ckptfs.tree.models import Models
 from ckptfs.tree.retention import Policy
@@ -110,6 +113,22 @@ def test_a_step_whose_metric_cannot_be_read_is_not_taken_for_a_worse_one():
     runs.failures[find(runs.tree, ("m", "1.pt")).content.id] = Damaged("a chunk does not match its hash")
     verdicts = pruning.plan(runs.tree, runs.models, "m", Policy(keep_best=1, metric="loss"))
     assert [each.name for each in verdicts if not each.reason] == ["3"]
+
+
+def test_a_step_that_verify_found_damaged_takes_no_sound_ones_place_until_it_is_healed(machine, tmp_path):
+    rng = np.random.default_rng(0)
+    files = {f"m/{step}.safetensors": safetensors.numpy.save({"w": rng.random(50_000)}) for step in (1, 2, 3)}
+    for name, data in files.items():
+        before = set((tmp_path / "store").glob(".ckptfs/packs/*"))
+        machine.save(name, data=data)
+    (pack,) = set((tmp_path / "store").glob(".ckptfs/packs/*")) - before
+    with open(pack, "r+b") as file:
+        file.seek(100_000)
+        file.write(bytes(100))
+    assert verify(machine.store).files == [("m", "3.safetensors")]
+    assert machine.prune() == ["1"]
+    machine.save("elsewhere.safetensors", data=files["m/3.safetensors"])
+    assert machine.prune() == ["2"]
 
 
 def test_unpinning_a_step_leaves_the_pin_of_a_step_that_it_links_to(machine):
