@@ -17,7 +17,7 @@ from ckptfs.adapters import tensorflow_strings as strings
 from ckptfs.adapters.layout import MAX_HEADER_BYTES, MODEL, OPTIMIZER, Adapter, Checkpoint, Member, Part, Source, Tensor
 from ckptfs.adapters.sources import read_exactly
 from ckptfs.adapters.tensorflow_index import FORMAT, STRING, VARIANT, Bundle, Entry, claims, inspect
-from ckptfs.adapters.tensorflow_tables import OCCUPIED, decode_occupied, without_sentinels
+from ckptfs.adapters.tensorflow_tables import BUCKETS, OCCUPIED, decode_occupied, without_sentinels
 from ckptfs.errors import FormatError
 
 _GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -164,7 +164,7 @@ def _dense_table(keys: list[Tensor], values: list[Tensor], open_file: _Open) -> 
         return [[tensor] for tensor in entries]
     column = re.compile(r"(?=(keys|values)(\.lengths|\.bytes)?$)")
     return [
-        [msgspec.structs.replace(tensor, name=column.sub("bucket_", tensor.name)) for tensor in tensors]
+        [msgspec.structs.replace(tensor, name=column.sub(BUCKETS, tensor.name)) for tensor in tensors]
         for tensors in (keys, values)
     ]
 

@@ -8,25 +8,20 @@ from msgspec.structs import replace
 from ckptfs.adapters.arrays import bind, nbytes, to_numpy
 from ckptfs.adapters.layout import Part, Source, Tensor
 from ckptfs.adapters.sources import Computed, read_exactly
+from ckptfs.adapters.tensorflow_probing import live_buckets
 
 OCCUPIED = "tensorflow.occupied"
+BUCKETS = "bucket_"  # before "keys" and "values", where a table is shown as it was saved
 _MOST_KEY_BYTES = 32 << 20
 _BLOCK_BYTES = 1 << 20
 
 
 def without_sentinels(keys: Tensor, values: Tensor, open_file: Callable[[str], Source]) -> tuple[Tensor, Tensor] | None:
-    """The occupied buckets, or None if the table is too large or was saved in slices. Reads the keys.
-
-    The file does not name the sentinels, so they are known by repeating, as no real key does. The sentinel of a table
-    with exactly one deleted key looks like any other key, and stays.
-    """
+    """The table's entries, or None if it is too large, was saved in slices or cannot be searched. Reads the keys."""
     if not 0 < nbytes(keys) <= _MOST_KEY_BYTES or not nbytes(values) or len(keys.parts) + len(values.parts) != 2:
         return None
-    rows = to_numpy(bind(keys, open_file)).view(f"V{nbytes(keys) // keys.shape[0]}").ravel()
-    distinct, counts = np.unique(rows, return_counts=True)
-    if not 1 <= len(sentinels := distinct[counts > 1]) <= 2:
+    if (occupied := live_buckets(to_numpy(bind(keys, open_file)))) is None:
         return None
-    occupied = (rows != sentinels[0]) & (rows != sentinels[-1])
     count, mask = int(occupied.sum()), np.packbits(occupied).tobytes()
 
     def entries(buckets: Tensor, row: tuple[int, ...]) -> Tensor:

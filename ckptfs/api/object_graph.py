@@ -9,6 +9,7 @@ from ckptfs.adapters import tensorflow_strings
 from ckptfs.adapters.layout import Checkpoint, Part
 from ckptfs.adapters.protobuf_wire import Message
 from ckptfs.adapters.tensorflow_index import Bundle
+from ckptfs.adapters.tensorflow_tables import BUCKETS
 from ckptfs.api.fetching import locate
 from ckptfs.tree.step import Step
 
@@ -19,6 +20,7 @@ _GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 class Node:
     children: dict[str, int]  # places in the list of nodes, whose first is the root
     value: Any  # a variable's Stored, a table's keys and values, or None
+    name: str  # that a variable had in its program
 
 
 def read(step: Step, checkpoint: Checkpoint) -> list[Node]:
@@ -42,10 +44,13 @@ def read(step: Step, checkpoint: Checkpoint) -> list[Node]:
         return tensor and locate(step, tensor)
 
     def node(record: Message) -> Node:
-        key = next((attribute.text(3) for attribute in record.messages(2)), "")
-        table = {column: stored(f"{key}-{column}") for column in ("keys", "values")}
+        key, name = next(((attribute.text(3), attribute.text(2)) for attribute in record.messages(2)), ("", ""))
+        keys, values = stored(f"{key}-keys"), stored(f"{key}-values")
         children = {child.text(2): child.number(1) for child in record.messages(1)}
-        return Node(children, table if table["keys"] else stored(key))
+        if not keys:
+            return Node(children, stored(key), name)
+        prefix = BUCKETS if keys.array.name.endswith(f"{BUCKETS}keys") else ""
+        return Node(children, {f"{prefix}keys": keys, f"{prefix}values": values}, name)
 
     file = step.open_file(parts[_GRAPH].file)
     start, stop = tensorflow_strings.boundaries(file, parts[_GRAPH], 1).tolist()

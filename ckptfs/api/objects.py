@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ckptfs.adapters.tensorflow_tables import BUCKETS
 from ckptfs.api import hash_tables, tensors
 from ckptfs.api.fetching import Stored
 from ckptfs.api.frameworks import is_a, is_hash_table, is_variable
@@ -162,15 +163,21 @@ def _restore_members(
 
 
 def _restore_hash_table(live: Any, saved: Any, path: str, loading: Loading) -> Finish:
-    saved = require_mapping(saved, path, "a hash table", "keys", "values")
-    keys, rows = (_kind_of_entries(saved[column]) for column in ("keys", "values"))
-    hash_tables.check_fit(live, keys[0], rows, path)
-    entries = loading.rebuild((saved["keys"], saved["values"]), path)
-    return _then(entries, lambda found: hash_tables.replace(live, *found), live)
+    prefix = BUCKETS if isinstance(saved, Mapping) and f"{BUCKETS}keys" in saved else ""
+    saved = require_mapping(saved, path, "a hash table", f"{prefix}keys", f"{prefix}values")
+    keys, rows = saved[f"{prefix}keys"], saved[f"{prefix}values"]
+    keys = _as_entries(loading.fetch.now(keys) if isinstance(keys, Stored) else getattr(keys, "values", None))
+    is_text = not isinstance(rows, Stored) or rows.dtype.startswith("S")
+    kind = hash_tables.STRINGS if is_text else (rows.dtype, rows.shape[1:])
+    (hash_tables.check_buckets if prefix else hash_tables.check_fit)(live, keys, kind, path)
+    put = hash_tables.set_buckets if prefix else hash_tables.replace
+    return _then(loading.rebuild(rows, path), lambda found: put(live, keys, _as_entries(found)), live)
 
 
-def _kind_of_entries(saved: Any) -> hash_tables.Kind:
-    return (saved.dtype, saved.shape[1:]) if isinstance(saved, Stored) else hash_tables.STRINGS
+def _as_entries(column: Any) -> Any:
+    """With strings as objects, as TensorFlow gives them: NumPy's own drop trailing zeros."""
+    array = np.array(column, object) if isinstance(column, list) else np.asarray(column)
+    return array.astype(object) if array.dtype.kind == "S" else array
 
 
 def _entries(table: Any) -> list[Any]:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import ckptfs
+from ckptfs.adapters import tensorflow_tables
 from ckptfs.errors import NotFound, UsageError
 from ckptfs.store.collector import collect
 from ckptfs.tree.pruning import prune
@@ -136,3 +137,78 @@ def test_a_hash_table_that_cannot_hold_the_keys_keeps_its_entries(run):
     assert (narrow.size(), words.size()) == (1, 1)
     run.load(own=ckptfs.Table(other := holding(6, tf.int32)))
     assert other.export()[0].numpy().tolist() == [5]
+
+
+KINDS = {
+    "integers": lambda number: number**3 - 5000,
+    "strings": lambda number: b"user-%d" % number**3,
+    "vectors": lambda number: [number % 5, -number],
+    "vectors of strings": lambda number: [b"a", b"%d" % number],
+}
+
+
+def dense_table(kind, sentinels=(-1, -2), default=-1.0):
+    import tensorflow as tf
+
+    empty, deleted = map(KINDS[kind], sentinels)
+    dtype = tf.string if "strings" in kind else tf.int64
+    return tf.lookup.experimental.DenseHashTable(dtype, tf.float32, default, empty, deleted, initial_num_buckets=512)
+
+
+def churn(table, kind, seed, removed):
+    """Gives all the keys that may have been in it."""
+    random, keys = np.random.default_rng(seed), np.array([KINDS[kind](number) for number in range(400)], object)
+    keys = keys if "strings" in kind else keys.astype(np.int64)
+    for _ in range(3):
+        table.remove(keys[random.choice(400, removed, replace=False)])
+        for key in np.split(keys[random.choice(400, 200, replace=False)], 20):
+            table.insert(key, random.random(10, np.float32))
+    return keys
+
+
+@pytest.mark.parametrize("removed", [0, 1, 60])
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("route", ["api", "native", "buckets", "module"])
+def test_a_dense_table_comes_back_as_its_lookups_showed_it(run, natively, monkeypatch, route, kind, removed):
+    import tensorflow as tf
+
+    def objects(table):
+        return {"net": tf.train.Checkpoint(users=table)} if route == "module" else {"users": table}
+
+    first, second = dense_table(kind), dense_table(kind, (-3, -4) if route in ("api", "native") else (-1, -2))
+    keys = churn(first, kind, 0, removed)
+    churn(second, kind, 1, 60)
+    if route in ("buckets", "module"):
+        monkeypatch.setattr(tensorflow_tables, "_MOST_KEY_BYTES", 8)
+    if route == "api":
+        run.save(1, users=first)
+    else:
+        natively(lambda at: tf.train.Checkpoint(**objects(first), w=tf.Variable(1.0)).write(str(at / "ckpt-1")))
+    run.load(**objects(second))
+    expected = first.lookup(keys).numpy()
+    assert_same(second.lookup(keys).numpy(), expected)
+    assert second.size() == (first.size() if route in ("buckets", "module") else (expected >= 0).sum())
+    assert removed < 60 or first.size() > (expected >= 0).sum()  # some keys are there twice
+
+
+def test_a_dense_table_with_a_key_twice_is_a_column(run):
+    table = dense_table("integers")
+    keys = churn(table, "integers", 0, 60)
+    run.save(1, users=ckptfs.Table(table))
+    rows = table.lookup(keys).numpy()
+    assert_same(run.read("users").columns["rows"], by_key(keys[rows >= 0], rows[rows >= 0]))
+
+
+def test_a_dense_table_that_cannot_take_the_keys_keeps_its_entries(run, natively, monkeypatch):
+    import tensorflow as tf
+
+    first, second = dense_table("integers"), dense_table("integers", (1000, 5))
+    first.insert(np.array([KINDS["integers"](5)]), [1.0])
+    second.insert(np.array([3]), [2.0])
+    run.save(1, users=first)
+    natively(lambda at: tf.train.Checkpoint(users=first, w=tf.Variable(1.0)).write(str(at / "ckpt-2")))
+    monkeypatch.setattr(tensorflow_tables, "_MOST_KEY_BYTES", 8)
+    for step, message in ((1, "its empty or deleted key"), (2, "saved as buckets")):
+        with pytest.raises(UsageError, match=message):
+            run.load(step, users=second)
+    assert second.lookup(np.array([3])).numpy().tolist() == [2.0]
