@@ -84,8 +84,8 @@ def last_directory(source: Source) -> Directory | None:
     return _directory(source, at) if at >= 0 and source.read(at, 4) == END_MAGIC else None
 
 
-def members(source: Source) -> list[Entry]:
-    """The members of an archive, in the order of their data. Raises Truncated where there is no end record."""
+def members(source: Source, suffix: str = "") -> list[Entry]:
+    """Those whose names end in `suffix`, in the order of their data. Raises Truncated where there is no end record."""
     directory = _own_directory(source)
     if directory.length > MAX_HEADER_BYTES:
         raise FormatError(f"has a zip directory of more than {MAX_HEADER_BYTES >> 20} MiB")
@@ -96,10 +96,11 @@ def members(source: Source) -> list[Entry]:
         if len(entries) > MAX_TENSORS + 100:  # a checkpoint has a few members besides its tensors
             raise FormatError(f"has more than {MAX_TENSORS:,} members")
         try:
-            entry, at = _entry(source, listing, at, directory.offset)
+            entry, at = _entry(source, listing, at, directory.offset, suffix)
         except (struct.error, Truncated):
             raise FormatError("the zip directory is damaged") from None
-        entries.append(entry)
+        if entry:
+            entries.append(entry)
     entries.sort(key=lambda entry: entry.offset)
     limits = [*(entry.offset for entry in entries), directory.offset][1:]
     if any(entry.offset + entry.length > limit for entry, limit in zip(entries, limits, strict=True)):
@@ -182,7 +183,7 @@ def _own_directory(source: Source) -> Directory:
     raise Truncated("is cut short: the zip has no end record")
 
 
-def _entry(source: Source, listing: bytes, at: int, limit: int) -> tuple[Entry, int]:
+def _entry(source: Source, listing: bytes, at: int, limit: int, suffix: str) -> tuple[Entry | None, int]:
     magic, flags, method, length, size, name_length, extra_length, comment_length, header = _CENTRAL_READ.unpack_from(
         listing, at
     )
@@ -192,13 +193,16 @@ def _entry(source: Source, listing: bytes, at: int, limit: int) -> tuple[Entry, 
         size, length, header = _widened([size, length, header], listing[extra : extra + extra_length])
     if magic != CENTRAL_MAGIC or header >= limit:
         raise FormatError("the zip directory is damaged")
+    end = extra + extra_length + comment_length
+    if not name.endswith(suffix):
+        return None, end
     if flags & _ENCRYPTED:
         raise FormatError(f"the zip member {name!r} is encrypted")
     magic, _, local_name, local_extra = _LOCAL_READ.unpack(read_exactly(source, header, LOCAL.size))
     if magic != LOCAL_MAGIC or (method == STORED and size != length):
         raise FormatError(f"the zip member {name!r} is damaged")
     offset = header + LOCAL.size + local_name + local_extra
-    return Entry(name, offset, length, size, method), extra + extra_length + comment_length
+    return Entry(name, offset, length, size, method), end
 
 
 def _widened(values: list[int], extra: bytes) -> list[int]:

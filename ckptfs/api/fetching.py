@@ -120,6 +120,15 @@ class Fetch:
         alone.run()
         return out
 
+    def sliced(self, stored: Stored, rows: range) -> NDArray[Any]:
+        """Reads some rows at once: one by one if they lie far apart, and otherwise with those in between."""
+        if rows and stored.extents and abs(rows.step) * nbytes(stored.array) > MAX_CHUNK * stored.shape[0]:
+            found = [self.array(stored.rows(row, row + 1)) for row in rows]
+            self.run()
+            return np.concatenate(found)
+        low, high = sorted((rows[0], rows[-1])) if rows else (0, -1)
+        return self.now(stored.rows(low, high + 1))[:: rows.step]
+
     def run(self) -> None:
         jobs, self._jobs = self._jobs, []
         jobs.sort(key=lambda job: [(first.content.id, first.offset) for first in job.stored.extents[:1]])

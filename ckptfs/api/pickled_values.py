@@ -11,7 +11,7 @@ from ckptfs.adapters.pickled_tensors import Compound, Embedded, View, meaning, n
 from ckptfs.adapters.training_state import name_tensors
 from ckptfs.adapters.unpickle import Blob, Global, Record
 from ckptfs.api.fetching import Stored
-from ckptfs.api.values import Unreadable
+from ckptfs.api.values import Sparse, Unreadable
 
 _MAX_KEY_PARTS = 100
 _LEGACY_PICKLES = 4  # three short ones come before the object
@@ -54,7 +54,12 @@ def read(source: Source, layout: Layout, store: Callable[[Tensor], Stored]) -> A
         if not isinstance(value, Record):
             return Unreadable(f"the class {value.name}" if isinstance(value, Global) else "a long byte string")
         if isinstance(leaf := meaning(value), Compound):
-            return plain(leaf.components[""]) if "" in leaf.components else Unreadable("a sparse or quantized tensor")
+            if leaf.components.keys() == {"indices", "values", "size"}:
+                indices, values, size, *coalesced = map(plain, value.args[1])
+                return Sparse(indices, values, size, coalesced == [True])
+            if "" in leaf.components:
+                return plain(leaf.components[""])
+            return Unreadable("a quantized, nested or compressed sparse tensor")
         if leaf in stored:
             return stored[leaf] if isinstance(leaf, View) else Stored(stored[leaf].array)
         if (number := numpy_scalar(value)) is not None:
@@ -88,5 +93,5 @@ def _pickle(source: Source) -> unpickle.Pickle:
         for _ in range(_LEGACY_PICKLES):
             pickle = unpickle.load(source, pickle.end)
         return pickle
-    entry = next(entry for entry in zips.members(source) if entry.name.partition("/")[2] == "data.pkl")
+    entry = next(entry for entry in zips.members(source, "/data.pkl") if entry.name.count("/") == 1)
     return unpickle.load(zips.open_member(source, entry))

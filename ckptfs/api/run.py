@@ -114,7 +114,7 @@ class Run:
         return finish()
 
     def tensor(self, name: str, step: Which = None, *, rows: slice | None = None, group: str = MODEL) -> NDArray[Any]:
-        """One tensor of `layers/`, or of another group, or a slice of its first axis. Only that is fetched."""
+        """One tensor of `layers/`, or of another group, or a slice of its first axis."""
         saved = self._saved(step)
         found, groups = saved.step, saved.step.grouping.groups
         # The only group that can be the model goes by that name, whatever it was saved as.
@@ -129,9 +129,7 @@ class Run:
             raise UsageError(
                 f"rows must be a slice, such as slice(10, 20), of a tensor with rows; {name!r} is {stored.shape}"
             )
-        chosen = range(stored.shape[0])[rows]
-        low, high = sorted((chosen[0], chosen[-1])) if chosen else (0, -1)
-        return self._fetch().now(stored.rows(low, high + 1))[:: chosen.step]
+        return self._fetch().sliced(stored, range(stored.shape[0])[rows])
 
     def rows(self, name: str, keys: Any, step: Which = None, *, slot: str = ROWS) -> NDArray[Any]:
         """The rows of a saved Table for some keys, or those of one of its slots."""

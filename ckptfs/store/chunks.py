@@ -156,9 +156,10 @@ class Chunks:
         raise Damaged(f"chunk {digest.hex()[:16]} of {self._backend.url} is damaged or gone: run ckptfs verify")
 
     def _keep(self, found: Mapping[bytes, Bytes], caching: bool) -> None:
-        self._fetches.keep(found)
+        """The cache comes first, so that what a load has returned is there for the next save's deltas."""
         # Small chunks are fetched further ahead than memory would hold them.
         self._cache.put({digest: data for digest, data in found.items() if caching or len(data) < SMALL})
+        self._fetches.keep(found)
 
 
 class ReadOnce:

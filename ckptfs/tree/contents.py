@@ -18,6 +18,7 @@ from ckptfs.store.store import Store
 _CACHED_TENSORS = 120_000
 _SWEEP = 3  # this many tensors in quick succession mean that more will follow
 _PAUSE = 1.0
+_UNKNOWN_TENSOR = 1 << 20
 
 
 class StoredContents:
@@ -80,15 +81,20 @@ class _TensorReader:
             self._pass = (self._open(), set())
         reader, touched = self._pass
         if len(touched) < _SWEEP:
-            number = bisect.bisect_right(self._spans, offset, key=lambda span: span.offset + span.length)
-            if number == len(self._spans):
-                reader.limit = None
-            elif offset < (span := self._spans[number]).offset:  # a header, which leads to no tensor being read
-                reader.limit = max(span.offset, offset + length)
-            else:
-                touched.add(number)
-                reader.limit = span.offset + span.length if len(touched) < _SWEEP else None
+            part, end = self._part_at(offset, length)
+            touched.update(part)
+            reader.limit = end if len(touched) < _SWEEP else None
         try:
             return reader.read(offset, length)
         finally:
             self._last_read = time.monotonic()
+
+    def _part_at(self, offset: int, length: int) -> tuple[list[int], int]:
+        """Where the tensor starts that a read is of, if it is of one, and how far its reader is sure to go on."""
+        number = bisect.bisect_right(self._spans, offset, key=lambda span: span.offset + span.length)
+        if number == len(self._spans):  # as in a TensorFlow data file, whose tensors only its index knows
+            return [offset - offset % _UNKNOWN_TENSOR], offset + length
+        span = self._spans[number]
+        if offset < span.offset:  # a header
+            return [], max(span.offset, offset + length)
+        return [span.offset], span.offset + span.length

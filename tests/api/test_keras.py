@@ -6,7 +6,7 @@ import pytest
 import ckptfs
 from ckptfs.adapters.translation.translate import Unsettled
 from ckptfs.errors import NotFound, UsageError
-from tests.api.inspecting import assert_same, download, step_of
+from tests.api.inspecting import assert_same, download, fetched, step_of
 
 X, Y = np.random.default_rng(0).random((2, 16, 3), np.float32)
 
@@ -114,6 +114,31 @@ def test_a_tensorflow_checkpoint_of_a_compiled_model_loads(tf, keras, run, nativ
     assert_same(second.get_weights(), first.get_weights())
     with pytest.raises(NotFound, match="has no 'ema'"):
         run.load(ema=second)
+
+
+@pytest.mark.parametrize("held", [False, True])
+def test_layers_of_a_tensorflow_checkpoint_go_by_their_names(tf, keras, run, natively, held):
+    def make(*names):
+        model = keras.Sequential([keras.Input((4,)), *(keras.layers.Dense(4, name=name) for name in names)])
+        return model, {"model": tf.train.Checkpoint(net=model) if held else model}
+
+    whole, objects = make("a", None, "c")
+    natively(lambda directory: tf.train.Checkpoint(**objects).write(str(directory / "ckpt-1")))
+    for names, places in [(["c"], [2]), (["c", None, "a"], [2, 1, 0]), (["a", None], [0, 1]), ("xyz", [0, 1, 2])]:
+        part, objects = make(*names)
+        run.load(**objects)
+        assert_same([it.get_weights() for it in part.layers], [whole.layers[at].get_weights() for at in places])
+    for names in (["x"], ["c", "x"]):
+        with pytest.raises(NotFound, match="lacks"):
+            run.load(**make(*names)[1])
+
+
+def test_listing_a_tensorflow_step_fetches_only_the_end_of_its_data(tf, machine, natively):
+    checkpoint = tf.train.Checkpoint(w=tf.Variable(tf.random.normal([3_200_000])))
+    natively(lambda directory: checkpoint.write(str(directory / "ckpt-1")))
+    cold = machine()
+    assert cold.steps() == [1]
+    assert fetched(cold) < 1 << 20
 
 
 def test_torch_and_keras_load_each_others_steps(keras, run):

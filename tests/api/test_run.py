@@ -164,6 +164,8 @@ def test_some_rows_of_a_tensor_fetch_only_their_chunks(run, machine):
     cold = machine()
     assert_same(cold.tensor("big", rows=slice(9000, 9010)), big[9000:9010])
     assert fetched(cold) < big.nbytes / 5
+    assert_same(cold.tensor("big", rows=slice(None, None, -23_000)), big[::-23_000])
+    assert fetched(cold) < big.nbytes / 2
     for rows in (slice(-3, None), slice(20, 3, -4), slice(5, 5), slice(1, 9, 3)):
         assert_same(run.tensor("big", 1, rows=rows, group="weights"), big[rows])
     with pytest.raises(NotFound, match="the nearest is 'big'"):

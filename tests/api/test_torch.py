@@ -130,6 +130,18 @@ def test_a_subset_of_the_layers_fetches_just_those(torch, run, machine, natively
     assert fetched(cold) < 5 * whole["a"].weight.nbytes
 
 
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_a_value_of_a_native_step_fetches_no_tensors(torch, machine, natively, store, is_plain):
+    def write(directory):
+        directory.mkdir(parents=True, exist_ok=True)
+        torch.save({"model": {str(at): torch.randn(400_000) for at in range(20)}, "epoch": 3}, directory / "step-1.pt")
+
+    write(store / "m") if is_plain else natively(write)
+    cold = machine()
+    assert cold.read("epoch") == 3
+    assert cold.connection.saver.store.fetched_bytes < (3 << 20 if is_plain else 50_000)
+
+
 @pytest.mark.parametrize("native", [False, True])
 def test_a_load_caches_the_weights_and_not_the_optimizer(torch, run, machine, natively, native):
     def new():
@@ -270,6 +282,25 @@ def test_the_save_after_a_load_is_a_delta(torch, run, machine, store):
     model.weight.data[:, ::50] *= 1.01
     resumed.save(2, model=model)
     assert stored(store) - before < before / 5
+
+
+def test_sparse_momentum_that_torch_saved_goes_on_as_it_would_have(torch, run, natively):
+    def make():
+        model = torch.nn.Embedding(10, 3, sparse=True)
+        return {"model": model, "optimizer": torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)}
+
+    def train(model, optimizer):
+        optimizer.zero_grad()
+        model(torch.tensor([1, 7, 1])).square().sum().backward()
+        optimizer.step()
+
+    first, second = make(), make()
+    train(**first)
+    natively(lambda at: torch.save({name: it.state_dict() for name, it in first.items()}, at / "step-1.pt"))
+    run.load(**second)
+    train(**first)
+    train(**second)
+    assert second["model"].weight.equal(first["model"].weight)
 
 
 def test_weights_that_are_tied_only_here_are_refused(torch, run):
