@@ -148,6 +148,8 @@ def check_fit(tensor: Any, stored: object, path: str) -> Stored:
         ours = dtype_of(value_of(tensor))
     except FormatError as error:
         raise UsageError(f"cannot load into {path!r}: {error}") from None
+    if is_writable(tensor) and _is_expanded(tensor):
+        raise UsageError(f"cannot load into {path!r}: it is expanded, so its elements share memory; copy it")
     is_same_kind = any(word in ours and word in stored.dtype for word in ("float", "complex"))
     if not (is_same_kind or np.can_cast(numpy_dtype(stored.dtype), numpy_dtype(ours))):
         raise UsageError(f"{path!r} is {ours} here, and {stored.dtype} in the checkpoint")
@@ -200,6 +202,13 @@ def as_torch(tensor: Any) -> Any:
 def is_kept_as_bytes(dtype: str) -> bool:
     """Whether safetensors lacks the dtype."""
     return dtype.startswith(("S", "U", "complex128", "float4", "float6_")) or dtype.lstrip("u") in ("int2", "int4")
+
+
+def _is_expanded(tensor: Any) -> bool:
+    if is_variable(tensor) or is_sharded(tensor) or 0 in tensor.shape:
+        return False
+    strides = tensor.strides if isinstance(tensor, np.ndarray) else tensor.stride()
+    return any(count > 1 and not stride for count, stride in zip(tensor.shape, strides, strict=True))
 
 
 def _fill_shard(local: Any, corner: Sequence[int], stored: Stored, fetch: Fetch) -> None:
