@@ -8,7 +8,7 @@ from typing import Any
 
 from ckptfs.adapters import dcp, keras_layers, keras_shards, mxnet, registry, tensorflow_index, torch
 from ckptfs.adapters.arrays import bind
-from ckptfs.adapters.layout import MODEL, Checkpoint, Layout, Source
+from ckptfs.adapters.layout import MODEL, Checkpoint, Layout, Source, Tensor
 from ckptfs.adapters.sources import Slice
 from ckptfs.api import object_graph, pickled_values
 from ckptfs.api.fetching import Stored, locate
@@ -18,8 +18,11 @@ from ckptfs.tree import steps
 from ckptfs.tree.groups import Group
 from ckptfs.tree.step import Step
 
+EXTRA_STATE = "_extra_state"  # ends the name of what a torch module keeps besides its weights
+
 _FRAMEWORKS = {keras_layers.FORMAT: "keras", mxnet.FORMAT: "mxnet", tensorflow_index.FORMAT: "tensorflow"}
 _SUFFIXES = ("", "_state_dict", "_state")
+_STATE_DICT_DEPTH = 3  # as in {"state": {"model": {...}}}
 _LIGHTNING_LISTS = {"optimizer": "optimizer_states", "scheduler": "lr_schedulers"}
 
 Thunk = Callable[[], Any]
@@ -33,14 +36,14 @@ def state(step: Step, name: str, is_model: bool) -> Any:
             if found := _member(tree, name):
                 return found()
     if name in groups:
-        return _weights(step, groups[name])
+        return _weights(step, groups[name], is_model)
     holders = [group for group in groups.values() if name in group.tensors]
     if len(holders) == 1:
         return locate(step, holders[0].tensors[name])
     # TensorFlow's keywords are no groups: they start the names, unless there was only one.
     if MODEL in groups and groups[MODEL].checkpoint.format == tensorflow_index.FORMAT:
         if is_model:
-            return _weights(step, groups[MODEL])
+            return _weights(step, groups[MODEL], is_model)
         names = ((key, each) for group in groups.values() for key, each in group.tensors.items())
         if below := {key[len(name) + 1 :]: locate(step, each) for key, each in names if key.startswith(f"{name}.")}:
             return below
@@ -68,10 +71,14 @@ def distributed_tensors(step: Step, checkpoint: Checkpoint) -> dict[tuple[str, .
     return {tuple(path): functools.partial(read, shape, chunks) for path, shape, chunks in items}
 
 
-def _weights(step: Step, group: Group) -> dict[str, Any]:
+def _weights(step: Step, group: Group, is_model: bool) -> dict[str, Any]:
     checkpoint = group.checkpoint
-    found: dict[str, Any] = {name: locate(step, tensor) for name, tensor in group.tensors.items()}
-    if framework := _FRAMEWORKS.get(checkpoint.format):
+    framework = _FRAMEWORKS.get(checkpoint.format)
+    kind = "torch" if is_model and not framework else "numpy"  # other models have a variable for each tensor
+    found: dict[str, Any] = {name: locate(step, tensor, kind) for name, tensor in group.tensors.items()}
+    if is_model and checkpoint.format == torch.FORMAT:
+        found.update(_extra_states(step, group))
+    if framework:
         found[ORIGIN] = {"framework": framework}
     if framework == "tensorflow":
         found[ORIGIN]["graph"] = functools.partial(object_graph.read, step, checkpoint)
@@ -80,11 +87,32 @@ def _weights(step: Step, group: Group) -> dict[str, Any]:
     return found
 
 
+def _extra_states(step: Step, group: Group) -> Iterator[tuple[str, Any]]:
+    """A group has only tensors, so these come from the pickled dicts that its tensors are in."""
+    own: set[Stored] = set()
+
+    def store(tensor: Tensor) -> Stored:
+        stored = locate(step, tensor, "torch")
+        if tensor.name in group.tensors and group.tensors[tensor.name].parts == tensor.parts:
+            own.add(stored)
+        return stored
+
+    files = {part.file for tensor in group.tensors.values() for part in tensor.parts}
+    level = [_torch_file(step, name, store) for name in files if _layout(step, name).format == torch.FORMAT]
+    for _ in range(_STATE_DICT_DEPTH):
+        dicts = {id(it): it for it in level if isinstance(it, dict)}.values()
+        for entries in dicts:
+            if any(isinstance(it, Stored) and it in own and key in group.tensors for key, it in entries.items()):
+                yield from ((key, it) for key, it in entries.items() if str(key).endswith(EXTRA_STATE))
+        level = [it for entries in dicts for it in entries.values()]
+
+
 def _trees(step: Step) -> Iterator[Mapping[Any, Thunk]]:
     """The values of torch's checkpoints by name. Files come before keys, since it takes no reading to find them."""
     checkpoints = step.grouping.checkpoints
     files = [it.path for it in checkpoints if it.format == torch.FORMAT and it.files == (it.path,)]
-    loaders = {name: functools.partial(_torch_file, step, name) for name in files}
+    store = functools.partial(locate, step, kind="torch")
+    loaders = {name: functools.partial(_torch_file, step, name, store) for name in files}
     stems = Counter(map(steps.stem, files))
     yield {steps.stem(name): load for name, load in loaders.items() if stems[steps.stem(name)] == 1 != len(files)}
     for checkpoint in checkpoints:
@@ -116,9 +144,8 @@ def _subtree(items: Mapping[tuple[str, ...], Thunk], key: str) -> Any:
     return tree[key]
 
 
-def _torch_file(step: Step, name: str) -> Any:
-    source, layout = step.open_file(name), _layout(step, name)
-    return pickled_values.read(source, layout, lambda it: locate(step, registry.in_file(it, name), "torch"))
+def _torch_file(step: Step, name: str, store: Callable[[Tensor], Stored]) -> Any:
+    return pickled_values.read(step.open_file(name), _layout(step, name), lambda it: store(registry.in_file(it, name)))
 
 
 def _embedded(archive: Source) -> Any:
