@@ -29,6 +29,14 @@ def model_of(optimizer: Any, objects: Mapping[str, Any]) -> Any:
     raise UsageError("an optimizer of a FullyShardedDataParallel model is saved and loaded only with that model")
 
 
+def names(model: Any, parameters: Iterator[Any]) -> list[str]:
+    """As its state dicts have them. A flat buffer goes by the first parameter in it."""
+    from torch.distributed.fsdp._common_utils import _get_param_to_fqns
+
+    known = _get_param_to_fqns(model)
+    return [known.get(parameter, [""])[0] for parameter in parameters]
+
+
 @contextmanager
 def sharded(module: Any) -> Iterator[Any]:
     """Makes the state dicts of a wrapped model hold this rank's shards. Gives the wrapper's class."""

@@ -1,19 +1,22 @@
 """torch modules and optimizers."""
 
+import copy
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from ckptfs.api import fsdp_wrapper, tensors
-from ckptfs.api.fetching import Stored
+from ckptfs.api import fsdp_wrapper, tensors, torch_hooks, torch_names
+from ckptfs.api.fetching import Fetch, Stored
 from ckptfs.api.frameworks import is_sharded
 from ckptfs.api.loading import Finish, Loading, missing, origin, require_mapping
+from ckptfs.api.native import EXTRA_STATE
+from ckptfs.api.torch_names import WRAPPER_PREFIXES, bare, listed
+from ckptfs.api.torch_names import unwrapped as unwrapped
 from ckptfs.errors import UsageError
 
-_COMPILED = "_orig_mod"  # what torch.compile calls the module inside, in state dicts too
-_WRAPPER_PREFIXES = ("module.", f"{_COMPILED}.")
 # The state of torch's own optimizers that has an element for each of its parameter's.
 _ELEMENTWISE = frozenset(
     {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg", "grad_avg", "acc_delta"}
@@ -21,28 +24,21 @@ _ELEMENTWISE = frozenset(
 )
 
 
-def unwrapped(module: Any) -> Any:
-    """The module inside DDP and torch.compile, so that its names do not depend on how it is run."""
-    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
-        return unwrapped(module.module)
-    compiled = dict(module.named_children()).get(_COMPILED)
-    return module if compiled is None else unwrapped(compiled)
-
-
 def module_state(module: Any) -> dict[str, Any]:
-    return {_bare(name): value for name, value in _state_dict(unwrapped(module)).items()}
+    return {bare(name): value for name, value in _state_dict(unwrapped(module)).items()}
 
 
 def optimizer_state(optimizer: Any, objects: Mapping[str, Any]) -> dict[str, Any]:
     """Its state dict, with names in place of the parameters' numbers where the model is saved with it."""
-    if (model := fsdp_wrapper.model_of(optimizer, objects)) is not None:
+    holders = torch_names.holders(objects)
+    if (model := fsdp_wrapper.model_of(optimizer, holders)) is not None:
         with fsdp_wrapper.sharded(model) as wrapper:
             return dict(wrapper.optim_state_dict(model, optimizer))
     state: dict[str, Any] = optimizer.state_dict()
-    names = _parameter_names(optimizer, objects)
-    if not names or not {"state", "param_groups"} <= state.keys():
+    namings = torch_names.namings(optimizer, holders)
+    if not namings or not {"state", "param_groups"} <= state.keys():
         return state
-    by_number = dict(zip(_listed(state["param_groups"]), names, strict=True))
+    by_number = dict(zip(listed(state["param_groups"]), namings[0], strict=True))
     return {
         **state,
         "state": {by_number.get(number, number): values for number, values in state["state"].items()},
@@ -58,29 +54,39 @@ def restore_module(wrapper: Any, saved: Any, path: str, loading: Loading) -> Fin
     weights = {name: value for name, value in state.items() if _is_weight(name, value)}
     if origin(saved).get("framework") in ("keras", "mxnet"):
         saved = loading.translated(saved, [tensors.borrow(*each) for each in weights.items()], None)
-    elif saved and not any(_bare(name) in saved for name in state):
-        for prefix in _WRAPPER_PREFIXES * 2:
+    elif saved and not any(bare(name) in saved for name in state):
+        for prefix in WRAPPER_PREFIXES * 2:
             if all(str(name).startswith(prefix) for name in saved):
                 saved = {name.removeprefix(prefix): value for name, value in saved.items()}
-    saved = {_bare(str(name)): value for name, value in saved.items()}
+    saved = {bare(str(name)): value for name, value in saved.items()}
     # safetensors writers keep one name of tied weights.
     places = {name: tensors.identity(value) for name, value in weights.items()}
-    covered = {place for name, place in places.items() if _bare(name) in saved}
-    if lacking := [name for name in state if _bare(name) not in saved and places.get(name) not in covered]:
+    covered = {place for name, place in places.items() if bare(name) in saved}
+    found = {name: saved[bare(name)] for name in state if bare(name) in saved}
+    lacking = [name for name in state if name not in found and places.get(name) not in covered]
+    misshapen = [it for it in weights if it in found and getattr(found[it], "shape", None) != tuple(weights[it].shape)]
+    adapting = torch_hooks.adapting(module, lacking + misshapen)
+    if lacking and not adapting:
         raise missing([f"{path}.{name}" for name in lacking])
-    others = {}
-    for name in (name for name in state if _bare(name) in saved):
-        value = saved[_bare(name)]
-        if name not in weights:
-            others[name] = loading.rebuild(value, f"{path}.{name}")
-        else:
-            loading.fill(state[name], value, f"{path}.{name}")
+    for name in (name for name in weights if name in found and not (adapting and name in misshapen)):
+        loading.fill(weights[name], found[name], f"{path}.{name}")
+    given = {name: value for name, value in found.items() if name not in weights}
+    names = {bare(name): name for name in state}
+    for prefix in adapting:  # they get new tensors, since a hook may hand one weight's value to another
+        start = bare(prefix)
+        given |= {names.get(it, prefix + it.removeprefix(start)): saved[it] for it in saved if it.startswith(start)}
+    given = {name: _as_torch(name, value) for name, value in given.items()}
+    for name in lacking:
+        del state[name]
+    if adapting:
+        _rehearse(adapting, state, given, path, loading)
+    others = loading.rebuild(given, path)
 
     def finish() -> Any:
         # The weights are in place by now, which torch notices. This is for hooks, extra state and lazy modules.
-        state.update({name: value() for name, value in others.items()})
+        state.update(others())
         with fsdp_wrapper.sharded(module):
-            module.load_state_dict(state)
+            module.load_state_dict(state, **({"strict": False} if adapting else {}))
         return wrapper
 
     return finish
@@ -93,16 +99,19 @@ def restore_optimizer(optimizer: Any, saved: Any, path: str, loading: Loading) -
         count = len(optimizer.param_groups)
         raise UsageError(f"{path!r} has {count} parameter groups here, and {len(groups)} in the checkpoint")
     _check_kind(optimizer, saved, path)
-    if (model := fsdp_wrapper.model_of(optimizer, loading.objects)) is not None:
+    holders = torch_names.holders(loading.objects)
+    if (model := fsdp_wrapper.model_of(optimizer, holders)) is not None:
+        names = fsdp_wrapper.names(model, listed(optimizer.param_groups))
+        torch_names.check_groups(optimizer, groups, names, list(listed(groups)), path)
         whole = loading.rebuild({**saved, "state": saved.get("state", {}), "param_groups": groups}, path)
         return lambda: _load_flattened(optimizer, model, whole())
-    keys = _match(optimizer, groups, path, _parameter_names(optimizer, loading.objects))
+    keys = torch_names.match(optimizer, groups, path, holders)
     saved_state = {str(key): values for key, values in saved.get("state", {}).items()}
     state = {
         number: _restore_state(
             optimizer.state.get(parameter, {}), saved_state[key], parameter, f"{path}.state.{key}", loading
         )
-        for number, (parameter, key) in enumerate(zip(_listed(optimizer.param_groups), keys, strict=True))
+        for number, (parameter, key) in enumerate(zip(listed(optimizer.param_groups), keys, strict=True))
         if key in saved_state
     }
     numbers = itertools.count()
@@ -122,6 +131,26 @@ def restore_optimizer(optimizer: Any, saved: Any, path: str, loading: Loading) -
         return optimizer
 
     return finish
+
+
+def _as_torch(name: str, value: Any) -> Any:
+    """Only extra state can be an array of another kind."""
+    return replace(value, kind="torch") if isinstance(value, Stored) and not name.endswith(EXTRA_STATE) else value
+
+
+def _rehearse(modules: Mapping[str, Any], state: Any, given: dict[str, Any], path: str, loading: Loading) -> None:
+    """Only running the modules' own code tells whether they take what does not fit."""
+    trial, state = Loading(Fetch(loading.fetch._store)), copy.copy(state)
+    entries = trial.rebuild(given, path)
+    trial.run()
+    state.update(entries())
+    try:
+        lacking = torch_hooks.rehearse(modules, state)
+    except Exception as error:
+        reason = " ".join(str(error).removeprefix("Error(s) in loading state_dict for Module:").split())
+        raise UsageError(f"{path!r} does not fit the checkpoint, and does not adapt it: {reason[:500]}") from error
+    if lacking:
+        raise missing([f"{path}.{name}" for name in dict.fromkeys(lacking)])
 
 
 def _check_kind(optimizer: Any, saved: Mapping[Any, Any], path: str) -> None:
@@ -156,51 +185,15 @@ def _restore_state(ours: Any, theirs: Any, parameter: Any, path: str, loading: L
             loading.fill(present, value, f"{path}.{key}")
             planned[key] = loading.rebuild(present, path)
             continue
-        if is_dense and key in _ELEMENTWISE and value.shape != tuple(parameter.shape):
-            tensors.check_fit(parameter, value, f"{path}.{key}")
-        like = parameter if is_dense and key != "step" else None
+        like = parameter if is_dense and key != "step" and not torch.nn.parameter.is_lazy(parameter) else None
+        if like is not None and key in _ELEMENTWISE and value.shape != tuple(like.shape):
+            tensors.check_fit(like, value, f"{path}.{key}")
         planned[key] = loading.rebuild(value, f"{path}.{key}", like)
     return planned
-
-
-def _match(optimizer: Any, groups: list[Any], path: str, names: list[str]) -> list[str]:
-    """The checkpoint's key for each parameter: its name where both sides have names, and otherwise by position."""
-    keys = list(_listed(groups))
-    if names and all(type(key) is str for key in keys):
-        known = set(keys)
-        if lacking := [f"{path}.state.{name}" for name in names if name not in known]:
-            raise missing(lacking)
-        return names
-    ours, theirs = ([len(group["params"]) for group in each] for each in (optimizer.param_groups, groups))
-    if ours != theirs:
-        raise UsageError(f"{path!r} has groups of {ours} parameters here, and of {theirs} in the checkpoint")
-    return list(map(str, keys))
-
-
-def _parameter_names(optimizer: Any, objects: Mapping[str, Any]) -> list[str]:
-    """The name of each of its parameters, or nothing unless the modules among `objects` have them all."""
-    wanted = [id(parameter) for parameter in _listed(optimizer.param_groups)]
-    modules = {
-        label: {id(parameter): _bare(name) for name, parameter in unwrapped(each).named_parameters()}
-        for label, each in objects.items()
-        if isinstance(each, torch.nn.Module)
-    }
-    whole = [own for own in modules.values() if own.keys() >= set(wanted)]
-    if len(set(wanted)) < len(wanted) or not whole:
-        return []
-    return [whole[0][key] for key in wanted]
-
-
-def _listed(groups: list[Any]) -> Iterator[Any]:
-    return (parameter for group in groups for parameter in group["params"])
 
 
 def _is_weight(name: str, value: Any) -> bool:
     """Whether a value is a tensor whose shape the checkpoint must have."""
     if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
         return False
-    return (is_sharded(value) or not value.is_sparse) and not name.endswith("_extra_state")
-
-
-def _bare(name: str) -> str:
-    return name.replace(f"{_COMPILED}.", "")
+    return (is_sharded(value) or not value.is_sparse) and not name.endswith(EXTRA_STATE)

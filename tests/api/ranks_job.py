@@ -80,7 +80,22 @@ def split_weights_come_back_to_their_rank(rank, open_run):
         open_run("split").save(3, model=stage)
 
 
+def groups_of_a_wrapped_model_keep_their_order(run):
+    def make(order, is_flat):
+        options = {"device_id": torch.device("cpu"), "use_orig_params": not is_flat}
+        layers = [FullyShardedDataParallel(torch.nn.Linear(2, 2), **options) for _ in order]
+        model = FullyShardedDataParallel(torch.nn.Sequential(*layers), **options)
+        return {"model": model, "optimizer": torch.optim.Adam([{"params": layers[at].parameters()} for at in order])}
+
+    for is_flat in (False, True):
+        run.save(1, **make([0, 1], is_flat))
+        run.load(**make([0, 1], is_flat))
+        with pytest.raises(CkptfsError, match=r"'1\.weight' in parameter group 0 here"):
+            run.load(**make([1, 0], is_flat))
+
+
 def first_job(rank, world, open_run):
+    groups_of_a_wrapped_model_keep_their_order(open_run("groups"))
     split_weights_come_back_to_their_rank(rank, open_run)
     for kind in ("ddp", "fsdp", "wrapper"):
         objects, run = build(kind, 0), open_run(kind)
