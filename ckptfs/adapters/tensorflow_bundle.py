@@ -25,7 +25,6 @@ _DATA_FILE = re.compile(r"(.*)\.data-[0-9]{5,}-of-[0-9]{5,}", re.DOTALL)
 _SAVED_VARIABLES = re.compile(r"(.*/)?variables/variables", re.DOTALL)
 _PROGRAMS = "saved_model.pb", "saved_model.pbtxt"
 _TABLE_FOLDER = "TFRADynamicEmbedding"
-_STRINGS, _LENGTHS, _BYTES = "tensorflow.strings", "tensorflow.lengths", "tensorflow.bytes"
 # Strings are given one width while that takes no more than this, or than a few times their stored size.
 _MOST_PADDED_BYTES, _MOST_PADDED_RATIO, _MOST_WIDTH = 16 << 20, 16, 4 << 20
 
@@ -138,13 +137,13 @@ def _shown(tensor: Tensor, open_file: _Open) -> list[Tensor]:
     width = max(1, *itertools.starmap(longest, sized))
     room = max(_MOST_PADDED_BYTES, _MOST_PADDED_RATIO * sum(part.length for part in tensor.parts))
     if width <= _MOST_WIDTH and width * sum(counts) <= room:
-        return [encoded(tensor.name, f"S{width}", _STRINGS)]
+        return [encoded(tensor.name, f"S{width}", strings.STRINGS)]
     texts = [
-        (msgspec.structs.replace(part, encoding=_BYTES, detail=count), strings.most_bytes(part.length, count))
+        (msgspec.structs.replace(part, encoding=strings.BYTES, detail=count), strings.most_bytes(part.length, count))
         for part, count in sized
     ]
     return [
-        encoded(f"{tensor.name}.lengths", "int64", _LENGTHS),
+        encoded(f"{tensor.name}.lengths", "int64", strings.LENGTHS),
         _end_to_end(tensor.group, f"{tensor.name}.bytes", texts),
     ]
 
@@ -215,9 +214,9 @@ ADAPTER = Adapter(
     inspect,
     join=join,
     decoders={
-        _STRINGS: strings.decode_strings,
-        _LENGTHS: strings.decode_lengths,
-        _BYTES: strings.decode_bytes,
+        strings.STRINGS: strings.decode_strings,
+        strings.LENGTHS: strings.decode_lengths,
+        strings.BYTES: strings.decode_bytes,
         OCCUPIED: decode_occupied,
     },
 )

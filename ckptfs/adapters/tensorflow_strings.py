@@ -11,6 +11,7 @@ from ckptfs.adapters.layout import Part, Source, Tensor
 from ckptfs.adapters.sources import BytesSource, Computed, Concat, Slice, read_exactly
 from ckptfs.errors import FormatError
 
+STRINGS, LENGTHS, BYTES = "tensorflow.strings", "tensorflow.lengths", "tensorflow.bytes"  # encodings
 CHECKSUM_BYTES = 4
 _BLOCK_BYTES = 1 << 20
 _MALFORMED = "holds strings whose lengths do not match their size"

@@ -9,6 +9,7 @@ from ckptfs.adapters.arrays import bind, nbytes, to_numpy
 from ckptfs.adapters.layout import Part, Source, Tensor
 from ckptfs.adapters.sources import Computed, read_exactly
 from ckptfs.adapters.tensorflow_probing import live_buckets
+from ckptfs.adapters.tensorflow_strings import LENGTHS, STRINGS
 
 OCCUPIED = "tensorflow.occupied"
 BUCKETS = "bucket_"  # before "keys" and "values", where a table is shown as it was saved
@@ -20,7 +21,9 @@ def without_sentinels(keys: Tensor, values: Tensor, open_file: Callable[[str], S
     """The table's entries, or None if it is too large, was saved in slices or cannot be searched. Reads the keys."""
     if not 0 < nbytes(keys) <= _MOST_KEY_BYTES or not nbytes(values) or len(keys.parts) + len(values.parts) != 2:
         return None
-    if (occupied := live_buckets(to_numpy(bind(keys, open_file)))) is None:
+    found, lengths = to_numpy(bind(keys, open_file)), string_lengths(keys)
+    ends_in_zeros = lengths and (to_numpy(bind(lengths, open_file)) != np.char.str_len(found)).any()
+    if ends_in_zeros or (occupied := live_buckets(found)) is None:
         return None
     count, mask = int(occupied.sum()), np.packbits(occupied).tobytes()
 
@@ -30,6 +33,18 @@ def without_sentinels(keys: Tensor, values: Tensor, open_file: Callable[[str], S
         return replace(buckets, shape=(count, *row), parts=(part,))
 
     return entries(keys, () if keys.shape[1:] == (1,) else keys.shape[1:]), entries(values, values.shape[1:])
+
+
+def string_lengths(tensor: Tensor) -> Tensor | None:
+    """The length of each string, for a tensor that shows TensorFlow's at one width."""
+
+    def of(part: Part) -> Part | None:
+        if part.encoding == OCCUPIED and (buckets := string_lengths(part.detail[0])):
+            return replace(part, detail=(buckets, part.detail[1]))
+        return replace(part, encoding=LENGTHS) if part.encoding == STRINGS else None
+
+    parts = tuple(filter(None, map(of, tensor.parts)))
+    return replace(tensor, dtype="int64", parts=parts) if parts else None
 
 
 def decode_occupied(file: Source, tensor: Tensor, part: Part) -> Source:

@@ -15,6 +15,7 @@ from ckptfs.adapters.arrays import nbytes
 from ckptfs.adapters.dtypes import itemsize, numpy_dtype
 from ckptfs.adapters.layout import Array, Tensor
 from ckptfs.adapters.sources import Slice, blocks
+from ckptfs.adapters.tensorflow_tables import string_lengths
 from ckptfs.errors import Damaged
 from ckptfs.store.backend import Bytes
 from ckptfs.store.codec import MAX_CHUNK
@@ -43,6 +44,7 @@ class Stored:
     array: Array
     kind: str = "numpy"  # what it is read as: also "torch", "tensorflow", or "scalar" for a NumPy scalar
     extents: tuple[Extent, ...] = ()  # its bytes in order, where files hold them plainly
+    lengths: "Stored | None" = None  # of its strings, where the file has them
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -64,11 +66,13 @@ class Stored:
             if first < last:
                 extents.append(extent._replace(offset=extent.offset + first, length=last - first))
             position += extent.length
-        return replace(self, array=array, extents=tuple(extents))
+        return replace(self, array=array, extents=tuple(extents), lengths=None)
 
 
 def locate(step: Step, tensor: Tensor, kind: str = "numpy") -> Stored:
     array, extents, done = step.array(tensor), [], 0
+    if lengths := string_lengths(tensor):
+        return Stored(array, kind, lengths=Stored(step.array(lengths)))
     for part in sorted(tensor.parts, key=lambda part: part.start or ()):
         shape, (first, *others) = part.shape or tensor.shape, part.start or (0,)
         is_next_rows = first == done and not any(others) and shape[1:] == tensor.shape[1:]

@@ -8,14 +8,15 @@ from typing import Any
 import keras
 
 from ckptfs.api.checkpointer import Checkpointer
+from ckptfs.api.keras_objects import held_optimizers
 from ckptfs.api.run import Run
 from ckptfs.errors import UsageError
 
 
 class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
-    """Saves the model and its optimizer, and resumes `fit` at the batch where it stopped. A step is a count of batches.
+    """Saves the model and its optimizers, and resumes `fit` at the batch where it stopped.
 
-    It takes the options and further objects of a Checkpointer.
+    A step is a count of batches. It takes the options and further objects of a Checkpointer.
     """
 
     def __init__(self, run: Run, **options: Any) -> None:
@@ -28,6 +29,9 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_begin(self, logs: Any = None) -> None:
         self._block.close()  # Keras tells no callback when `fit` fails
         objects = {"model": self.model, "optimizer": self.model.optimizer}
+        given = set(map(id, [*objects.values(), *self._options.values()]))
+        if others := {name: it for name, it in held_optimizers(self.model).items() if id(it) not in given}:
+            objects["optimizers"] = others
         self._checkpoints = self._block.enter_context(Checkpointer(self._run, **objects, **self._options))
         saved = self._checkpoints.metadata
         self._step = self._saved_step = max(self._checkpoints.next_step - 1, 0)

@@ -27,9 +27,9 @@ def state_of(value: Any, objects: Mapping[str, Any]) -> Any:
     """The state of a live object, which may hold further ones. NotImplemented for any other value."""
     # Keras comes first: its layers are also modules of its backend.
     if is_a(value, "keras", "layers.Layer", "optimizers.Optimizer"):
-        from ckptfs.api import keras_objects
+        from ckptfs.api import keras_objects, keras_optimizers
 
-        return keras_objects.model_state(value) if is_model(value) else keras_objects.optimizer_state(value)
+        return keras_objects.model_state(value) if is_model(value) else keras_optimizers.optimizer_state(value, objects)
     if is_a(value, "torch", "nn.Module", "optim.Optimizer"):
         from ckptfs.api import torch_objects
 
@@ -60,11 +60,12 @@ def restore(live: Any, saved: Any, path: str, loading: Loading) -> Finish:
     if (is_a(live, "keras", "layers.Layer") or _is_tracked(live)) and _is_bundle(saved):
         from ckptfs.api import tensorflow_objects
 
-        return _restore_members(live, *tensorflow_objects.from_bundle(live, saved, path), path, loading)
+        planned = _restore_members(live, *tensorflow_objects.from_bundle(live, saved, path), path, loading)
+        return _then(planned, tensorflow_objects.settle, live)
     if is_a(live, "keras", "layers.Layer", "optimizers.Optimizer"):
-        from ckptfs.api import keras_objects
+        from ckptfs.api import keras_objects, keras_optimizers
 
-        plan = keras_objects.restore_model if is_model(live) else keras_objects.restore_optimizer
+        plan = keras_objects.restore_model if is_model(live) else keras_optimizers.restore_optimizer
         return plan(live, saved, path, loading)
     if is_a(live, "torch", "nn.Module", "optim.Optimizer"):
         from ckptfs.api import torch_objects
@@ -104,6 +105,7 @@ def unflattened(live: Any, saved: Any) -> Any:
 
 
 def _restore_tensor(live: Any, saved: Any, path: str, loading: Loading) -> Finish:
+    saved = _with_exact_strings(saved, loading)
     if isinstance(saved, Strings) and is_variable(live):
         return _then(loading.rebuild(saved, path), live.assign, live)
     if isinstance(saved, Sparse) and getattr(live, "is_sparse", False):
@@ -154,30 +156,33 @@ def _restore_sequence(live: Any, saved: Any, path: str, loading: Loading) -> Fin
 def _restore_members(
     live: Any, members: Mapping[str, Any], saved: Mapping[str, Any], path: str, loading: Loading
 ) -> Finish:
-    if lacking := [f"{path}.{name}" for name in members if name not in saved]:
+    covered = {id(member) for name, member in members.items() if name in saved}  # under any of its names
+    if lacking := [f"{path}.{name}" for name, member in members.items() if id(member) not in covered]:
         raise missing(lacking)
     if saved and not members:
         raise UsageError(f"{path!r} has no variables yet: call it on some data first")
-    planned = [restore(member, saved[name], f"{path}.{name}", loading) for name, member in members.items()]
+    planned = [restore(it, saved[name], f"{path}.{name}", loading) for name, it in members.items() if name in saved]
     return _then(lambda: [finish() for finish in planned], lambda _: None, live)
 
 
 def _restore_hash_table(live: Any, saved: Any, path: str, loading: Loading) -> Finish:
     prefix = BUCKETS if isinstance(saved, Mapping) and f"{BUCKETS}keys" in saved else ""
     saved = require_mapping(saved, path, "a hash table", f"{prefix}keys", f"{prefix}values")
-    keys, rows = saved[f"{prefix}keys"], saved[f"{prefix}values"]
-    keys = _as_entries(loading.fetch.now(keys) if isinstance(keys, Stored) else getattr(keys, "values", None))
-    is_text = not isinstance(rows, Stored) or rows.dtype.startswith("S")
-    kind = hash_tables.STRINGS if is_text else (rows.dtype, rows.shape[1:])
+    keys, rows = (_with_exact_strings(saved[prefix + column], loading) for column in ("keys", "values"))
+    keys = loading.fetch.now(keys) if isinstance(keys, Stored) else np.array(getattr(keys, "values", None), object)
+    kind = (rows.dtype, rows.shape[1:]) if isinstance(rows, Stored) else hash_tables.STRINGS
     (hash_tables.check_buckets if prefix else hash_tables.check_fit)(live, keys, kind, path)
     put = hash_tables.set_buckets if prefix else hash_tables.replace
-    return _then(loading.rebuild(rows, path), lambda found: put(live, keys, _as_entries(found)), live)
+    return _then(loading.rebuild(rows, path), lambda found: put(live, keys, np.asarray(found)), live)
 
 
-def _as_entries(column: Any) -> Any:
-    """With strings as objects, as TensorFlow gives them: NumPy's own drop trailing zeros."""
-    array = np.array(column, object) if isinstance(column, list) else np.asarray(column)
-    return array.astype(object) if array.dtype.kind == "S" else array
+def _with_exact_strings(saved: Any, loading: Loading) -> Any:
+    """TensorFlow's files give strings filled out with zeros, and a binary key may end in zeros of its own."""
+    if not (isinstance(saved, Stored) and saved.lengths):
+        return saved
+    texts, lengths = (loading.fetch.now(each).reshape(-1).tolist() for each in (saved, saved.lengths))
+    exact = [text.ljust(length, b"\0") for text, length in zip(texts, lengths, strict=True)]
+    return Strings(np.array(exact, object).reshape(saved.shape).tolist())
 
 
 def _entries(table: Any) -> list[Any]:

@@ -1,17 +1,17 @@
 """tf.Module, and whatever else TensorFlow tracks: its variables and tables by the paths that lead to them."""
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Mapping, Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow
 
-from ckptfs.adapters.keras_variables import class_called, snake_case, unnumbered
 from ckptfs.adapters.layout import MODEL
+from ckptfs.api import keras_names
 from ckptfs.api.frameworks import is_a, is_hash_table, is_variable
 from ckptfs.api.loading import origin
 from ckptfs.api.object_graph import Node
-from ckptfs.errors import NotFound
+from ckptfs.errors import NotFound, UsageError
 from ckptfs.tree.escapes import free_name
 
 
@@ -27,8 +27,15 @@ def members(module: Any, whole_keras: bool = True) -> dict[str, Any]:
         if is_variable(node) or is_hash_table(node) or is_whole or is_opaque:
             found[free_name(path, found)] = node
             continue
-        for edge, child in tensorflow.train.TrackableView.children(node).items():
-            if id(child) not in seen and edge != "save_counter":
+        if hasattr(node, "get_slot_names"):  # no edge leads to its slots, and it makes them only when it steps
+            raise UsageError(
+                f"{path!r} is an optimizer of TensorFlow 1 or Keras 2: only those of Keras 3 are supported"
+            )
+        children = tensorflow.train.TrackableView.children(node)
+        for edge in sorted(children, key=lambda edge: edge.startswith("_")):  # `w` keeps its name beside `_w`
+            child = children[edge]
+            is_counter = edge == "save_counter" and isinstance(node, tensorflow.train.Checkpoint)
+            if not is_counter and (id(child) not in seen or (whole_keras and is_variable(child))):  # under each name
                 seen[id(child)] = child
                 queue.append((f"{path}.{edge.lstrip('_')}".lstrip("."), child))
     return found
@@ -36,37 +43,64 @@ def members(module: Any, whole_keras: bool = True) -> dict[str, Any]:
 
 def from_bundle(module: Any, saved: Mapping[str, Any], name: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """The members of `module`, and what a TensorFlow checkpoint has for each."""
-    live = members(module, whole_keras=False)
+    live, optional = members(module, whole_keras=False), {}
     if is_a(module, "keras", "layers.Layer"):
-        kept = set(map(id, module.weights))
-        live = {path: each for path, each in live.items() if id(each) in kept}
-    if nodes := origin(saved)["graph"]():
-        if name not in nodes[0].children and name != MODEL:  # a model may have been the root itself
-            raise NotFound(f"the checkpoint has no {name!r}: it has {', '.join(map(repr, nodes[0].children))}")
-        root = nodes[nodes[0].children.get(name, 0)]
-        reached = _by_graph(module, root, nodes)
-        found = {path: reached[id(each)][1] for path, each in live.items() if id(each) in reached}
-        own = f"{getattr(module, 'name', '')}/"  # a model's name is none of a layer's
-        weights = {at: it.path.removeprefix(own) for at, it in live.items() if is_a(it, "keras", "Variable")}
-        if weights:
-            classes = {type(ours).__name__ for ours, _ in reached.values()}
-            found = _by_layer_names(weights, found, _below(root, nodes), classes)
-        return live, {path: node.value for path, node in found.items() if node.value is not None}
-    names = {path: (each.name or "").partition(":")[0].replace("/", ".") for path, each in live.items()}
-    return live, {path: saved[scoped] for path, scoped in names.items() if scoped in saved}
+        from ckptfs.api.keras_objects import running_state
+
+        weights, running = set(map(id, module.weights)), set(map(id, running_state(module)))
+        optional = {path: each for path, each in live.items() if id(each) in running}
+        live = {path: each for path, each in live.items() if id(each) in weights}
+    if not (nodes := origin(saved)["graph"]()):
+        names = {path: (each.name or "").partition(":")[0].replace("/", ".") for path, each in live.items()}
+        return live, {path: saved[scoped] for path, scoped in names.items() if scoped in saved}
+    if name not in nodes[0].children and name != MODEL:  # a model may have been the root itself
+        raise NotFound(f"the checkpoint has no {name!r}: it has {', '.join(map(repr, nodes[0].children))}")
+    root = nodes[nodes[0].children.get(name, 0)]
+    reached, again = _by_graph(module, root, nodes)
+    found = {path: reached[id(each)][1] for path, each in live.items() if id(each) in reached}
+    layers = [ours for ours, _ in reached.values() if is_a(ours, "keras", "layers.Layer")]
+    weights, own = {id(each) for layer in layers for each in layer.weights}, f"{getattr(module, 'name', '')}/"
+    paths = {at: it.path.removeprefix(own) for at, it in live.items() if id(it) in weights}
+    placed = {at: found.pop(at) for at in paths if at in found}
+    named = keras_names.in_graph(paths, placed, _below(root, nodes), keras_names.Naming(layers))
+    is_moved = any(node is not placed.get(at) for at, node in named.items())
+    slots = {id(it) for ours, _ in reached.values() if is_a(ours, "keras", "Optimizer") for it in ours.variables}
+    if is_moved and not slots.isdisjoint(map(id, live.values())):
+        raise UsageError(f"the checkpoint has the layers of {name!r} in another order: load them without an optimizer")
+    found |= named
+    for path, each in optional.items():
+        if id(each) in reached and getattr(reached[id(each)][1].value, "shape", None) == tuple(each.shape):
+            live[path], found[path] = reached[id(each)]
+    for edge, variable, node in again:
+        found[path := free_name(edge, live)], live[path] = node, variable
+    return live, {path: node.value for path, node in found.items() if node.value is not None}
 
 
-def _by_graph(module: Any, root: Node, nodes: Sequence[Node]) -> dict[int, tuple[Any, Node]]:
-    """Each object, by its id, with the node that the same edges lead to."""
-    reached = {id(module): (module, root)}
+def settle(module: Any) -> None:
+    """Keras' Normalization computes with copies of its variables."""
+    layers = (it for it in members(module).values() if is_a(it, "keras", "layers.Layer"))
+    for layer in (each for whole in layers for each in whole._flatten_layers()):
+        if is_a(layer, "keras", "layers.Normalization"):
+            layer.finalize_state()
+
+
+def _by_graph(
+    module: Any, root: Node, nodes: Sequence[Node]
+) -> tuple[dict[int, tuple[Any, Node]], list[tuple[str, Any, Node]]]:
+    """Each object, by its id, with the node that the same edges lead to; and the variables that have a second node."""
+    reached, again = {id(module): (module, root)}, []
     queue = deque(reached.values())
     while queue:
         ours, theirs = queue.popleft()
-        for edge, child in tensorflow.train.TrackableView.children(ours).items() if theirs.children else ():
-            if id(child) not in reached and edge in theirs.children:
-                reached[id(child)] = child, nodes[theirs.children[edge]]
-                queue.append(reached[id(child)])
-    return reached
+        children = tensorflow.train.TrackableView.children(ours) if theirs.children else {}
+        for edge in (edge for edge in children if edge in theirs.children):
+            child, node = children[edge], nodes[theirs.children[edge]]
+            if id(child) not in reached:
+                reached[id(child)] = child, node
+                queue.append((child, node))
+            elif node is not reached[id(child)][1] and isinstance(child, tensorflow.Variable):
+                again.append((edge, child, node))
+    return reached, again
 
 
 def _below(root: Node, nodes: Sequence[Node]) -> list[Node]:
@@ -76,35 +110,3 @@ def _below(root: Node, nodes: Sequence[Node]) -> list[Node]:
         seen |= new
         queue += new
     return [nodes[number] for number in seen if nodes[number].value is not None]
-
-
-def _by_layer_names(
-    weights: Mapping[str, str], by_edges: Mapping[str, Node], saved: Sequence[Node], classes: Collection[str]
-) -> dict[str, Node]:
-    """The edges to a Keras layer are its position, and that differs in a model that has only some of the layers.
-
-    So the names that the user gave come first. Where they do not agree and the structures do, position decides.
-    """
-    defaults = set(map(snake_case, classes))
-
-    def given(path: str) -> tuple[str, ...]:
-        *layers, variable = path.split("/")
-        return (*(it for it in layers if not class_called(it) and unnumbered(it) not in defaults), variable)
-
-    by_ending = defaultdict[tuple[str, ...], list[Node]](list)
-    for node in saved:
-        names = given(node.name)
-        for start in range(len(names)):
-            by_ending[names[start:]].append(node)
-    found = {member: node for member, node in by_edges.items() if member not in weights}
-    for member, path in weights.items():
-        names, placed = given(path), by_edges.get(member)
-        if placed and (len(names) == 1 or given(placed.name)[-len(names) :] == names):
-            found[member] = placed
-        elif len(names) > 1 and len(by_ending[names]) == 1:
-            found[member] = by_ending[names][0]
-    uses = Counter(map(id, found.values()))
-    found = {member: node for member, node in found.items() if member not in weights or uses[id(node)] == 1}
-    alike = sum(len(by_ending[ending]) for ending in {given(path)[-1:] for path in weights.values()})
-    is_same_structure = weights.keys() <= by_edges.keys() and alike == len(weights)
-    return dict(by_edges) if is_same_structure and not weights.keys() <= found.keys() else found

@@ -1,0 +1,91 @@
+"""Which saved weight a Keras weight is.
+
+Layers go by the names that the user gave them, and otherwise by position: Keras' own names depend on what else the
+process has built. Where no name is found in another place and the structures agree, position decides, as in Keras.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ckptfs.adapters.keras_variables import class_called, snake_case, unnumbered
+from ckptfs.api.object_graph import Node
+from ckptfs.errors import UsageError
+
+
+class Naming:
+    """Tells the user's names from those that Keras makes of the classes of `objects`."""
+
+    def __init__(self, objects: Iterable[object]) -> None:
+        self._defaults = {snake_case(kind.__name__) for kind in set(map(type, objects))}
+
+    def is_given(self, name: str) -> bool:
+        return bool(name) and not class_called(name) and unnumbered(name) not in self._defaults
+
+    def given(self, path: str) -> tuple[str, ...]:
+        """Of a variable's `path`, the given names and its own."""
+        *layers, variable = path.split("/")
+        return (*filter(self.is_given, layers), variable)
+
+
+def in_file(ours: Mapping[str, Any], theirs: Mapping[str, Any], naming: Naming) -> dict[str, str]:
+    """Their name, if any, for each of our weights. Both are details of the Keras adapter."""
+    if "names" not in theirs:  # a file of Keras 2
+        return {name: name for name in ours["datasets"]}
+
+    def key(path: str, names: Mapping[str, str]) -> tuple[str, ...]:
+        steps = path.split("/")
+        for index, step in reversed(list(enumerate(steps[:-2]))):
+            name = names.get("/".join((*steps[: index + 1], "vars")), "")
+            if naming.is_given(name) and unnumbered(name) != unnumbered(step):
+                steps[index] = f"={name}"
+        return tuple(steps)
+
+    by_key = {key(path, theirs["names"]): name for name, path in theirs["datasets"].items()}
+    pairs = {name: by_key.get(key(path, ours["names"]), "") for name, path in ours["datasets"].items()}
+    by_path = {path: name for name, path in theirs["datasets"].items()}
+    if by_path.keys() != set(ours["datasets"].values()):
+        _refuse_shifted([it for it, other in pairs.items() if it in theirs["datasets"] and other not in ("", it)])
+        return pairs
+    placed = {name: by_path[path] for name, path in ours["datasets"].items()}
+    is_moved = any(other not in ("", placed[name]) for name, other in pairs.items())
+    return pairs if is_moved and len(by_key) == len(by_path) else placed
+
+
+def in_graph(
+    weights: Mapping[str, str], placed: Mapping[str, Node], saved: Sequence[Node], naming: Naming
+) -> dict[str, Node]:
+    """The node, if any, of each of `weights`, which has their paths. `placed` has those at the same positions."""
+    by_ending = defaultdict[tuple[str, ...], list[Node]](list)
+    for node in saved:
+        names = naming.given(node.name)
+        for start in range(len(names)):
+            by_ending[names[start:]].append(node)
+    found = {}
+    for member, path in weights.items():
+        names = naming.given(path)
+        if member in placed and naming.given(placed[member].name)[-len(names) :] == names:
+            found[member] = placed[member]
+        elif len(names) > 1 and len(by_ending[names]) == 1:
+            found[member] = by_ending[names][0]
+    alike = sum(len(by_ending[ending]) for ending in {naming.given(path)[-1:] for path in weights.values()})
+    if alike != len(weights) or weights.keys() != placed.keys():
+        tails = {_tail(node.name) for node in saved}
+        others = (weights[member] for member, node in found.items() if _tail(weights[member]) != _tail(node.name))
+        _refuse_shifted([path for path in others if _tail(path) in tails])
+    elif all(node is placed[member] for member, node in found.items()):
+        return dict(placed)
+    uses = Counter(map(id, found.values()))
+    return {member: node for member, node in found.items() if uses[id(node)] == 1}
+
+
+def _tail(path: str) -> tuple[str, ...]:
+    return tuple(path.split("/")[-2:])
+
+
+def _refuse_shifted(names: Sequence[str]) -> None:
+    if names:
+        raise UsageError(
+            f"the checkpoint has {names[0]!r} at another position, and Keras' default names cannot be relied on: "
+            "load the whole model, or give the layers names of your own"
+        )
