@@ -117,9 +117,13 @@ class Fetch:
         self.into(stored, out)
         return out
 
+    def apart(self) -> "Fetch":
+        """For what has to be read before the rest."""
+        return Fetch(self._store)
+
     def now(self, stored: Stored) -> NDArray[Any]:
         """Reads one tensor at once, apart from the others."""
-        alone = Fetch(self._store)
+        alone = self.apart()
         out = alone.array(stored)
         alone.run()
         return out

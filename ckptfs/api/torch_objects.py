@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ckptfs.api import fsdp_wrapper, tensors, torch_hooks, torch_names
-from ckptfs.api.fetching import Fetch, Stored
+from ckptfs.api.fetching import Stored
 from ckptfs.api.frameworks import is_sharded
 from ckptfs.api.loading import Finish, Loading, missing, origin, require_mapping
 from ckptfs.api.native import EXTRA_STATE
@@ -140,7 +140,7 @@ def _as_torch(name: str, value: Any) -> Any:
 
 def _rehearse(modules: Mapping[str, Any], state: Any, given: dict[str, Any], path: str, loading: Loading) -> None:
     """Only running the modules' own code tells whether they take what does not fit."""
-    trial, state = Loading(Fetch(loading.fetch._store)), copy.copy(state)
+    trial, state = Loading(loading.fetch.apart()), copy.copy(state)
     entries = trial.rebuild(given, path)
     trial.run()
     state.update(entries())
