@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 from ckptfs.errors import Damaged
 from ckptfs.store import codec
@@ -46,6 +48,12 @@ def neighbours(
         yield run
 
 
+@dataclass
+class _Coming:
+    run: Future[list[Bytes]]
+    position: int
+
+
 class Chunks:
     def __init__(self, backend: Backend, log: CommitLog, cache: Cache, fetches: Fetches) -> None:
         self._backend = backend
@@ -54,6 +62,8 @@ class Chunks:
         self._fetches = fetches
         self._decoding = threading.Semaphore(CORES)
         self._base_downloads = ThreadPoolExecutor(_BASE_DOWNLOADS, "base")
+        self._lock = threading.Lock()
+        self._coming = WeakValueDictionary[bytes, _Coming]()
         self.is_cached = cache.__contains__
         self.fetched_bytes = 0
 
@@ -110,18 +120,19 @@ class Chunks:
 
     def _fetch_bases(self, deltas: Sequence[Location]) -> Callable[[bytes], Bytes | None]:
         """Starts to fetch those that are not here. The result gives one of them, unchecked, and caches it."""
-        coming: dict[bytes, tuple[Future[list[Bytes]], int]] = {}
-        lacking = (it for it in self._bases(deltas) if not (it.digest in self._cache or self._fetches.ready(it.digest)))
-        for run in neighbours(lacking):
-            fetched = self._base_downloads.submit(self.fetch, run)
-            coming |= {base.digest: (fetched, position) for position, base in enumerate(run)}
+        lacking = [it for it in self._bases(deltas) if not (it.digest in self._cache or self._fetches.ready(it.digest))]
+        with self._lock:  # readers of other steps need the same bases
+            coming = {it.digest: found for it in lacking if (found := self._coming.get(it.digest))}
+            for run in neighbours(it for it in lacking if it.digest not in coming):
+                fetched = self._base_downloads.submit(self.fetch, run)
+                coming |= {base.digest: _Coming(fetched, position) for position, base in enumerate(run)}
+            self._coming.update(coming)
 
         def base(digest: bytes) -> Bytes | None:
-            if digest not in coming:
+            if not (found := coming.get(digest)):
                 return None
-            fetched, position = coming[digest]
             with suppress(ValueError):
-                data = codec.decode(fetched.result()[position])
+                data = codec.decode(found.run.result()[found.position])
                 self._cache.put({digest: data})  # the next save's deltas need it
                 return data
             return None

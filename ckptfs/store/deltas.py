@@ -1,6 +1,7 @@
 """Whether a chunk is stored whole or as a delta, and what of it the next step's deltas need in the cache."""
 
 import threading
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ckptfs.store import codec
@@ -12,6 +13,16 @@ from ckptfs.store.records import digest_of
 _MAX_OVERDRAFT = 0.05
 _WORTH_A_TRY = 1.1  # of its budget, by an estimate
 _HOPELESS = 2.0
+
+
+class Candidates(NamedTuple):
+    """The chunks that may have held the same numbers a step ago."""
+
+    digests: Sequence[bytes] = ()
+    are_guesses: bool = True  # so that a bad delta says nothing of the next step's
+
+
+NO_CANDIDATES = Candidates()
 
 
 class Encoded(NamedTuple):
@@ -29,29 +40,29 @@ class Deltas:
         self._lock = threading.Lock()
         self._credit = 0  # how much less a cold reader fetches of the new chunks, bases included, than their plain size
 
-    def encode(self, digest: bytes, data: Bytes, width: int, before: bytes) -> Encoded:
-        """`before` is the chunk that held these numbers a step ago, if one did."""
-        wanted = {digest: data}
-        if width > 1 and (base := self._base(before)):
+    def encode(self, digest: bytes, data: Bytes, width: int, candidates: Candidates) -> Encoded:
+        width = codec.guess_width(data) if width == 1 else width
+        start = len(data) // (2 * codec.SAMPLE) * codec.SAMPLE
+        sample, wanted = data[start : start + codec.SAMPLE], {digest: data}
+        for base in filter(None, map(self._base, candidates.digests if width > 1 else ())):
             room = len(data) - base.length
             budget = room + int(_MAX_OVERDRAFT * len(data))
-            start = len(data) // (2 * codec.SAMPLE) * codec.SAMPLE
-            sample = data[start : start + codec.SAMPLE]
             if base_sample := self._sample(base.digest, start, len(sample)):
                 estimate, allowed = len(codec.encode(sample, width, base_sample)), budget * len(sample) / len(data)
-                if estimate > _HOPELESS * allowed:  # as for most fp32: a sample will tell when that changes
-                    wanted = {_sample_key(digest): sample}
+                if estimate > _HOPELESS * allowed and not candidates.are_guesses:
+                    wanted = {_sample_key(digest): sample}  # as for most fp32: a sample will tell when that changes
                 elif estimate <= _WORTH_A_TRY * allowed and estimate <= len(codec.encode(sample, width)):
                     stored = self._delta(data, width, base.digest)
                     if stored and len(stored) < budget and self._book(room - len(stored)):
                         return Encoded(stored, base.digest, {})
-        stored = codec.encode(data, codec.guess_width(data) if width == 1 else width)
+                    break
+        stored = codec.encode(data, width)
         self._book(len(data) - len(stored))
         return Encoded(stored, b"", wanted)
 
     def _base(self, before: bytes) -> Location | None:
         """A base is never itself a delta."""
-        found = self._index.sound(before) if before else None
+        found = self._index.sound(before)
         return self._index.sound(found.base, whole=True) if found and found.base else found
 
     def _sample(self, base: bytes, start: int, length: int) -> bytes | None:

@@ -17,7 +17,7 @@ from ckptfs.store.chunk_index import PACKS, Pack, PackedChunk, epoch_of
 from ckptfs.store.chunks import CORES
 from ckptfs.store.codec import SMALL
 from ckptfs.store.commit_log import CommitLog
-from ckptfs.store.deltas import Deltas
+from ckptfs.store.deltas import NO_CANDIDATES, Candidates, Deltas
 from ckptfs.store.entries import Piece
 from ckptfs.store.records import digest_of
 from ckptfs.store.state import State
@@ -75,10 +75,10 @@ class Upload:
         self.packs: list[Pack] = []
         self.error: BaseException | None = None
 
-    def add(self, data: Bytes, width: int = 1, base: bytes = b"", keep: bool = False) -> Piece:
-        """Store a chunk of numbers `width` bytes wide, as a delta of `base` if that pays.
+    def add(self, data: Bytes, width: int = 1, bases: Candidates = NO_CANDIDATES, keep: bool = False) -> Piece:
+        """Store a chunk of numbers `width` bytes wide, as a delta of the first of `bases` with which that pays.
 
-        `keep` caches what a later step's delta would need of it: all of it, if it has no `base`.
+        `keep` caches what a later step's delta would need of it: all of it, if it has no `bases`.
         """
         digest = digest_of(data)
         with self._lock:
@@ -87,7 +87,7 @@ class Upload:
         try:
             wanted = {digest: data}
             if is_new:
-                stored, base, wanted = self._deltas.encode(digest, data, width, base)
+                stored, base, wanted = self._deltas.encode(digest, data, width, bases)
                 if base:
                     self._bases.add(base)
                 self.add_encoded(digest, stored, base)
@@ -98,12 +98,12 @@ class Upload:
             raise
         return Piece(len(data), digest)
 
-    def add_later(self, read: Callable[[], Bytes], width: int, base: bytes, keep: bool) -> Future[Piece]:
+    def add_later(self, read: Callable[[], Bytes], width: int, bases: Candidates, keep: bool) -> Future[Piece]:
         """`add` on another core. Waits while this upload has enough under way."""
 
         def add() -> Piece:
             try:
-                return self.add(read(), width, base, keep)
+                return self.add(read(), width, bases, keep)
             finally:
                 self._backlog.release()
 

@@ -9,8 +9,8 @@ from ckptfs.adapters import registry
 from ckptfs.store.codec import MAX_CHUNK
 from ckptfs.store.entries import Piece
 from ckptfs.store.upload import Upload
-from ckptfs.tree.draft import Draft, Frozen, Layer
-from ckptfs.tree.ingest import Bases, Cut, cut_span, is_literal, send_cut
+from ckptfs.tree.draft import MAX_FILE_SIZE, Draft, Frozen, Layer
+from ckptfs.tree.ingest import Bases, Cut, cut_gap, cut_span, is_literal, send_cut
 from ckptfs.tree.ranges import RangeMap
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class EarlyUpload:
             outlined = True
             yield from cut_span(span)
         if not outlined and not registry.inspect(Frozen(MAX_CHUNK, RangeMap([(0, MAX_CHUNK, self._file)]))).format:
-            yield from (Cut(offset, MAX_CHUNK) for offset in range(0, 1 << 62, MAX_CHUNK))
+            yield from cut_gap(0, MAX_FILE_SIZE)
 
     def _run(self, find_bases: Callable[[], Bases]) -> None:
         try:

@@ -12,6 +12,7 @@ from ckptfs.adapters.layout import Layout, Source, Span, Stream
 from ckptfs.errors import Damaged
 from ckptfs.store import records
 from ckptfs.store.codec import MAX_CHUNK, SMALL
+from ckptfs.store.deltas import NO_CANDIDATES, Candidates
 from ckptfs.store.entries import Content, Piece
 from ckptfs.store.pieces import PieceList
 from ckptfs.store.upload import Upload
@@ -25,11 +26,11 @@ class Cut(NamedTuple):
     offset: int
     length: int
     width: int = 1
-    key: tuple[str, int, int] | None = None  # the same numbers in another step: a span's key, and the range within it
+    key: tuple[str, int, int] = ("", 0, 0)  # the same numbers in another step: a span's key if any, and a range of it
 
 
 Known = Callable[[Cut], Piece | None]
-Bases = Callable[[Cut], bytes]
+Bases = Callable[[Cut], Candidates]
 
 
 def new_content(size: int, layout: Layout) -> Content:
@@ -43,12 +44,18 @@ def cut_span(span: Span) -> Iterator[Cut]:
         yield Cut(span.offset + start, length, span.width, (span.key, start, length))
 
 
+def cut_gap(start: int, end: int) -> Iterator[Cut]:
+    for offset in range(start, end, MAX_CHUNK):
+        length = min(MAX_CHUNK, end - offset)
+        yield Cut(offset, length, key=("", offset, length))
+
+
 def cut_file(size: int, spans: Iterable[Span], growing: bool = False) -> Iterator[Cut]:
     """Cuts that cover the file exactly, whatever `spans` say."""
     position = 0
     for span in spans:
         if position <= span.offset <= span.offset + span.length <= size:
-            yield from _cut_gap(position, span.offset)
+            yield from cut_gap(position, span.offset)
             yield from cut_span(span)
             position = span.offset + span.length
     while growing and size - position >= _MIN_TAIL:
@@ -56,7 +63,7 @@ def cut_file(size: int, spans: Iterable[Span], growing: bool = False) -> Iterato
         length = min(MAX_CHUNK, 1 << ((size - position).bit_length() - 1))
         yield Cut(position, length)
         position += length
-    yield from _cut_gap(position, size)
+    yield from cut_gap(position, size)
 
 
 def send_cut(upload: Upload, source: Stream, cut: Cut, bases: Bases, keep: bool = False) -> Piece | Future[Piece]:
@@ -71,7 +78,7 @@ def ingest(
     layout: Layout,
     content: Content,
     known: Known = lambda cut: None,
-    bases: Bases = lambda cut: b"",
+    bases: Bases = lambda cut: NO_CANDIDATES,
     growing: bool = False,
     keep: Callable[[Cut], bool] = lambda cut: False,
 ) -> PieceList:
@@ -109,10 +116,6 @@ def by_range(found: PieceList) -> dict[tuple[int, int], Piece]:
     return {(start, piece.size): piece for start, piece in zip(found.starts, found.pieces, strict=False)}
 
 
-def _cut_gap(start: int, end: int) -> Iterator[Cut]:
-    return (Cut(offset, min(MAX_CHUNK, end - offset)) for offset in range(start, end, MAX_CHUNK))
-
-
 def _read(source: Stream, cut: Cut) -> bytes:
     data = source.read(cut.offset, cut.length)
     if len(data) != cut.length:
@@ -122,4 +125,4 @@ def _read(source: Stream, cut: Cut) -> bytes:
 
 def _add_blob(upload: Upload, value: object) -> tuple[Piece, ...]:
     data = records.dump(value)
-    return tuple(upload.add(data[cut.offset :][: cut.length], keep=True) for cut in _cut_gap(0, len(data)))
+    return tuple(upload.add(data[cut.offset :][: cut.length], keep=True) for cut in cut_gap(0, len(data)))

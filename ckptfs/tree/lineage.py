@@ -1,69 +1,86 @@
-"""Which chunk held the same numbers a step ago: the candidates for deltas.
+"""Which chunks held the same numbers a step ago: the candidates for deltas.
 
 A delta needs its base in the cache, so only checkpoints that this machine saved or opened are considered.
 """
 
 import functools
+import itertools
+import operator
 import re
 import threading
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Iterable
 from contextlib import suppress
 
 import cachetools
 
 from ckptfs.errors import Damaged
 from ckptfs.store.codec import SMALL
+from ckptfs.store.deltas import NO_CANDIDATES, Candidates
 from ckptfs.store.entries import Content, Directory, File, Path, find, walk
+from ckptfs.tree import steps
 from ckptfs.tree.contents import StoredContents
-from ckptfs.tree.ingest import Bases, Cut, by_range, cut_span
+from ckptfs.tree.ingest import Bases, Cut, by_range, cut_gap, cut_span
 
 _MAX_CHUNKS = 50_000
 _MAX_RUNS = 64
 _MAX_EARLIER = 1000  # files of a run
+_MAX_SIBLINGS = 64
+_MAX_CANDIDATES = 8
 _OPTIMIZER = re.compile(r"optim(i[sz]er|s?(?![a-z]))", re.IGNORECASE)  # and not "optimized"
+_METRIC, _SHARD = re.compile(r"[0-9]+\.[0-9]+"), re.compile(r"[0-9]+-of-")
 
 
 class Lineage:
+    """A series is the same file in each step. Ranks, an average and the jobs of a sweep have the same keys."""
+
     def __init__(self, contents: StoredContents) -> None:
         self._contents = contents
-        self._unread: deque[tuple[Path, Content]] = deque(maxlen=32)
+        self._unread: deque[tuple[Path, Content]] = deque(maxlen=_MAX_SIBLINGS)
         self._lock = threading.Lock()
-        self._digests = cachetools.LRUCache[object, bytes](_MAX_CHUNKS)
+        self._own = cachetools.LRUCache[object, bytes](_MAX_CHUNKS)  # by series and key
+        self._siblings = cachetools.LRUCache[object, list[Path]](_MAX_CHUNKS, len)  # by run and key; newest first
         self._earlier = functools.lru_cache(_MAX_RUNS)(self._find_earlier)
 
     def note(self, path: Path, content: Content) -> None:
-        if _has_chunks(content):
+        """Under a temporary name, a file has no series yet."""
+        if _has_chunks(path, content) and not steps.is_temporary(path[-1]):
             self._unread.append((path, content))
 
     def bases(self, path: Path) -> Bases:
-        """The bases for a file that is being saved at `path`."""
-        with suppress(IndexError):
-            while True:
-                self._learn(*self._unread.popleft(), is_newest=True)
-        recall = functools.cache(lambda: self._recall(path))
+        """For a file that is being saved at `path`: the chunk of its own series, or else those of the nearest."""
+        run, own = _run(path), functools.cache(lambda: _series(path))
+        recall = functools.cache(lambda everything: self._recall(path, everything))
 
-        def known(cut: Cut) -> bytes:
+        def known(cut: Cut, series: Iterable[Path]) -> list[bytes]:
             with self._lock:
-                found = (self._digests.get((scope, cut.key)) for scope in _scopes(path))
-                return next(filter(None, found), b"")
+                return list(filter(None, (self._own.get((each, cut.key)) for each in series)))
 
-        def base(cut: Cut) -> bytes:
-            if (found := known(cut)) or not cut.key:
-                return found
-            recall()
-            return known(cut)
+        def candidates(cut: Cut) -> Candidates:
+            if not (cut.key[0] or steps.names_a_checkpoint(path[-1])):
+                return NO_CANDIDATES
+            while self._unread:
+                with suppress(IndexError):
+                    self._learn(*self._unread.popleft(), is_newest=True)
+            for everything in (False, True):
+                if found := known(cut, [own()]):
+                    return Candidates(found, are_guesses=False)
+                recall(everything)
+            with self._lock:
+                siblings = self._siblings.get((run, cut.key), [])
+            return Candidates(known(cut, _nearest(siblings, own()))[:_MAX_CANDIDATES])
 
-        return base
+        return candidates
 
-    def _recall(self, path: Path) -> None:
-        """Learn from the file most like this one that an earlier process left in the cache."""
-        earlier = self._earlier(_run(path))
-        if found := next((earlier[key] for key in _likenesses(path) if key in earlier), None):
-            self._learn(*found, is_newest=False)
+    def _recall(self, path: Path, everything: bool) -> None:
+        """Learn from what an earlier process left in the cache: the file's own series, or those nearest to it."""
+        earlier, own = self._earlier(_run(path)), _series(path)
+        for series in _nearest(list(earlier)[::-1], own)[:_MAX_SIBLINGS] if everything else [own]:
+            if found := earlier.pop(series, None):
+                self._learn(*found, is_newest=False)
 
-    def _find_earlier(self, run: Path) -> dict[Hashable, tuple[Path, Content]]:
-        """The newest cached checkpoint of each likeness. What is saved after this is noted."""
+    def _find_earlier(self, run: Path) -> dict[Path, tuple[Path, Content]]:
+        """The newest cached checkpoint of each series. What is saved after this is noted."""
         store = self._contents.store
         top = find(store.log.state.root, run)
         if not isinstance(top, Directory):
@@ -72,26 +89,32 @@ class Lineage:
         files = [
             (entry.saved, path, content)
             for path, entry in entries
-            if isinstance(entry, File) and _has_chunks(content := entry.content)
+            if isinstance(entry, File) and _has_chunks(path, content := entry.content)
             if any(piece.digest in store.cache for piece in (*content.layout, *content.pieces))
         ]
         files.sort(key=lambda file: file[:2])
-        return {key: (path, content) for _, path, content in files[-_MAX_EARLIER:] for key in _likenesses(path)}
+        return {_series(path): (path, content) for _, path, content in files[-_MAX_EARLIER:]}
 
     def _learn(self, path: Path, content: Content, is_newest: bool) -> None:
         with suppress(Damaged):
             pieces = by_range(self._contents.store.pieces(content))
             spans = self._contents.layout(content).spans
+            cuts = [cut for span in spans if span.length >= SMALL for cut in cut_span(span)]
+            run, series = _run(path), _series(path)
             with self._lock:
-                for cut in (cut for span in spans if span.length >= SMALL for cut in cut_span(span)):
-                    if piece := pieces.get((cut.offset, cut.length)):
-                        keys = ((scope, cut.key) for scope in _scopes(path))
-                        self._digests.update({k: piece.digest for k in keys if is_newest or k not in self._digests})
+                for cut in cuts if spans else cut_gap(0, content.size):
+                    piece = pieces.get((cut.offset, cut.length))
+                    if piece and (is_newest or (series, cut.key) not in self._own):
+                        self._own[series, cut.key] = piece.digest
+                        others = [each for each in self._siblings.get((run, cut.key), []) if each != series]
+                        listed = [series, *others] if is_newest else [*others, series]
+                        self._siblings[run, cut.key] = listed[:_MAX_SIBLINGS]
 
 
 def may_become_base(path: Path, cut: Cut) -> bool:
     """Whether a chunk is worth a place in the cache."""
-    return bool(cut.key and cut.width > 1 and not is_optimizer(path[-1], cut.key[0]))
+    has_numbers = cut.width > 1 if cut.key[0] else steps.names_a_checkpoint(path[-1])
+    return has_numbers and not is_optimizer(path[-1], cut.key[0])
 
 
 def is_optimizer(*names: str) -> bool:
@@ -99,20 +122,25 @@ def is_optimizer(*names: str) -> bool:
     return any(map(_OPTIMIZER.search, names))
 
 
-def _has_chunks(content: Content) -> bool:
-    return bool(content.layout) and content.size >= SMALL
+def _has_chunks(path: Path, content: Content) -> bool:
+    """A TensorFlow data file has no layout, and the same numbers at the same offsets."""
+    return content.size >= SMALL and bool(content.layout or (content.pieces and steps.names_a_checkpoint(path[-1])))
 
 
 def _run(path: Path) -> Path:
     return path[:-1][:1]
 
 
-def _scopes(path: Path) -> tuple[Path, Path]:
-    """A file of the same name in the same run comes first: the files of several ranks have the same keys."""
-    return _run(path) + path[-1:], _run(path)
+def _series(path: Path) -> Path:
+    """The path without its step. A bare number is a job's if a step follows."""
+    found = [steps.numbered(name, directory=True) for name in path[:-1]] + [steps.numbered(steps.save_name(path[-1]))]
+    is_worded = any(step and step.unit for step in found)
+    return tuple(
+        _METRIC.sub("", step.rest) + "".join(_SHARD.findall(name)) if step and (step.unit or not is_worded) else name
+        for name, step in zip(path, found, strict=True)
+    )
 
 
-def _likenesses(path: Path) -> tuple[Hashable, ...]:
-    """What the same file of another step may have in common with this one, the surest first."""
-    unnumbered = tuple(re.sub(r"\d+", "", name) for name in path)
-    return (unnumbered, path[-1]), unnumbered, path[-1]
+def _nearest(others: list[Path], own: Path) -> list[Path]:
+    """By the directories that they share with it."""
+    return sorted(others, key=lambda series: -sum(itertools.takewhile(bool, map(operator.eq, series, own))))

@@ -154,7 +154,7 @@ class Publisher:
         with self._changed:
             if self.failure:
                 for change in (change for ticket in self._pending for change in ticket.changes):
-                    if change.save and not change.save.revision.appended and _parent(change.edit) == path:
+                    if change.save and not change.save.revision.appended and _destination(change.edit)[:-1] == path:
                         raise self.failure
 
     def make_room(self) -> None:
@@ -263,12 +263,15 @@ class Publisher:
                 upload.finish()
             return self._store.checked_commit(state, edits, list(uploads), tickets[-1].sequence)
 
-        self._store.append(plan, batch[0].journal.writer)
+        root = self._store.append(plan, batch[0].journal.writer).root
         for ticket in batch:
             for change in ticket.changes:
                 if change.save:
                     change.save.unstage()
-                    self._lineage.note(unpack_path(change.edit.path), change.save.content)
+                if change.save or isinstance(change.edit, Move):
+                    path = _destination(change.edit)
+                    if isinstance(file := find(root, path), File):
+                        self._lineage.note(path, file.content)
         with self._changed:
             if self.failure:
                 log.info("the store takes changes again")
@@ -350,8 +353,8 @@ def _deletes(edit: Edit) -> bool:
     return isinstance(edit, Remove) or (isinstance(edit, Mark) and edit.kind == "hidden")
 
 
-def _parent(edit: Edit) -> Path:
-    return unpack_path(edit.target if isinstance(edit, Move) else edit.path)[:-1]
+def _destination(edit: Edit) -> Path:
+    return unpack_path(edit.target if isinstance(edit, Move) else edit.path)
 
 
 def _unstage(tickets: list[Ticket]) -> None:

@@ -53,8 +53,7 @@ class Save:
                 hole = not data.layers.within(cut.offset, cut.offset + cut.length)
                 return Piece(cut.length) if hole else known.get((cut.offset, cut.length))
 
-            bases = lineage.bases(path) if self.layout.spans else lambda cut: b""
-            pieces = ingest(upload, data, self.layout, self.content, find, bases, self.revision.appended)
+            pieces = ingest(upload, data, self.layout, self.content, find, lineage.bases(path), self.revision.appended)
             self.upload = upload
             self._cache(store.cache, pieces)  # while the last packs are on their way
         return self.upload

@@ -86,6 +86,32 @@ def test_a_later_step_is_stored_as_a_small_delta_and_reads_back_cold(mount, serv
     assert there.status()["fetched_bytes"] < later["w"].nbytes
 
 
+@pytest.mark.parametrize("writer", ["safetensors", "tensorflow"])
+def test_saves_through_temporary_names_are_deltas_also_after_a_remount(mount, tmp_path, writer):
+    def write(numbers, directory, step):
+        if writer == "tensorflow":
+            import tensorflow as tf
+
+            tf.train.Checkpoint(w=tf.Variable(numbers)).write(f"{directory}/ckpt-{step}")
+        else:
+            from safetensors.numpy import save_file
+
+            save_file({"w": numbers}, directory / f"step-{step}.safetensors")
+
+    rng, sent = np.random.default_rng(0), []
+    first = {name: rng.integers(0, 1 << 11, 2_600_000, np.int16) for name in "ab"}
+    for steps in ((1, 2), (3,)):
+        here = mount(home=tmp_path / "home")
+        for step in steps:
+            for name, numbers in first.items():
+                (here.runs / "team" / name).mkdir(parents=True, exist_ok=True)
+                before = here.status()["sent_bytes"]
+                write(numbers + rng.integers(0, 3, numbers.shape, np.int16), here.runs / "team" / name, step)
+                sent.append(here.status()["sent_bytes"] - before > numbers.nbytes / 3)
+        here.unmount()
+    assert sent == [True, True, False, False, False, False]
+
+
 def test_a_store_and_a_mountpoint_may_have_any_name(mount, tmp_path):
     here = mount(store=tmp_path / "modèles, 模型\\", home=tmp_path / "é, ü")
     (here.runs / "a").write_bytes(b"a")

@@ -1,3 +1,6 @@
+import itertools
+import threading
+
 import numpy as np
 import pytest
 
@@ -135,3 +138,51 @@ def test_each_new_process_finds_its_bases_in_the_cache_that_the_last_one_left(co
         assert store.fetched_bytes == 0
     assert sent == [True, False, False]
     assert read_all(connect()) == files
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize(
+    "place",
+    [
+        "team/seed{which}/step-{step}.safetensors",
+        "jobs/8123{which}/checkpoint-{step}/model.safetensors",
+        "m/{step}/ema{which}.safetensors",
+        "m/epoch={step}-loss=0.{step}-rank{which}.safetensors",
+        "m/ckpt-{step}.data-0000{which}-of-00002",
+    ],
+)
+def test_files_with_the_same_tensors_each_find_their_own_bases(connect, tmp_path, place, restarts):
+    rng, files, sent = np.random.default_rng(0), {}, []
+    first, saver = rng.integers(0, 1 << 11, (2, 200_000), np.uint16), None
+    for step, which in itertools.product(range(3), range(2)):
+        if restarts or not saver:
+            saver = Saver(connect(cache_dir=tmp_path / "shared"))
+        numbers = first[which] + rng.integers(0, 3, 200_000, np.uint16)
+        name, before = place.format(step=step, which=which), saver.store.sender.sent_bytes
+        files[name] = data = numbers.tobytes() if ".data-" in place else checkpoint(w=numbers)
+        saver.save({tuple(name.split("/")): NewFile(BytesSource(data))})
+        sent.append(saver.store.sender.sent_bytes - before > len(data) / 4)
+    assert sent == [True, True, False, False, False, False]
+    assert read_all(connect()) == files
+
+
+def test_readers_of_two_steps_share_the_fetch_of_their_bases(connect, monkeypatch):
+    saver, steps, requests = Saver(connect()), drifting(3), []
+    for number, data in enumerate(steps):
+        save(saver.store, saver, **{f"{number}.safetensors": data})
+    cold, release = connect(), threading.Event()
+    fetch, bases = cold.chunks.fetch, {copy.base for copy in cold.log.index.locations()}
+
+    def held(run):
+        requests.extend(copy.digest for copy in run)
+        assert run[0].digest not in bases or release.wait(30)
+        return fetch(run)
+
+    monkeypatch.setattr(cold.chunks, "fetch", held)
+    contents = [find(cold.log.state.root, (f"{number}.safetensors",)).content for number in (1, 2)]
+    deltas = [cold.pieces(content).pieces[50].digest for content in contents]
+    cold.chunks.prefetch(deltas)
+    wait_until(lambda: set(deltas) <= set(requests))
+    release.set()
+    assert all(cold.chunks.get(digest) for digest in deltas)
+    assert len([digest for digest in requests if digest in bases]) == 1
