@@ -31,6 +31,7 @@ from ckptfs.store.entries import (
     walk,
 )
 from ckptfs.store.state import State
+from ckptfs.tree import steps
 from ckptfs.tree.conflicts import is_pinned, move_problem
 from ckptfs.tree.saver import NewFile
 from ckptfs.tree.step_files import follow
@@ -38,27 +39,28 @@ from ckptfs.tree.step_files import follow
 STORE_VARIABLE = "CKPTFS_STORE"
 
 
-class CkptfsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
+class _WithStore(type(fsspec.AbstractFileSystem)):  # type: ignore[misc]
+    """fsspec keeps one instance for each set of options, so the store must be among them."""
+
+    def __call__(cls, store: str | None = None, **options: Any) -> Any:
+        if not (store := store or os.environ.get(STORE_VARIABLE)):
+            raise UsageError(f"ckptfs:// needs a store: set {STORE_VARIABLE}, or pass the storage option `store`")
+        return super().__call__(store=os.fspath(store), **options)
+
+
+class CkptfsFileSystem(fsspec.AbstractFileSystem, metaclass=_WithStore):  # type: ignore[misc]
     """Takes `store`, and the keywords of `ckptfs.open`. A file is stored when it is closed without an error."""
 
     protocol = "ckptfs"
 
-    def __init__(self, store: str | None = None, *, default_store: str | None = None, **options: Any) -> None:
+    def __init__(self, store: str, **options: Any) -> None:
         own = {
             name: options.pop(name)
             for name in ("endpoint_url", "cache_dir", "cache_size", "deadline")
             if name in options
         }
         super().__init__(**options)
-        store = store or default_store or os.environ.get(STORE_VARIABLE)
-        if not store:
-            raise UsageError(f"ckptfs:// needs a store: set {STORE_VARIABLE}, or pass the storage option `store`")
-        self._connection = Connection(Address(os.fspath(store), **own))
-
-    @staticmethod
-    def _get_kwargs_from_urls(path: str) -> dict[str, str]:
-        """fsspec keeps one instance for each set of options, so the store must be among them. `store` may be too."""
-        return {"default_store": os.environ[STORE_VARIABLE]} if STORE_VARIABLE in os.environ else {}
+        self._connection = Connection(Address(store, **own))
 
     def info(self, path: str, **kwargs: Any) -> dict[str, Any]:
         names = self._names(path)
@@ -143,10 +145,14 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         if isinstance(path1, str) and self.exists(path1):
             self._move(self._names(path1), self._names(path2), path2.endswith("/"))
             return
-        sources, directory = [self._names(each) for each in self.expand_path(path1)], self._names(path2)
-        for source in sources:
-            if directory[: len(source)] != source:  # a pattern may match where its files are to go
-                self._move(source, directory, inside=True)
+        found, directory = map(self._names, self.expand_path(path1)), self._names(path2)
+        sources: dict[Path, Path] = {}
+        for source in (it for it in found if directory[: len(it)] != it):  # a pattern may match where they are to go
+            _entry(self._root(source), source)
+            if sources.setdefault(source[-1:], source) != source:  # the second would replace the first
+                raise _error(errno.EEXIST, directory + source[-1:])
+        for source in sources.values():
+            self._move(source, directory, inside=True)
 
     def _move(self, source: Path, given: Path, inside: bool) -> None:
         def checked_target(root: Directory) -> Path:
@@ -205,7 +211,8 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             else:
                 self._connection.saver.save({names: NewFile(source)}, check, merged=True)
 
-        return Writing(saver.store.cache_dir, start, store, autocommit)
+        is_log = mode == "ab" or not (follow(root, names) or steps.names_a_checkpoint(names[-1]))
+        return Writing(saver.store.cache_dir, start, store, autocommit, is_log)
 
     def _append(self, names: Path, added: Source) -> None:
         """To the file as it is at the commit: another process may have appended since it was opened."""

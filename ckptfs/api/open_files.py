@@ -23,13 +23,16 @@ class Reading(io.BufferedReader):
 class Writing(io.BufferedWriter):
     """Spools to the cache's disk, since writers seek back and the tensors' places are known only at the end."""
 
-    def __init__(self, directory: str, start: int, store: Callable[[FileSource], None], autocommit: bool) -> None:
+    def __init__(
+        self, directory: str, start: int, store: Callable[[FileSource], None], autocommit: bool, is_log: bool
+    ) -> None:
+        """What `is_log` is stored even if an exception closes it, unless its bytes are a checkpoint's."""
         descriptor, path = tempfile.mkstemp(dir=directory)
         super().__init__(io.FileIO(descriptor, "w"))
         self._source: FileSource | None = FileSource(path)
         os.unlink(path)
         self.seek(self.truncate(start))  # a hole stands for what is appended to
-        self._handled = sys.exc_info()[1]
+        self._handled, self._is_log = sys.exc_info()[1], is_log
         self._store, self._autocommit, self._pid = store, autocommit, os.getpid()
 
     def close(self) -> None:
@@ -40,7 +43,8 @@ class Writing(io.BufferedWriter):
             if self._source:
                 self._source.size = os.fstat(self.fileno()).st_size
                 # `fsspec.open` closes its file without passing on the exception that ends its block.
-                if sys.exc_info()[1] not in (None, self._handled) and registry.inspect(self._source).format:
+                has_failed = sys.exc_info()[1] not in (None, self._handled)
+                if has_failed and (not self._is_log or registry.inspect(self._source).format):
                     self.discard()
         except OSError:
             self.discard()

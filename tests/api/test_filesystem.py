@@ -139,6 +139,33 @@ def test_a_checkpoint_whose_block_fails_leaves_the_one_before(run, store):
     assert run.tensor("w").tolist() == [1]
 
 
+@pytest.mark.parametrize(("name", "old", "left"), [("a.pkl", b"1", b"1"), ("a.pt", None, None), ("a.log", None, b"2")])
+def test_a_failed_block_stores_only_a_new_file_that_is_no_checkpoint(files, store, name, old, left):
+    if old:
+        files.pipe(name, old)
+    with pytest.raises(KeyError), fsspec.open(f"ckptfs://{name}", "wb", store=str(store)) as file:
+        file.write(b"2")
+        raise KeyError
+    assert (files.cat_file(name) if files.exists(name) else None) == left
+
+
+def test_a_move_that_cannot_keep_every_file_moves_none(files):
+    files.pipe({"a/x": b"1", "b/x": b"2"})
+    for sources, error in (("*/x", FileExistsError), (["a/x", "none"], FileNotFoundError)):
+        with pytest.raises(error):
+            files.mv(sources, "c/")
+    assert files.find("") == ["a/x", "b/x"]
+
+
+def test_urls_and_the_filesystem_follow_the_variable_together(tmp_path, monkeypatch):
+    for name in "ab":
+        monkeypatch.setenv("CKPTFS_STORE", str(tmp_path / name))
+        files = fsspec.filesystem("ckptfs")
+        assert files is fsspec.open("ckptfs://x").fs
+        files.pipe(name, b"1")
+        assert files.find("") == [name]
+
+
 def test_the_option_names_another_store_than_the_variable(files, store, tmp_path, monkeypatch):
     monkeypatch.setenv("CKPTFS_STORE", str(tmp_path / "other"))
     files.pipe("a", b"1")
