@@ -1,5 +1,6 @@
 """Saves a training loop's state when it is due, without making the loop wait for the store."""
 
+import functools
 import logging
 import math
 import os
@@ -16,7 +17,7 @@ from ckptfs.api.sigterm import Sigterm
 from ckptfs.api.tensors import Buffers
 from ckptfs.errors import CkptfsError, UsageError
 from ckptfs.store.collector import DEFAULT_GRACE, UnattendedCollector
-from ckptfs.tree.pruning import prune
+from ckptfs.tree import pruning
 from ckptfs.tree.retention import Policy
 
 log = logging.getLogger(__name__)
@@ -75,6 +76,7 @@ class Checkpointer:
         self._upload = Background()
         self._sigterm = Sigterm()
         self._collection = Background(daemon=True)  # it may be cut off at any point, so exit need not wait for it
+        self._warn = functools.cache(lambda message: log.warning("%s", message))  # each once
         self._pid = 0
 
     def __enter__(self) -> "Checkpointer":
@@ -126,8 +128,14 @@ class Checkpointer:
 
             flags = any_rank(flags)
         due, exporting, stopping, failed = flags
-        if due or exporting or stopping or failed:
-            self.wait()
+        try:
+            if due or exporting or stopping or failed:
+                self.wait()
+        except Exception as error:
+            if not stopping:
+                raise
+            log.error("the save before the last was not stored: %s", error)  # the last one may be
+        self._last_step = step
         if not (due or exporting or stopping):
             return False
         jobs: list[Callable[[], object]] = []
@@ -135,7 +143,6 @@ class Checkpointer:
             self._buffers.begin()
             captured = saving.capture(self.run.target(step), self.objects, metadata, (rank, world), self._buffers)
             self._buffers.end()
-            self._last_step = step
             self._saves.restart()
             jobs.append(lambda: self._store(captured))
         try:
@@ -159,10 +166,18 @@ class Checkpointer:
 
     def _store(self, captured: saving.Capture) -> None:
         if captured.store():
-            connection = self.run.connection
-            prune(connection.saver.store, connection.models, self.run.model, self.policy)
+            self._prune()
+            if (latest := self.run.latest() or 0) > captured.target.step:
+                self._warn(f"a restart would resume from step {latest}: after a rollback, remove the later steps")
             if not self._collection.running:
                 self._collection.start(self._collect_garbage)
+
+    def _prune(self) -> None:
+        if not self.policy.keeps_everything:
+            connection = self.run.connection
+            verdicts = pruning.carry_out(connection.saver.store, connection.models, self.run.model, self.policy)
+            if problem := pruning.metric_problem(verdicts, self.policy):
+                self._warn(f"nothing is pruned: {problem}")
 
     def _collect_garbage(self) -> None:
         try:

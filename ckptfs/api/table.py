@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from ckptfs.adapters.dtypes import numpy_dtype
 from ckptfs.api import hash_tables
 from ckptfs.api.fetching import Fetch, Stored
-from ckptfs.api.frameworks import is_hash_table
+from ckptfs.api.frameworks import is_a, is_hash_table
 from ckptfs.api.loading import Finish, Loading, missing
 from ckptfs.api.saved_step import SavedTable
 from ckptfs.api.table_log import KEYS, LIVE, ROWS, SEGMENTS, Column, find
-from ckptfs.api.tensors import is_kept_as_bytes
+from ckptfs.api.tensors import dtype_of, is_kept_as_bytes, torch_bytes
 from ckptfs.errors import NotFound, UsageError
 
 # Rows that lie within this much of each other are read together: in a load, and in a look-up.
@@ -32,9 +32,9 @@ class Table:
     """
 
     def __init__(self, rows: Any = None, *, worker: int = 0, workers: int = 1, **slots: Any) -> None:
-        if not (isinstance(worker, int) and isinstance(workers, int) and 0 <= worker < workers):
+        if not (all(isinstance(each, int | np.integer) for each in (worker, workers)) and 0 <= worker < workers):
             raise UsageError(f"worker must be one of 0 to workers - 1, not {worker!r} of {workers!r}")
-        self.worker, self.workers = worker, workers
+        self.worker, self.workers = int(worker), int(workers)
         self.columns: dict[str, Any] = slots if rows is None else {ROWS: rows, **slots}
         for name, column in self.columns.items():
             if name in (KEYS, SEGMENTS) or not name.isidentifier():
@@ -48,8 +48,7 @@ def export(table: Table, path: str, copy: bool) -> dict[str, Column]:
         raise UsageError(f"cannot save {path!r}: the Table has no rows")
     columns = {}
     for name, column in table.columns.items():
-        take = np.array if copy else np.asarray
-        keys, rows = hash_tables.export(column) if is_hash_table(column) else (take(column[0]), take(column[1]))
+        keys, rows = hash_tables.export(column) if is_hash_table(column) else (_array(it, copy) for it in column)
         where = f"cannot save {f'{path}.{name}'!r}"
         is_numeric = rows.dtype.kind not in "OSUMm" and not is_kept_as_bytes(rows.dtype.name)
         if keys.dtype.kind not in "iu" or keys.ndim != 1 or rows.shape[:1] != keys.shape or not is_numeric:
@@ -61,6 +60,12 @@ def export(table: Table, path: str, copy: bool) -> dict[str, Column]:
     if len({column.keys.dtype for column in columns.values()}) > 1:
         raise UsageError(f"cannot save {path!r}: some of its keys are signed and some are not")
     return columns
+
+
+def _array(values: Any, copy: bool) -> NDArray[Any]:
+    if is_a(values, "torch", "Tensor"):
+        values = torch_bytes(values).cpu().numpy().view(numpy_dtype(dtype_of(values))).reshape(values.shape)
+    return np.array(values) if copy else np.asarray(values)
 
 
 @dataclass(frozen=True)
@@ -132,7 +137,7 @@ def look_up(saved: Any, path: str, slot: str, wanted: Any, fetch: Fetch) -> NDAr
     if not found.all():
         raise NotFound(f"{path!r} has no key {distinct[~found][0]} ({(~found).sum():,} of those asked for are absent)")
     fetch.run()
-    return rows[inverse].reshape(*given.shape, *rows.shape[1:])
+    return rows[inverse].reshape(given.shape + rows.shape[1:])
 
 
 def _is_own(table: Table, keys: NDArray[Any]) -> NDArray[np.bool_]:

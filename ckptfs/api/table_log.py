@@ -117,7 +117,7 @@ def _align(columns: Mapping[str, Column], path: str) -> tuple[NDArray[Any], dict
 def _is_like(earlier: Mapping[str, Stored], values: Mapping[str, NDArray[Any]]) -> bool:
     ours = {name: (dtype_name(each.dtype), each.shape[1:]) for name, each in values.items()}
     theirs = {name: (it.dtype, it.shape[1:]) for name, it in earlier.items() if not name.endswith(LIVE)}
-    return bool(theirs.pop(SEGMENTS, None)) and ours == theirs
+    return bool(theirs.pop(SEGMENTS, None)) and ours == theirs and ROWS + LIVE in earlier
 
 
 def _unchanged(

@@ -27,13 +27,6 @@ class Verdict:
     reason: str  # why it is kept; empty if it goes
 
 
-def prune(store: Store, models: Models, model: str, policy: Policy, nested: bool = False) -> list[str]:
-    """Remove the steps that `policy` does not keep, and give their names."""
-    if policy.keeps_everything:
-        return []
-    return [verdict.name for verdict in carry_out(store, models, model, policy, nested) if not verdict.reason]
-
-
 def carry_out(store: Store, models: Models, model: str, policy: Policy, nested: bool = False) -> list[Verdict]:
     """Commit the plan for the newest state, and give it."""
     verdicts: list[Verdict] = []

@@ -95,6 +95,32 @@ def test_a_background_error_is_raised_by_the_next_save_or_on_exit(run, monkeypat
     assert run.steps() == [3]
 
 
+def test_a_sigterm_is_saved_although_the_upload_before_failed(run, monkeypatch, caplog):
+    def put(*arguments):
+        monkeypatch.undo()
+        raise Refused("access is denied")
+
+    monkeypatch.setattr(run.connection.saver.store.backend, "put", put)
+    with pytest.raises(SystemExit, match="143"), ckptfs.Checkpointer(run, state=[1]) as checkpoints:
+        checkpoints.save(1, force=True)
+        signal.raise_signal(signal.SIGTERM)
+        checkpoints.save(2)
+    assert run.steps() == [2]
+    assert "access is denied" in caplog.text
+
+
+def test_it_goes_on_saving_after_a_rollback_and_warns_once_of_that_and_of_an_unknown_metric(run, caplog):
+    run.save(100, state=[1])
+    with ckptfs.Checkpointer(run, state=[1], every_steps=10, keep_best=1, metric="los") as checkpoints:
+        for step in range(21, 45):
+            checkpoints.save(step)
+    assert run.steps() == [30, 40, 100]
+    assert [message.partition(":")[0] for message in caplog.messages] == [
+        "nothing is pruned",
+        "a restart would resume from step 100",
+    ]
+
+
 def test_misuse_is_refused(run):
     for options in ({"keep_lats": 3}, {"every": "10m"}, {"every_steps": 0}, {"keep_best": 1}, {"export_every": 60}):
         with pytest.raises(UsageError):

@@ -5,7 +5,7 @@ import ckptfs
 from ckptfs.adapters import tensorflow_tables
 from ckptfs.errors import NotFound, UsageError
 from ckptfs.store.collector import collect
-from ckptfs.tree.pruning import prune
+from ckptfs.tree.pruning import carry_out
 from ckptfs.tree.retention import Policy
 from tests.api.inspecting import assert_same, fetched, step_of, stored
 
@@ -27,7 +27,7 @@ def test_changing_one_row_in_a_hundred_stores_under_five_percent_at_every_save(r
         (machine() if step == 30 else run).save(step, users=ckptfs.Table((keys, rows)))
         assert stored(store) - before < 0.05 * rows.nbytes
     assert step_of(run, 45).arrays()["rows"].shape[0] < 1.4 * len(keys)
-    prune(run.connection.saver.store, run.connection.models, "m", Policy(keep_last=1))
+    carry_out(run.connection.saver.store, run.connection.models, "m", Policy(keep_last=1))
     collect(run.connection.saver.store, grace=0)
     assert stored(store) < 1.8 * rows.nbytes
     assert_same(machine().read("users").columns["rows"], by_key(keys, rows))
@@ -62,6 +62,15 @@ def test_rows_by_key_take_no_full_read(run, machine):
         run.rows("users", [7])
     with pytest.raises(UsageError, match="are uint64"):
         run.rows("users", [-1])
+
+
+def test_a_column_may_be_a_torch_parameter_or_one_number_for_each_key(run):
+    import torch
+
+    weight = torch.nn.Parameter(torch.arange(6.0).reshape(3, 2).bfloat16())
+    run.save(1, t=ckptfs.Table((torch.arange(3), weight), seen=([0, 1, 2], [7, 8, 9]), workers=np.int64(1)))
+    assert (run.rows("t", 2).tolist(), run.rows("t", 2).dtype.name) == ([4, 5], "bfloat16")
+    assert run.rows("t", 2, slot="seen") == 9
 
 
 def test_bad_tables_are_refused(run):

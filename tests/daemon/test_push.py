@@ -301,7 +301,8 @@ def test_a_pruned_step_stays_out_until_it_is_written_again_and_then_comes_whole(
     for n in 1, 2:
         job.write({f"step-{n}/model.pt": weights(n), f"step-{n}/optimizer.pt": weights(n)})
     job.once()
-    assert pruning.prune(job.store, view_of(job.store).models, "m", Policy(keep_last=1)) == ["1"]
+    verdicts = pruning.carry_out(job.store, view_of(job.store).models, "m", Policy(keep_last=1))
+    assert [verdict.name for verdict in verdicts if not verdict.reason] == ["1"]
     assert (job.once().left_out(), len(job.stored())) == (2, 2)
     job.write({"step-1/model.pt": weights(3)})
     job.once()

@@ -34,7 +34,8 @@ class Machine:
         self.store.commit(lambda state: [Put(name.encode(), 0, Symlink(target.encode(), 0))])
 
     def prune(self, model="m", policy=LAST, **options):
-        return pruning.prune(self.store, self.models, model, policy, **options)
+        verdicts = pruning.carry_out(self.store, self.models, model, policy, **options)
+        return [verdict.name for verdict in verdicts if not verdict.reason]
 
     def pin(self, step, pinned=True):
         pruning.set_pin(self.store, self.models, "m", step, pinned)
