@@ -32,6 +32,8 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         given = set(map(id, [*objects.values(), *self._options.values()]))
         if others := {name: it for name, it in held_optimizers(self.model).items() if id(it) not in given}:
             objects["optimizers"] = others
+        if keras.backend.backend() == "torch" and id(generator := sys.modules["torch"].default_generator) not in given:
+            objects["torch_rng"] = generator  # dropout draws from it
         self._checkpoints = self._block.enter_context(Checkpointer(self._run, **objects, **self._options))
         saved = self._checkpoints.metadata
         self._step = self._saved_step = max(self._checkpoints.next_step - 1, 0)

@@ -33,6 +33,8 @@ def in_file(ours: Mapping[str, Any], theirs: Mapping[str, Any], naming: Naming) 
     if "names" not in theirs:  # a file of Keras 2
         return {name: name for name in ours["datasets"]}
 
+    theirs = _part_called(ours, theirs, naming)
+
     def key(path: str, names: Mapping[str, str]) -> tuple[str, ...]:
         steps = path.split("/")
         for index, step in reversed(list(enumerate(steps[:-2]))):
@@ -45,7 +47,8 @@ def in_file(ours: Mapping[str, Any], theirs: Mapping[str, Any], naming: Naming) 
     pairs = {name: by_key.get(key(path, ours["names"]), "") for name, path in ours["datasets"].items()}
     by_path = {path: name for name, path in theirs["datasets"].items()}
     if by_path.keys() != set(ours["datasets"].values()):
-        _refuse_shifted([it for it, other in pairs.items() if it in theirs["datasets"] and other not in ("", it)])
+        if pairs.keys() <= theirs["datasets"].keys():
+            _refuse_shifted([name for name, other in pairs.items() if other not in ("", name)])
         return pairs
     placed = {name: by_path[path] for name, path in ours["datasets"].items()}
     is_moved = any(other not in ("", placed[name]) for name, other in pairs.items())
@@ -70,13 +73,29 @@ def in_graph(
             found[member] = by_ending[names][0]
     alike = sum(len(by_ending[ending]) for ending in {naming.given(path)[-1:] for path in weights.values()})
     if alike != len(weights) or weights.keys() != placed.keys():
-        tails = {_tail(node.name) for node in saved}
-        others = (weights[member] for member, node in found.items() if _tail(weights[member]) != _tail(node.name))
-        _refuse_shifted([path for path in others if _tail(path) in tails])
+        if set(map(_tail, weights.values())) <= {_tail(node.name) for node in saved}:
+            _refuse_shifted([weights[it] for it, node in found.items() if _tail(weights[it]) != _tail(node.name)])
     elif all(node is placed[member] for member, node in found.items()):
         return dict(placed)
     uses = Counter(map(id, found.values()))
     return {member: node for member, node in found.items() if uses[id(node)] == 1}
+
+
+def _part_called(ours: Mapping[str, Any], theirs: Mapping[str, Any], naming: Naming) -> Mapping[str, Any]:
+    """The model within theirs that has our model's name, as a fine-tuned one's base does, or else all of theirs."""
+    own, names = ours["names"].get("vars", ""), theirs["names"]
+    others = {path.removesuffix("vars"): name for path, name in names.items() if path not in ours["names"]}
+    if not naming.is_given(own):
+        _refuse_shifted([name for name in others.values() if own and unnumbered(name) == unnumbered(own)])
+    prefixes = [prefix for prefix, name in others.items() if name == own != names.get("vars")]
+    if len(prefixes) != 1:
+        return theirs
+    (prefix,) = prefixes
+    datasets = theirs["datasets"].items()
+    return {
+        "names": {path.removeprefix(prefix): name for path, name in names.items() if path.startswith(prefix)},
+        "datasets": {name: path.removeprefix(prefix) for name, path in datasets if path.startswith(prefix)},
+    }
 
 
 def _tail(path: str) -> tuple[str, ...]:
@@ -87,5 +106,5 @@ def _refuse_shifted(names: Sequence[str]) -> None:
     if names:
         raise UsageError(
             f"the checkpoint has {names[0]!r} at another position, and Keras' default names cannot be relied on: "
-            "load the whole model, or give the layers names of your own"
+            "load the whole model, or give the layers and models names of your own"
         )

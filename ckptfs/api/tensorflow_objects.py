@@ -14,6 +14,8 @@ from ckptfs.api.object_graph import Node
 from ckptfs.errors import NotFound, UsageError
 from ckptfs.tree.escapes import free_name
 
+_Reached = dict[int, tuple[Any, Node]]  # each object, by its id, with the node that the same edges lead to
+
 
 def members(module: Any, whole_keras: bool = True) -> dict[str, Any]:
     """What holds state below `module`. With `whole_keras`, a Keras layer or optimizer is one member."""
@@ -47,9 +49,9 @@ def from_bundle(module: Any, saved: Mapping[str, Any], name: str) -> tuple[dict[
     if is_a(module, "keras", "layers.Layer"):
         from ckptfs.api.keras_objects import running_state
 
-        weights, running = set(map(id, module.weights)), set(map(id, running_state(module)))
+        kept, running = set(map(id, module.weights)), set(map(id, running_state(module)))
         optional = {path: each for path, each in live.items() if id(each) in running}
-        live = {path: each for path, each in live.items() if id(each) in weights}
+        live = {path: each for path, each in live.items() if id(each) in kept}
     if not (nodes := origin(saved)["graph"]()):
         names = {path: (each.name or "").partition(":")[0].replace("/", ".") for path, each in live.items()}
         return live, {path: saved[scoped] for path, scoped in names.items() if scoped in saved}
@@ -58,16 +60,7 @@ def from_bundle(module: Any, saved: Mapping[str, Any], name: str) -> tuple[dict[
     root = nodes[nodes[0].children.get(name, 0)]
     reached, again = _by_graph(module, root, nodes)
     found = {path: reached[id(each)][1] for path, each in live.items() if id(each) in reached}
-    layers = [ours for ours, _ in reached.values() if is_a(ours, "keras", "layers.Layer")]
-    weights, own = {id(each) for layer in layers for each in layer.weights}, f"{getattr(module, 'name', '')}/"
-    paths = {at: it.path.removeprefix(own) for at, it in live.items() if id(it) in weights}
-    placed = {at: found.pop(at) for at in paths if at in found}
-    named = keras_names.in_graph(paths, placed, _below(root, nodes), keras_names.Naming(layers))
-    is_moved = any(node is not placed.get(at) for at, node in named.items())
-    slots = {id(it) for ours, _ in reached.values() if is_a(ours, "keras", "Optimizer") for it in ours.variables}
-    if is_moved and not slots.isdisjoint(map(id, live.values())):
-        raise UsageError(f"the checkpoint has the layers of {name!r} in another order: load them without an optimizer")
-    found |= named
+    _place_keras_weights(live, found, reached, _below(root, nodes), getattr(module, "name", ""))
     for path, each in optional.items():
         if id(each) in reached and getattr(reached[id(each)][1].value, "shape", None) == tuple(each.shape):
             live[path], found[path] = reached[id(each)]
@@ -84,10 +77,26 @@ def settle(module: Any) -> None:
             layer.finalize_state()
 
 
-def _by_graph(
-    module: Any, root: Node, nodes: Sequence[Node]
-) -> tuple[dict[int, tuple[Any, Node]], list[tuple[str, Any, Node]]]:
-    """Each object, by its id, with the node that the same edges lead to; and the variables that have a second node."""
+def _place_keras_weights(
+    live: dict[str, Any], found: dict[str, Node], reached: _Reached, saved: Sequence[Node], model: str
+) -> None:
+    """The edges to a Keras layer are its position, which differs in a model that has only some of the layers."""
+    layers = [ours for ours, _ in reached.values() if is_a(ours, "keras", "layers.Layer")]
+    weights = {id(each): each for layer in layers for each in layer.weights}
+    for untracked in weights.keys() - set(map(id, live.values())):  # TensorFlow does not see a layer's plain lists
+        live[free_name(weights[untracked].path, live)] = weights[untracked]
+    paths = {at: it.path.removeprefix(f"{model}/") for at, it in live.items() if id(it) in weights}
+    placed = {at: found.pop(at) for at in paths if at in found}
+    named = keras_names.in_graph(paths, placed, saved, keras_names.Naming(layers))
+    is_moved = any(node is not placed.get(at, node) for at, node in named.items())
+    slots = {id(it) for ours, _ in reached.values() if is_a(ours, "keras", "Optimizer") for it in ours.variables}
+    if is_moved and not slots.isdisjoint(map(id, live.values())):
+        raise UsageError("the checkpoint has the Keras layers in another order: load them without an optimizer")
+    found |= named
+
+
+def _by_graph(module: Any, root: Node, nodes: Sequence[Node]) -> tuple[_Reached, list[tuple[str, Any, Node]]]:
+    """Also gives the variables that a further edge leads to another node."""
     reached, again = {id(module): (module, root)}, []
     queue = deque(reached.values())
     while queue:

@@ -8,6 +8,20 @@ from ckptfs.tree.saver import NewFile
 
 
 @pytest.fixture
+def keras():
+    import keras
+
+    return keras
+
+
+@pytest.fixture
+def tf():
+    import tensorflow
+
+    return tensorflow
+
+
+@pytest.fixture
 def store(tmp_path):
     return tmp_path / "store"
 

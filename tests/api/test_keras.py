@@ -11,20 +11,6 @@ from tests.api.inspecting import assert_same, download, fetched, step_of
 X, Y = np.random.default_rng(0).random((2, 16, 3), np.float32)
 
 
-@pytest.fixture
-def keras():
-    import keras
-
-    return keras
-
-
-@pytest.fixture
-def tf():
-    import tensorflow
-
-    return tensorflow
-
-
 def network(keras, seed, width=3, **adam):
     keras.utils.set_random_seed(seed)
     layers = keras.layers
@@ -160,6 +146,19 @@ def test_torch_and_keras_load_each_others_steps(keras, run):
     run.save(2, model=middle)
     run.load(model=last)
     assert_same(last.state_dict(), first.state_dict())
+
+
+def test_a_translation_says_what_the_weights_cannot_tell(keras, run, caplog):
+    import torch
+
+    nn, layers = torch.nn, keras.layers
+    run.save(1, model=nn.Sequential(nn.Conv2d(3, 4, 3), nn.LayerNorm((4, 4, 4))))
+    normed = keras.Sequential([keras.Input((6, 6, 3)), layers.Conv2D(4, 3), layers.LayerNormalization((1, 2, 3))])
+    with pytest.raises(ckptfs.CkptfsError, match="where its channels are"):
+        run.load(model=normed)
+    run.save(2, model=nn.Sequential(nn.Flatten(), nn.Linear(48, 5)))
+    run.load(model=keras.Sequential([keras.Input((4, 4, 3)), layers.Flatten(), layers.Dense(5)]))
+    assert "give it flatten=3" in caplog.text
 
 
 def test_an_open_translation_asks_and_takes_a_mapping(keras, run):

@@ -11,20 +11,6 @@ X = np.random.default_rng(0).random((8, 3), np.float32)
 
 
 @pytest.fixture
-def keras():
-    import keras
-
-    return keras
-
-
-@pytest.fixture
-def tf():
-    import tensorflow
-
-    return tensorflow
-
-
-@pytest.fixture
 def save(run, natively, tf):
     def save(route, model, **others):
         if route == "api":
@@ -60,6 +46,41 @@ def test_a_layer_never_gets_the_weights_of_another_name(keras, run, save, route)
         run.load(model=stack(keras, ["stem", "body", "dense_901"]))
     run.load(model=(renamed := stack(keras, ["stem", "x", None, None])))
     assert_same(renamed.get_weights(), whole.get_weights())
+
+
+@pytest.mark.parametrize("route", ["api", "h5"])
+def test_a_base_is_found_in_the_model_around_it_only_by_a_given_name(keras, run, save, route):
+    def base(name):
+        return keras.Sequential([keras.Input((3,)), keras.layers.Dense(3)], name=name)
+
+    save(route, keras.Sequential([keras.Input((3,)), first := base("base"), base(None), keras.layers.Dense(3)]))
+    run.load(model=(second := base("base")))
+    assert_same(second.get_weights(), first.get_weights())
+    with pytest.raises(UsageError, match="default names cannot be relied on"):
+        run.load(model=base(None))
+
+
+@pytest.mark.parametrize("route", ["api", "h5", "tf"])
+def test_first_layers_load_by_position_where_their_default_names_fit_no_other(keras, run, save, route):
+    save(route, whole := stack(keras, ["dense_900", "dense_901", "dense_902"]))
+    run.load(model=(part := stack(keras, ["dense_902", "dense_903"])))
+    assert_same(part.get_weights(), whole.get_weights()[:4])
+
+
+def test_layers_that_tensorflow_did_not_save_are_missed(keras, run, save):
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.blocks, self.head = [keras.layers.Dense(3)], keras.layers.Dense(3)
+
+        def call(self, x):
+            return self.head(self.blocks[0](x))
+
+    first, second = Net(), Net()
+    first(X), second(X)
+    save("tf", first)
+    with pytest.raises(NotFound, match="kernel"):
+        run.load(model=second)
 
 
 @pytest.mark.parametrize(("route", "order", "frozen"), [("api", "ba", ""), ("h5", "ba", ""), ("api", "ab", "b")])

@@ -18,6 +18,7 @@ from ckptfs.adapters.translation.transfer import Transfer, filled
 from ckptfs.errors import FormatError, UsageError
 
 _HEADING = "# SOURCE -> TEMPLATE. Check the lines that ask something, replace each ?, and pass this file with --map.\n"
+_IMAGE_HINT = "if it takes a flattened colour image, give it flatten=3"
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Weights:
 class Translation:
     arrays: list[Array]  # the template's names, shapes and dtypes; each is computed when it is opened
     mapping: str
+    caveat: str = ""  # what the files cannot tell, and the user has not said
 
 
 class Unsettled(UsageError):
@@ -70,7 +72,8 @@ def translate(source: Weights, template: Weights, rules: Sequence[Rule] = ()) ->
         listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
         raise Unsettled(f"the files do not settle how to translate {listed}", _HEADING + table(map(_line, rows)))
     transfers = [row.transfer for row in rows if row.transfer]
-    return Translation(filled(template.arrays, transfers), table(map(_line, rows)))
+    caveat = next((f"{row.rule}: {_IMAGE_HINT}" for row in rows if _IMAGE_HINT in row.notes), "")
+    return Translation(filled(template.arrays, transfers), table(map(_line, rows)), caveat)
 
 
 def _layers(weights: Weights, side: str, mentioned: set[str | None]) -> dict[str, Layer]:
@@ -168,9 +171,14 @@ def _flatten(rows: list[_Row], classes: list[str], to_keras: bool) -> list[_Row]
     findings: dict[tuple[Layer | None, str], flattening.Finding]
     findings = {(found.layer, found.option): found for found in flattening.find(readings, classes)}
     # With no convolution, nothing tells an image from a sequence, so the user's word is all that there can be.
-    hint = "flatten" in classes and not any(reading.kind in flattening.CONVOLUTIONS for reading in readings.values())
+    has_convolution = any(reading.kind in flattening.CONVOLUTIONS for reading in readings.values())
+    hint = "flatten" in classes and not has_convolution
     done = []
     for row in rows:
+        if has_convolution and row.transfer and row.transfer.target.kind == "layer-norm":
+            shape = next(iter(row.transfer.target.slots.values())).shape
+            if len(shape) > 1 == len(set(shape)):
+                raise FormatError(f"cannot translate {row.rule}: the norm's shape does not tell where its channels are")
         for option in ("flatten", "unflatten") if row.transfer else ():
             found = findings.get((row.target if to_keras else row.source, option))
             if found and option not in row.rule.options:
@@ -183,7 +191,7 @@ def _flatten(rows: list[_Row], classes: list[str], to_keras: bool) -> list[_Row]
         if hint and row.transfer and row.transfer.target.kind == "dense":
             hint = False
             if "flatten" not in row.rule.options:
-                row = replace(row, notes=(*row.notes, "if it takes a flattened colour image, give it flatten=3"))
+                row = replace(row, notes=(*row.notes, _IMAGE_HINT))
         done.append(row)
     return done
 
