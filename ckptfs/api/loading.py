@@ -1,7 +1,6 @@
 """What the loaders of all kinds of object share. A load is planned first, and a plan changes nothing."""
 
 import json
-import logging
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,8 +16,6 @@ from ckptfs.api import tensors
 from ckptfs.api.fetching import Fetch, Stored
 from ckptfs.api.values import ORIGIN, Sparse, Strings, Unreadable
 from ckptfs.errors import FormatError, NotFound, UsageError
-
-log = logging.getLogger(__name__)
 
 Finish = Callable[[], Any]  # called when the tensors have been read; gives the restored value
 
@@ -90,8 +87,6 @@ class Loading:
         except Unsettled as error:
             hint = f"{error}: answer the questions in this error's `proposal`, and pass it as mapping="
             raise Unsettled(hint, error.proposal.replace("this file with --map", "this text as mapping=")) from None
-        if done.caveat:
-            log.warning("%s in mapping=, and otherwise flatten=none", done.caveat)
         return {array.name: Stored(array) for array in done.arrays}
 
 

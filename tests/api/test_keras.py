@@ -148,7 +148,7 @@ def test_torch_and_keras_load_each_others_steps(keras, run):
     assert_same(last.state_dict(), first.state_dict())
 
 
-def test_a_translation_says_what_the_weights_cannot_tell(keras, run, caplog):
+def test_a_translation_says_what_the_weights_cannot_tell(keras, run):
     import torch
 
     nn, layers = torch.nn, keras.layers
@@ -157,8 +157,8 @@ def test_a_translation_says_what_the_weights_cannot_tell(keras, run, caplog):
     with pytest.raises(ckptfs.CkptfsError, match="where its channels are"):
         run.load(model=normed)
     run.save(2, model=nn.Sequential(nn.Flatten(), nn.Linear(48, 5)))
-    run.load(model=keras.Sequential([keras.Input((4, 4, 3)), layers.Flatten(), layers.Dense(5)]))
-    assert "give it flatten=3" in caplog.text
+    with pytest.raises(Unsettled):
+        run.load(model=keras.Sequential([keras.Input((4, 4, 3)), layers.Flatten(), layers.Dense(5)]))
 
 
 def test_an_open_translation_asks_and_takes_a_mapping(keras, run):

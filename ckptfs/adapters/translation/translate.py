@@ -18,7 +18,7 @@ from ckptfs.adapters.translation.transfer import Transfer, filled
 from ckptfs.errors import FormatError, UsageError
 
 _HEADING = "# SOURCE -> TEMPLATE. Check the lines that ask something, replace each ?, and pass this file with --map.\n"
-_IMAGE_HINT = "if it takes a flattened colour image, give it flatten=3"
+_COLOURS = 3
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,6 @@ class Weights:
 class Translation:
     arrays: list[Array]  # the template's names, shapes and dtypes; each is computed when it is opened
     mapping: str
-    caveat: str = ""  # what the files cannot tell, and the user has not said
 
 
 class Unsettled(UsageError):
@@ -72,8 +71,7 @@ def translate(source: Weights, template: Weights, rules: Sequence[Rule] = ()) ->
         listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
         raise Unsettled(f"the files do not settle how to translate {listed}", _HEADING + table(map(_line, rows)))
     transfers = [row.transfer for row in rows if row.transfer]
-    caveat = next((f"{row.rule}: {_IMAGE_HINT}" for row in rows if _IMAGE_HINT in row.notes), "")
-    return Translation(filled(template.arrays, transfers), table(map(_line, rows)), caveat)
+    return Translation(filled(template.arrays, transfers), table(map(_line, rows)))
 
 
 def _layers(weights: Weights, side: str, mentioned: set[str | None]) -> dict[str, Layer]:
@@ -171,8 +169,9 @@ def _flatten(rows: list[_Row], classes: list[str], to_keras: bool) -> list[_Row]
     findings: dict[tuple[Layer | None, str], flattening.Finding]
     findings = {(found.layer, found.option): found for found in flattening.find(readings, classes)}
     # With no convolution, nothing tells an image from a sequence, so the user's word is all that there can be.
-    has_convolution = any(reading.kind in flattening.CONVOLUTIONS for reading in readings.values())
-    hint = "flatten" in classes and not has_convolution
+    kinds = {reading.kind for reading in readings.values()}
+    has_convolution = not kinds.isdisjoint(flattening.CONVOLUTIONS)
+    may_take_an_image = "flatten" in classes and not has_convolution and "embedding" not in kinds
     done = []
     for row in rows:
         if has_convolution and row.transfer and row.transfer.target.kind == "layer-norm":
@@ -188,10 +187,11 @@ def _flatten(rows: list[_Row], classes: list[str], to_keras: bool) -> list[_Row]
                 row = replace(row, rule=_with(row.rule, option, str(found.channels[0])))
             if row.rule.options.get(option, "none") != "none":
                 row = _reorder(row, option, to_keras)
-        if hint and row.transfer and row.transfer.target.kind == "dense":
-            hint = False
-            if "flatten" not in row.rule.options:
-                row = replace(row, notes=(*row.notes, _IMAGE_HINT))
+        if may_take_an_image and row.transfer and row.transfer.target.kind == "dense":
+            may_take_an_image = False
+            layer = row.target if to_keras else row.source
+            if layer and "flatten" not in row.rule.options and not readings[layer].slots["weight"].shape[1] % _COLOURS:
+                row = _ask(row, flattening.Finding(layer, "flatten", (_COLOURS,)))
         done.append(row)
     return done
 

@@ -166,10 +166,10 @@ def test_global_pooling_is_no_flatten(tmp_path, nn, keras, layers):
     assert "flatten=" not in Trial(tmp_path, module, model, (2, 3, 4, 4)).works()
 
 
-def test_a_flattened_input_is_pointed_out(tmp_path, nn, keras, layers):
+def test_a_flattened_input_that_may_be_a_colour_image_is_refused(tmp_path, nn, keras, layers):
     model = keras.Sequential([layers.Flatten(), layers.Dense(2, name="out")])
     trial = Trial(tmp_path, nn.Sequential(nn.Flatten(), nn.Linear(12, 2)), model, (2, 3, 2, 2))
-    assert "give it flatten=3" in trial.run()
+    assert "flatten=3 if" in trial.refused("1")
     trial.works("1 -> out flatten=3")
 
 
