@@ -12,6 +12,8 @@ from ckptfs.api.keras_objects import held_optimizers
 from ckptfs.api.run import Run
 from ckptfs.errors import UsageError
 
+_COMPILED_RATE = "compiled_learning_rate"
+
 
 class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
     """Saves the model and its optimizers, and resumes `fit` at the batch where it stopped.
@@ -34,6 +36,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
             objects["optimizers"] = others
         if keras.backend.backend() == "torch" and id(generator := sys.modules["torch"].default_generator) not in given:
             objects["torch_rng"] = generator  # dropout draws from it
+        self._compiled_rate = self._check_compiled_rate()
         self._checkpoints = self._block.enter_context(Checkpointer(self._run, **objects, **self._options))
         saved = self._checkpoints.metadata
         self._step = self._saved_step = max(self._checkpoints.next_step - 1, 0)
@@ -78,14 +81,29 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def _is_unsaved(self) -> bool:
         return self._step > self._saved_step or bool(self._metrics)
 
+    def _check_compiled_rate(self) -> float | None:
+        """The rate that the run began with. A resume would undo a `compile` with another, but for a schedule."""
+        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+        if not isinstance(ours := optimizer.get_config().get("learning_rate"), float):
+            return None
+        step = self._run.latest() if self._options.get("enabled", True) else None
+        theirs: float = ours if step is None else self._run.metadata(step).get(_COMPILED_RATE) or ours
+        if ours != theirs and not int(optimizer.iterations):  # one that has trained may have been given a new rate
+            raise UsageError(
+                f"the run {self._run.model!r} began with the learning rate {theirs:g}, and a resume would replace "
+                f"your {ours:g}: `load` the model from it, and give this phase a run of its own"
+            )
+        return theirs
+
     def _resume(self) -> None:
         """Loads again, since reaching the place has changed things: a callback may have lowered the learning rate."""
         self._run.load(self._step, **self._checkpoints.objects)
         self.model.train_function, self._resume_at = self._train, None
 
     def _save(self, force: bool, **place: int) -> None:
+        metadata = {**place, "metrics": self._metrics, _COMPILED_RATE: self._compiled_rate}
         try:
-            if self._checkpoints.save(self._step, force=force, metadata={**place, "metrics": self._metrics}):
+            if self._checkpoints.save(self._step, force=force, metadata=metadata):
                 self._saved_step = self._step
         except BaseException:
             self._block.__exit__(*sys.exc_info())

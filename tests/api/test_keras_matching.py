@@ -153,6 +153,22 @@ def test_the_callback_resumes_every_optimizer_that_the_model_holds(tf, keras, ma
     assert_same(fit("stopped", 2), fit("whole", 2))
 
 
+def test_the_callback_does_not_undo_a_compile_with_another_rate(keras, run):
+    def fit(epochs):
+        halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+        model.fit(X, X, epochs=epochs, verbose=0, callbacks=[ckptfs.KerasCallback(run), halving])
+
+    model = stack(keras, "a", keras.optimizers.Adam(0.5))
+    fit(1)
+    fit(2)
+    model.compile(keras.optimizers.Adam(0.001), "mse", run_eagerly=True)
+    with pytest.raises(UsageError, match=r"began with the learning rate 0\.5"):
+        fit(3)
+    model.compile(keras.optimizers.Adam(0.5), "mse", run_eagerly=True)
+    fit(3)
+    assert (run.steps(), model.optimizer.learning_rate) == ([1, 2, 3], 0.0625)
+
+
 @pytest.mark.parametrize("route", ["api", "tf"])
 def test_recurrent_state_and_normalization_come_back(keras, run, save, route):
     def make(scale, batch=2):
