@@ -71,14 +71,13 @@ class Stored:
 
 def locate(step: Step, tensor: Tensor, kind: str = "numpy") -> Stored:
     array, extents, done = step.array(tensor), [], 0
-    if lengths := string_lengths(tensor):
-        return Stored(array, kind, lengths=Stored(step.array(lengths)))
     for part in sorted(tensor.parts, key=lambda part: part.start or ()):
         shape, (first, *others) = part.shape or tensor.shape, part.start or (0,)
         is_next_rows = first == done and not any(others) and shape[1:] == tensor.shape[1:]
         is_plain = part.length == math.prod(shape) * itemsize(tensor.dtype)
         if part.encoding or part.strides or part.big_endian or not (is_next_rows and is_plain):
-            return Stored(array, kind)
+            lengths = string_lengths(tensor)
+            return Stored(array, kind, lengths=Stored(step.array(lengths)) if lengths else None)
         once = is_optimizer(part.file, tensor.group, tensor.name)
         extents.append(Extent(step.files[part.file].content, part.offset, part.length, once))
         done += shape[0] if shape else 1

@@ -9,6 +9,7 @@ import keras
 
 from ckptfs.api.checkpointer import Checkpointer
 from ckptfs.api.keras_objects import held_optimizers
+from ckptfs.api.keras_optimizers import nested
 from ckptfs.api.run import Run
 from ckptfs.errors import UsageError
 
@@ -83,7 +84,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _check_compiled_rate(self) -> float | None:
         """The rate that the run began with. A resume would undo a `compile` with another, but for a schedule."""
-        optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
+        optimizer = nested(self.model.optimizer)[-1]
         if not isinstance(ours := optimizer.get_config().get("learning_rate"), float):
             return None
         step = self._run.latest() if self._options.get("enabled", True) else None

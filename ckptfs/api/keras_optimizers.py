@@ -23,7 +23,7 @@ def optimizer_state(optimizer: Any, objects: Mapping[str, Any]) -> dict[str, Any
     state: dict[str, Any] = {}
     for variable in optimizer.variables:
         state[free_name(variable.name, state)] = variable
-    own, *inner = ({"class": type(each).__name__, "settings": _settings(each)} for each in _nested(optimizer))
+    own, *inner = ({"class": type(each).__name__, "settings": _settings(each)} for each in nested(optimizer))
     about = {"framework": "keras", "built": optimizer.built, **own, "inner": inner}
     if optimizer.built:
         places = {id(it): [label, at] for label, model in _models(objects) for at, it in enumerate(_weights(model))}
@@ -65,7 +65,7 @@ def restore_optimizer(optimizer: Any, saved: Any, path: str, loading: Loading) -
     return finish
 
 
-def _nested(optimizer: Any) -> list[Any]:
+def nested(optimizer: Any) -> list[Any]:
     """It, and the one that a LossScaleOptimizer holds."""
     return [optimizer, *filter(None, [getattr(optimizer, "inner_optimizer", None)])]
 
@@ -77,7 +77,7 @@ def _settings(optimizer: Any) -> dict[str, Any]:
 
 
 def _set_up(optimizer: Any, about: Mapping[str, Any]) -> None:
-    for ours, theirs in zip(_nested(optimizer), [about, *about.get("inner", ())], strict=False):
+    for ours, theirs in zip(nested(optimizer), [about, *about.get("inner", ())], strict=False):
         config = ours.get_config()
         for key, value in theirs.get("settings", {}).items():
             if config.get(key, value) != value:
@@ -89,7 +89,7 @@ def _check_kind(optimizer: Any, about: Mapping[str, Any], path: str) -> None:
     known = {name.lower(): kind for name, kind in vars(keras.optimizers).items() if isinstance(kind, type)}
     names = (about.get("detail") or {}).get("names", {})
     described = [about, *about.get("inner", ())]
-    for at, ours in enumerate(_nested(optimizer)):
+    for at, ours in enumerate(nested(optimizer)):
         kind = type(ours).__name__
         called = known.get(unnumbered(names.get(_IN_FILE[at], "")).replace("_", "").lower(), object)
         is_same = isinstance(ours, called) and all(it.get("class", kind) == kind for it in described[at : at + 1])

@@ -43,7 +43,7 @@ def export(model: Any, options: Mapping[str, Any], scratch: str) -> dict[str, Ne
 def _export_torch(model: Any, options: Mapping[str, Any], path: str) -> None:
     import torch
 
-    from ckptfs.api.torch_objects import unwrapped
+    from ckptfs.api.torch_names import unwrapped
 
     module = unwrapped(model)
     modes = {each: each.training for each in module.modules()}

@@ -13,8 +13,7 @@ from ckptfs.api.fetching import Stored
 from ckptfs.api.frameworks import is_sharded
 from ckptfs.api.loading import Finish, Loading, missing, origin, require_mapping
 from ckptfs.api.native import EXTRA_STATE
-from ckptfs.api.torch_names import WRAPPER_PREFIXES, bare, listed
-from ckptfs.api.torch_names import unwrapped as unwrapped
+from ckptfs.api.torch_names import WRAPPER_PREFIXES, bare, listed, unwrapped
 from ckptfs.errors import UsageError
 
 # The state of torch's own optimizers that has an element for each of its parameter's.

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future
 
 from ckptfs.adapters import registry
@@ -23,7 +23,7 @@ class _Stopped(Exception):
 class EarlyUpload:
     """Only ever saves time: what it missed, or what was overwritten after it, is read again when the file is saved."""
 
-    def __init__(self, draft: Draft, file: Layer, upload: Upload, bases: Callable[[], Bases]) -> None:
+    def __init__(self, draft: Draft, file: Layer, upload: Upload, bases: Bases) -> None:
         self.upload = upload
         self._draft = draft
         self._file = file
@@ -75,9 +75,8 @@ class EarlyUpload:
         if not outlined and not registry.inspect(Frozen(MAX_CHUNK, RangeMap([(0, MAX_CHUNK, self._file)]))).format:
             yield from cut_gap(0, MAX_FILE_SIZE)
 
-    def _run(self, find_bases: Callable[[], Bases]) -> None:
+    def _run(self, bases: Bases) -> None:
         try:
-            bases = find_bases()
             for cut in self._cuts():
                 if not is_literal(cut):
                     self._wait_for(cut.offset, cut.length)

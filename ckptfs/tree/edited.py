@@ -123,9 +123,8 @@ class EditedFiles:
             return
         if edited.may_upload_early and (file := EarlyUpload.first_file(edited.draft)):
             edited.may_upload_early = False
-            path = edited.inode.path
             upload = self._contents.store.upload()
-            edited.early = EarlyUpload(edited.draft, file, upload, lambda: self._lineage.bases(path))
+            edited.early = EarlyUpload(edited.draft, file, upload, self._lineage.bases(edited.inode.path))
 
     def save(self, edited: Edited, *, unfinished_too: bool, wait: bool) -> None:
         """Queue the draft if it has changed, and with `wait`, return when it is stored."""

@@ -50,7 +50,7 @@ class Lineage:
     def bases(self, path: Path) -> Bases:
         """For a file that is being saved at `path`: the chunk of its own series, or else those of the nearest."""
         run, own = _run(path), functools.cache(lambda: _series(path))
-        recall = functools.cache(lambda everything: self._recall(path, everything))
+        recall = functools.cache(lambda everything: self._recall(run, own(), everything))
 
         def known(cut: Cut, series: Iterable[Path]) -> list[bytes]:
             with self._lock:
@@ -72,9 +72,9 @@ class Lineage:
 
         return candidates
 
-    def _recall(self, path: Path, everything: bool) -> None:
+    def _recall(self, run: Path, own: Path, everything: bool) -> None:
         """Learn from what an earlier process left in the cache: the file's own series, or those nearest to it."""
-        earlier, own = self._earlier(_run(path)), _series(path)
+        earlier = self._earlier(run)
         for series in _nearest(list(earlier)[::-1], own)[:_MAX_SIBLINGS] if everything else [own]:
             if found := earlier.pop(series, None):
                 self._learn(*found, is_newest=False)

@@ -168,9 +168,9 @@ def _flatten(rows: list[_Row], classes: list[str], to_keras: bool) -> list[_Row]
             readings[layer] = chosen if chosen and chosen in layer.readings else layer.readings[0]
     findings: dict[tuple[Layer | None, str], flattening.Finding]
     findings = {(found.layer, found.option): found for found in flattening.find(readings, classes)}
-    # With no convolution, nothing tells an image from a sequence, so the user's word is all that there can be.
     kinds = {reading.kind for reading in readings.values()}
     has_convolution = not kinds.isdisjoint(flattening.CONVOLUTIONS)
+    # With no convolution, nothing tells an image from a sequence, so the user's word is all that there can be.
     may_take_an_image = "flatten" in classes and not has_convolution and "embedding" not in kinds
     done = []
     for row in rows:
