@@ -1,5 +1,7 @@
 """Puts the files of a step into a local directory together, over nothing but what an earlier pull wrote."""
 
+import ctypes
+import errno
 import os
 import shutil
 import stat
@@ -7,14 +9,17 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
+from ckptfs import durable
 from ckptfs.daemon.ledger import Ledger, Record
 from ckptfs.daemon.scanner import Version
 from ckptfs.errors import CkptfsError
 from ckptfs.store.entries import Path
-from ckptfs.tree.local_copy import Copy, check_names, temporary_name, write_tree
+from ckptfs.tree.local_copy import Copy, check_names, write_tree
 from ckptfs.tree.steps import is_shard_index
 
 _MARKERS = (".index", ".metadata", ".weights.json")
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 class LocalChange(CkptfsError):
@@ -31,7 +36,9 @@ class Placer:
     def __init__(self, directory: str, ledger: Ledger) -> None:
         self.directory, self.ledger = directory, ledger
         self._staging = os.path.join(directory, f".ckptfs-{ledger.key[:16]}.tmp")
-        shutil.rmtree(self._staging, ignore_errors=True)  # what a killed pull left
+        # The new files; and while a directory is replaced by two renames, the old one and a link to its place.
+        self._new, self._old, self._place = (os.path.join(self._staging, name) for name in ("new", "old", "place"))
+        self._clear_staging()  # what a killed pull left
 
     def place(self, files: Mapping[Path, Wanted], whole: Path, advance: Callable[[int], None]) -> bool:
         """`whole` is the directory that the files make up, if any. Says whether any had to be written."""
@@ -39,38 +46,50 @@ class Placer:
         needed = {path: file for path, file in files.items() if self._is_needed(path, file)}
         if not needed and not self._surplus(files, whole):
             return False
-        os.mkdir(self._staging, 0o700)
+        self._clear_staging()
         try:
-            write_tree(self._staging, {path: file.copy for path, file in needed.items()}, advance=advance)
+            os.mkdir(self._staging, 0o700)
+            os.mkdir(self._new)
+            write_tree(self._new, {path: file.copy for path, file in needed.items()}, advance=advance)
             for path, file in needed.items():  # again, since the copy may have taken long
                 self._is_needed(path, file)
-            staged = {path: Version.of(os.lstat(os.path.join(self._staging, *path))) for path in needed}
+            staged = {path: Version.of(os.lstat(os.path.join(self._new, *path))) for path in needed}
             surplus = self._surplus(files, whole)
-            self._move_in(list(needed), surplus, whole)
+            if whole and os.path.lexists(os.path.join(self.directory, *whole)):
+                self._replace(whole, {*needed, *surplus})
+            else:
+                for path in [whole] if whole else sorted(needed, key=_is_marker):
+                    durable.make_directories(os.path.join(self.directory, *path[:-1]))
+                    durable.rename(os.path.join(self._new, *path), os.path.join(self.directory, *path))
             self.ledger.write({path: Record(staged[path], file.origin) for path, file in needed.items()}, surplus)
         finally:
-            shutil.rmtree(self._staging, ignore_errors=True)
+            self._clear_staging()
         return True
 
-    def _move_in(self, paths: list[Path], surplus: list[Path], whole: Path) -> None:
-        final = os.path.join(self.directory, *whole)
-        if whole and not os.path.lexists(final):
-            os.renames(os.path.join(self._staging, *whole), final)
-            return
-        # A directory that is there steps aside meanwhile: nobody sees it half new, and the user's files stay in it.
-        aside = os.path.join(os.path.dirname(final), temporary_name()) if whole else final
-        if whole:
-            os.rename(final, aside)
-        try:
-            for path in surplus:
-                os.unlink(os.path.join(aside, *path[len(whole) :]))
-            for path in sorted(paths, key=lambda path: path[-1].endswith(_MARKERS) or is_shard_index(path[-1])):
-                target = os.path.join(aside, *path[len(whole) :])
-                os.makedirs(os.path.dirname(target), exist_ok=True)
-                os.rename(os.path.join(self._staging, *path), target)
-        finally:
-            if whole:
-                os.rename(aside, final)
+    def _replace(self, whole: Path, outdated: set[Path]) -> None:
+        """Swap a step's directory for the staged one, which first gets all else that it holds: the user's files too."""
+        final, new = os.path.join(self.directory, *whole), os.path.join(self._new, *whole)
+        os.makedirs(new, exist_ok=True)
+        _add_missing(final, new, whole, outdated)
+        if _exchange(new, final):
+            os.rename(new, self._old)
+        else:
+            os.symlink(os.path.join(*whole), self._place)
+            durable.sync_directory(self._staging)
+            os.rename(final, self._old)
+            os.rename(new, final)
+        _add_missing(self._old, final, whole, outdated)  # what the user wrote meanwhile
+        durable.sync_directory(os.path.dirname(final))
+
+    def _clear_staging(self) -> None:
+        """Remove the staging directory, after putting back a step that had stepped aside for one that never came."""
+        if os.path.islink(self._place) and os.path.isdir(self._old):
+            final = os.path.join(self.directory, os.readlink(self._place))
+            if not os.path.lexists(final):
+                durable.make_directories(os.path.dirname(final))
+                durable.rename(self._old, final)
+            os.unlink(self._place)
+        shutil.rmtree(self._staging, ignore_errors=True)
 
     def _is_needed(self, path: Path, file: Wanted) -> bool:
         version, record = self._version(path), self.ledger.get(path)
@@ -104,3 +123,34 @@ class Placer:
                     raise LocalChange(f"{place} is a link or a file, where a directory is needed; move it away")
             return Version.of(os.lstat(os.path.join(self.directory, *path)))
         return None
+
+
+def _is_marker(path: Path) -> bool:
+    return path[-1].endswith(_MARKERS) or is_shard_index(path[-1])
+
+
+def _add_missing(source: str, target: str, path: Path, left_out: set[Path]) -> None:
+    """Give `target` all that only `source` has, as hard links where possible. Both stand for `path`."""
+    for entry in list(os.scandir(source)):
+        below, place = (*path, entry.name), os.path.join(target, entry.name)
+        if entry.is_dir(follow_symlinks=False):
+            os.makedirs(place, exist_ok=True)
+            _add_missing(entry.path, place, below, left_out)
+        elif below not in left_out and not os.path.lexists(place):
+            try:
+                os.link(entry.path, place, follow_symlinks=False)
+            except OSError:  # another user's file, or a filesystem without hard links
+                shutil.copy2(entry.path, place, follow_symlinks=False)
+    shutil.copymode(source, target)
+    durable.sync_directory(target)
+
+
+def _exchange(one: str, other: str) -> bool:
+    """Swap two names in one step. False where the filesystem cannot, as NFS."""
+    if not hasattr(_LIBC, "renameat2"):
+        return False
+    if _LIBC.renameat2(_AT_FDCWD, os.fsencode(one), _AT_FDCWD, os.fsencode(other), _RENAME_EXCHANGE) == 0:
+        return True
+    if (code := ctypes.get_errno()) in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
+        return False
+    raise OSError(code, os.strerror(code), other)

@@ -3,13 +3,13 @@
 import functools
 import logging
 import math
-import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from blake3 import blake3
 
+from ckptfs import durable
 from ckptfs.daemon.ledger import Ledger
 from ckptfs.daemon.local_files import is_log, is_pointer
 from ckptfs.daemon.placing import LocalChange, Placer, Wanted
@@ -126,7 +126,7 @@ class Pull:
             self.pending_bytes -= count
             self.progress(self.pulled_bytes, self.pulled_bytes + self.pending_bytes)
 
-        os.makedirs(self._directory, exist_ok=True)
+        durable.make_directories(self._directory)
         return self._placer.place(files, delivery.whole, advance)
 
     def _deliveries(self, root: Directory) -> Iterator[_Delivery]:

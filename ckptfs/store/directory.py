@@ -5,30 +5,14 @@ import os
 import secrets
 import stat
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from ckptfs import durable
 from ckptfs.errors import Refused
 from ckptfs.store.backend import ROOT, Bytes, Listed
 
 SCRATCH = f"{ROOT}scratch/"
-
-
-def sync_directory(path: str) -> None:
-    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
-
-
-def _make_directory(path: str) -> None:
-    """Like makedirs, and the new names survive a power cut."""
-    if not os.path.isdir(path):
-        parent = os.path.dirname(path)
-        _make_directory(parent)
-        os.makedirs(path, exist_ok=True)
-        sync_directory(parent)
 
 
 def _etag(status: os.stat_result) -> str:
@@ -56,10 +40,10 @@ class DirectoryBackend:
         return None
 
     def put(self, key: str, parts: Sequence[Bytes]) -> None:
-        self._write(key, parts, os.rename)
+        self._write(key, parts, overwrite=True)
 
     def create(self, key: str, data: bytes) -> bool:
-        return self._write(key, [data], os.link)
+        return self._write(key, [data], overwrite=False)
 
     def delete(self, key: str) -> None:
         with self._errors(), suppress(FileNotFoundError):
@@ -125,38 +109,26 @@ class DirectoryBackend:
     def _path(self, key: str) -> str:
         return os.path.join(self.url, key)
 
-    def _write(self, key: str, parts: Sequence[Bytes], name: Callable[[str, str], None]) -> bool:
+    def _write(self, key: str, parts: Sequence[Bytes], overwrite: bool) -> bool:
         """False if the key is taken."""
-        while True:
-            with self._errors(), self._written(key, parts) as scratch:
+        path = self._path(key)
+        with self._errors():
+            while True:
+                scratch = self._path(SCRATCH + secrets.token_hex(16))
+                for folder in map(os.path.dirname, (path, scratch)):
+                    durable.make_directories(folder)
                 try:
-                    name(scratch, self._path(key))
+                    with durable.whole_file(path, scratch=scratch, overwrite=overwrite) as file:
+                        # A file server stamps a new file by its own clock. A local disk's is less than a tick off.
+                        offset = os.fstat(file.fileno()).st_mtime - time.time()
+                        self._clock_offset = offset if abs(offset) > 1 else 0.0
+                        file.writelines(parts)
                     return True
                 except FileExistsError:
                     return False
-                except FileNotFoundError:  # a collector took the scratch file for an abandoned one
-                    continue
-
-    @contextmanager
-    def _written(self, key: str, parts: Sequence[Bytes]) -> Iterator[str]:
-        """A synced scratch file that holds `parts`. The name that the caller gives it is synced afterwards."""
-        folder = os.path.dirname(self._path(key))
-        scratch = self._path(SCRATCH + secrets.token_hex(16))
-        _make_directory(folder)
-        _make_directory(os.path.dirname(scratch))
-        try:
-            with open(scratch, "xb") as file:
-                # A file server stamps a new file by its own clock. On a local disk the two differ by less than a tick.
-                offset = os.fstat(file.fileno()).st_mtime - time.time()
-                self._clock_offset = offset if abs(offset) > 1 else 0.0
-                file.writelines(parts)
-                file.flush()
-                os.fsync(file.fileno())
-            yield scratch
-            sync_directory(folder)
-        finally:
-            with suppress(FileNotFoundError):
-                os.unlink(scratch)
+                except FileNotFoundError as error:
+                    if not error.filename2:  # or else a collector took the scratch file for an abandoned one
+                        raise
 
     @contextmanager
     def _errors(self) -> Iterator[None]:

@@ -1,12 +1,11 @@
 """Writes one group of a checkpoint as another file: in another container, or translated to another framework."""
 
 import functools
-import os
-import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ckptfs import durable
 from ckptfs.adapters import keras_layers, keras_shards, mxnet, registry, tensorflow_index
 from ckptfs.adapters.arrays import require_distinct_names
 from ckptfs.adapters.layout import Array, Renderer, Source
@@ -60,7 +59,7 @@ def convert(
         translation = translate(weights, Weights(template.arrays, _detail(template)), rules)
         arrays, mapping = translation.arrays, translation.mapping
     content = render(arrays)
-    _write(dest, content, [each.require_unchanged for each in inputs])
+    _write(dest, content, inputs)
     return Conversion(opened, len(arrays), content.size, mapping)
 
 
@@ -112,18 +111,12 @@ def _require_suffix(dest: Path, suffix: str, framework: str) -> None:
         raise UsageError(f"with this {framework} template, the name {dest} must end in {suffix}")
 
 
-def _write(dest: Path, content: Source, checks: Sequence[Callable[[], None]]) -> None:
-    temporary = dest.with_name(f".convert-{secrets.token_hex(8)}.tmp")
+def _write(dest: Path, content: Source, inputs: Sequence[LocalGroup]) -> None:
+    def require_unchanged() -> None:
+        for each in inputs:
+            each.require_unchanged()
+
     if not dest.parent.is_dir():
         raise UsageError(f"{dest.parent} is not a directory")
-    try:
-        with temporary.open("xb") as file:
-            file.writelines(blocks(content))
-            file.flush()
-            os.fsync(file.fileno())
-        for check in checks:
-            check()
-        temporary.replace(dest)
-    finally:
-        if temporary.exists():  # on a read-only filesystem, unlink fails even for a name that is not there
-            temporary.unlink()
+    with durable.whole_file(str(dest), check=require_unchanged) as file:
+        file.writelines(blocks(content))

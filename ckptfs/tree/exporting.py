@@ -8,12 +8,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from ckptfs import durable
 from ckptfs.adapters.sources import read_exactly
 from ckptfs.errors import UsageError
 from ckptfs.store.backend import BUCKET_NAME, ROOT
 from ckptfs.store.entries import Path
 from ckptfs.store.places import is_inside, is_local
-from ckptfs.tree.local_copy import Copy, Items, check_names, temporary_name, write_tree
+from ckptfs.tree.local_copy import Copy, Items, check_names, write_tree
 from ckptfs.tree.selection import select
 from ckptfs.tree.view import View
 
@@ -74,7 +75,7 @@ def _to_disk(items: Items, dest: str, store: str, overwrite: bool, advance: _Adv
         if os.path.isdir(dest) and not isinstance(items[()], Copy):
             # A directory that was there, such as the home directory, keeps its own mode.
             return write_tree(dest, {path: item for path, item in items.items() if path}, overwrite, advance)
-        os.makedirs(parent, exist_ok=True)
+        durable.make_directories(parent)
         if isinstance(items[()], Copy):
             return write_tree(parent, {(name,): items[()]}, overwrite, advance)
     except FileExistsError as error:
@@ -82,11 +83,11 @@ def _to_disk(items: Items, dest: str, store: str, overwrite: bool, advance: _Adv
         raise UsageError(f"{error.filename!r} exists: {cure}") from None
     if os.path.lexists(os.path.join(parent, name)):
         raise UsageError(f"{dest!r} exists and is no directory: move it away, or choose another DEST")
-    temporary = os.path.join(parent, temporary_name())
+    temporary = os.path.join(parent, durable.temporary_name())
     try:
         os.mkdir(temporary)
         write_tree(temporary, items, advance=advance)
-        os.rename(temporary, os.path.join(parent, name))
+        durable.rename(temporary, os.path.join(parent, name))
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(error.filename).replace(temporary, dest, 1)) from error
     finally:

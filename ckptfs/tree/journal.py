@@ -12,8 +12,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptfs.adapters.layout import Layout
+from ckptfs.durable import sync_directory
 from ckptfs.store import records
-from ckptfs.store.directory import sync_directory
 from ckptfs.store.edits import Edit, Put
 from ckptfs.store.entries import Content, File
 from ckptfs.store.store import Store

@@ -7,13 +7,13 @@ that was just copied nor one that was there before can lead a write elsewhere.
 import errno
 import functools
 import os
-import secrets
 import stat
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from ckptfs import durable
 from ckptfs.adapters.layout import Source
 from ckptfs.adapters.sources import BLOCK_BYTES, blocks
 from ckptfs.errors import UsageError
@@ -44,10 +44,6 @@ def items_of(entry: Entry, open_content: Callable[[Content], Source], path: Path
         return Copy(file.content.size, file.mode, file.mtime_ns, functools.partial(open_content, file.content))
 
     return {below: copy(each) if isinstance(each, File) else each for below, each in walk(entry, path)}
-
-
-def temporary_name() -> str:
-    return f".ckptfs-{secrets.token_hex(8)}.tmp"
 
 
 def check_names(items: Items) -> None:
@@ -99,6 +95,7 @@ def _parent(directory: str, path: Path, create: bool = False) -> Iterator[int]:
             if create:
                 with suppress(FileExistsError):
                     os.mkdir(name, dir_fd=fd)
+                    durable.sync_directory(".", fd)
             fd, outer = os.open(name, _DIRECTORY | os.O_NOFOLLOW, dir_fd=fd), fd
             os.close(outer)
         reached = path
@@ -125,25 +122,20 @@ def _check_free(parent: int, name: str, item: Item, overwrite: bool) -> None:
 
 
 def _place(parent: int, name: str, item: Item, overwrite: bool, advance: Callable[[int], None]) -> None:
-    temporary = temporary_name()
-    try:
-        if isinstance(item, Symlink):
-            os.symlink(item.target, temporary, dir_fd=parent)
-            os.utime(temporary, ns=(item.mtime_ns, item.mtime_ns), dir_fd=parent, follow_symlinks=False)
-        elif isinstance(item, Copy):
-            with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=parent), "wb") as file:
-                for block in blocks(item.open()):
-                    file.write(block)
-                    advance(len(block))
-                file.flush()
-                _set_attributes(file.fileno(), item)
-                os.fsync(file.fileno())
-        _check_free(parent, name, item, overwrite)  # again, since the copy may have taken long
-        os.rename(temporary, name, src_dir_fd=parent, dst_dir_fd=parent)
-    except BaseException:
-        with suppress(OSError):
-            os.unlink(temporary, dir_fd=parent)
-        raise
+    check = functools.partial(_check_free, parent, name, item, overwrite)  # again, since the copy may take long
+    if isinstance(item, Symlink):
+        with durable.temporary(durable.temporary_name(), parent) as link:
+            os.symlink(item.target, link, dir_fd=parent)
+            os.utime(link, ns=(item.mtime_ns, item.mtime_ns), dir_fd=parent, follow_symlinks=False)
+            check()
+            durable.rename(link, name, parent)
+    elif isinstance(item, Copy):
+        with durable.whole_file(name, dir_fd=parent, mode=0o600, check=check) as file:
+            for block in blocks(item.open()):
+                file.write(block)
+                advance(len(block))
+            file.flush()
+            _set_attributes(file.fileno(), item)
 
 
 def _set_attributes(fd: int, item: Copy | Directory) -> None:

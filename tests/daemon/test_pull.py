@@ -1,5 +1,8 @@
+import itertools
 import os
 import shutil
+import subprocess
+import sys
 from contextlib import closing
 
 import numpy as np
@@ -110,6 +113,48 @@ def test_a_step_that_is_saved_again_is_replaced_and_the_users_files_in_it_stay(h
     here.save({"step-1/model.pt": TWO, "step-1/old.pt": None})
     here.pull()
     assert here.files() == {"step-1/model.pt": TWO, "step-1/scores": b"mine"}
+
+
+KILLED_AT_A_RENAME = """
+import os, sys
+from ckptfs.cli import main
+from ckptfs.daemon import placing
+
+left, can_exchange = int(sys.argv.pop(1)), sys.argv.pop(1) == "True"
+
+def deadly(call):
+    def counted(*arguments, **options):
+        global left
+        done = call(*arguments, **options)
+        left -= bool(os.path.isabs(arguments[0]))
+        return done if left else os._exit(9)
+    return counted
+
+os.rename = deadly(os.rename)
+placing._exchange = deadly(placing._exchange) if can_exchange else lambda *names: False
+main()
+"""
+
+
+@pytest.mark.parametrize("can_exchange", [True, False])
+def test_a_pull_that_is_killed_at_any_rename_leaves_a_whole_step_with_the_users_files(here, can_exchange):
+    mine = {"step-1/scores/a": b"mine", "step-1/link": "scores"}
+    here.save(old := {"step-1/model.pt": ONE, "step-1/optimizer.pt": ONE})
+    here.pull()
+    write(here.dir, mine)
+    arguments = ["sync", here.dir, here.store.backend.url, "--model=m", "--pull", "--once"]
+    for count in itertools.count(1):
+        here.save(new := dict.fromkeys(old, saved(w=np.full(3, 9 + count, np.float32))))
+        command = [sys.executable, "-c", KILLED_AT_A_RENAME, str(count), str(can_exchange), *arguments]
+        status = subprocess.run([*command, "--cache-dir", here.store.cache_dir], timeout=60).returncode
+        if not can_exchange:
+            Pull(here.store, str(here.dir), ("m",), None, None).close()
+        assert {name: data for name, data in here.files().items() if name[0] != "."} in (old | mine, new | mine)
+        assert (here.pull().problems, here.files()) == ({}, new | mine)
+        if status != 9:
+            break
+        old = new
+    assert (status, count) == (0, 3)
 
 
 def test_no_local_change_is_overwritten(here):
