@@ -1,11 +1,14 @@
 """`ckptfs mount`, `unmount`, `flush` and `status`."""
 
+import grp
 import logging
 import os
+import pwd
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import click
 
@@ -16,6 +19,29 @@ from ckptfs.cli.options import SIZE, grace_option, json_option, store_options
 from ckptfs.cli.tables import print_json, print_lines
 from ckptfs.errors import StoreError, UsageError
 from ckptfs.mount import mountpoint
+from ckptfs.mount.sharing import Sharing
+
+
+def _id_of(context: click.Context, option: click.Parameter, name: str | None) -> int | None:
+    if name is None:
+        return None
+    if name.isascii() and name.isdigit() and int(name) < 2**32 - 1:
+        return int(name)
+    try:
+        return pwd.getpwnam(name).pw_uid if option.name == "uid" else grp.getgrnam(name).gr_gid
+    except KeyError:
+        raise click.BadParameter(f"this machine knows no {name!r}: give a name that it has, or a number") from None
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """Let Ctrl-C kill the process. A handler could not run while a request to the mount waits."""
+    handler = signal.getsignal(signal.SIGINT)
+    signal.signal(signal.SIGINT, signal.SIG_DFL if callable(handler) else handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 @click.command()
@@ -23,7 +49,10 @@ from ckptfs.mount import mountpoint
 @click.option("--foreground", is_flag=True, help="Stay in the foreground and log to the standard error.")
 @click.option("--read-only", is_flag=True, help="Write nothing to the store.")
 @click.option("--write-back", is_flag=True, help="Let close return before the file is in the store.")
-@click.option("--allow-other", is_flag=True, help="Let every user of this machine read and write.")
+@click.option("--uid", metavar="USER", callback=_id_of, help="Give the files to this user, and check their modes.")
+@click.option("--gid", metavar="GROUP", callback=_id_of, help="Give the files to this group, and check their modes.")
+@click.option("--allow-other", is_flag=True, help="Without --uid or --gid: let every user read and write everything.")
+@click.option("--kernel-option", "kernel_options", multiple=True, hidden=True)  # from the helper for fstab
 @click.option("--spool-size", type=SIZE, default="20G", help="Writers wait while this much is closed and not stored.")
 @grace_option
 @service.metrics_option
@@ -34,7 +63,10 @@ def mount(
     foreground: bool,
     read_only: bool,
     write_back: bool,
+    uid: int | None,
+    gid: int | None,
     allow_other: bool,
+    kernel_options: tuple[str, ...],
     spool_size: float,
     grace: float,
     metrics_port: int | None,
@@ -50,6 +82,8 @@ def mount(
 
     if len(paths) > 2:
         raise click.UsageError("Give at most a store and a mountpoint.")
+    if os.getuid() and uid not in (None, os.getuid()):
+        raise UsageError("only root can give a mount to another user: share it with --gid")
     store = paths[0]
     if len(paths) == 1:
         os.makedirs(data := platformdirs.user_data_dir("ckptfs"), mode=0o700, exist_ok=True)
@@ -93,7 +127,7 @@ def mount(
 
         # The server answers SIGTERM while it serves. One that follows an unmount must not cut its last uploads short.
         signal.signal(signal.SIGTERM, lambda *_: None if mounted.is_set() else sys.exit())
-        server.serve(filesystem, path, allow_other, announce)
+        server.serve(filesystem, path, Sharing(allow_other, uid, gid), kernel_options, announce)
 
     if foreground:
         daemon(lambda: None)
@@ -109,7 +143,8 @@ def mount(
 def unmount(path: str, force: bool) -> None:
     """Store what is pending, then unmount."""
     try:
-        mountpoint.unmount(path, force)
+        with _interruptible():
+            mountpoint.unmount(path, force)
     except StoreError as error:
         raise type(error)(f"{error}; still mounted, and nothing is lost: try again, or add --force") from error
 
@@ -118,7 +153,8 @@ def unmount(path: str, force: bool) -> None:
 @click.argument("path", metavar="MOUNTPOINT")
 def flush(path: str) -> None:
     """Wait until all that was closed is in the store."""
-    control.ask(control.mountpoint_of(path) or path, "flush")
+    with _interruptible():
+        control.ask(control.mountpoint_of(path) or path, "flush")
 
 
 @click.command()

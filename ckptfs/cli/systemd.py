@@ -16,10 +16,15 @@ from ckptfs.errors import UsageError
 _SHIPPED = Path(__file__).parent.parent / "systemd"
 _PLACEHOLDER = "/usr/bin/env ckptfs"
 _ENVIRONMENT = {"credentials": "AWS_SHARED_CREDENTIALS_FILE", "profile": "AWS_PROFILE", "region": "AWS_REGION"}
-# mount(8) acts on these itself, or they are how every ckptfs mount is.
+# mount(8) acts on these itself, or they change nothing here: there is no atime, and a store's files are never trusted
+# as devices or set-user-ID programs.
 _PASSED_OVER = re.compile(
-    r"(no)?(auto|user|users|dev|suid|atime)|rw|exec|relatime|defaults|nofail|_netdev|[xX]-.*|comment"
+    r"(no)?(auto|users?|owner|group|dev|suid|(dir|rel|strict)?atime|lazytime|mand|iversion)"
+    r"|defaults|nofail|_netdev|silent|loud|symfollow|default_permissions|[xX]-.*|comment|u?helper"
 )
+_OPPOSITES = {"rw": "ro", "exec": "noexec", "async": "sync"}
+_FOR_THE_KERNEL = re.compile(r"noexec|(fs|def|root)?context")
+_OPTION = re.compile(r'(?:[^,"]|"[^"]*"?)+')  # an SELinux context may have commas, in quotes
 
 
 @click.command("install-units")
@@ -75,14 +80,28 @@ def _own_path() -> str:
 def mount_helper(store: str, mountpoint: str, listed: tuple[str, ...], sloppy: bool, fake: bool) -> None:
     """`ckptfs mount`, called as mount(8) calls a helper."""
     known = {name for parameter in mounting.mount.params for name in parameter.opts} - {"--foreground"}
-    arguments = []
-    for option in filter(None, ",".join(listed).split(",")):
+    options: dict[str, str] = {}
+    for option in _OPTION.findall(",".join(listed)):
         name, equals, value = option.partition("=")
+        if name in _OPPOSITES:
+            options.pop(_OPPOSITES[name], None)
+        else:
+            options[name] = equals + value
+    if "remount" in options:
+        raise UsageError("a ckptfs mount cannot be changed while it runs: unmount it, and mount it again")
+    # The kernel's own `sync` would follow each write with an fsync, which publishes a half-written checkpoint.
+    is_synchronous = not options.keys().isdisjoint({"sync", "dirsync"})
+    arguments = []
+    for name, value in options.items():
         flag = "--read-only" if name == "ro" else f"--{name.replace('_', '-')}"
+        if name in ("sync", "dirsync") or (is_synchronous and flag == "--write-back"):
+            continue
         if name in _ENVIRONMENT:
-            os.environ[_ENVIRONMENT[name]] = value
+            os.environ[_ENVIRONMENT[name]] = value[1:]
+        elif _FOR_THE_KERNEL.fullmatch(name):
+            arguments.append(f"--kernel-option={name}" + value.replace(",", r"\,"))
         elif flag in known:
-            arguments.append(flag + equals + value)
+            arguments.append(flag + value)
         elif not (sloppy or _PASSED_OVER.fullmatch(name)):
             raise UsageError(f"{name!r} is not a mount option: they are those of `ckptfs mount`, with _ for -")
     with mounting.mount.make_context("ckptfs mount", [*arguments, "--", store, mountpoint]) as inner:

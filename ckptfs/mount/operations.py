@@ -1,6 +1,7 @@
 """Each FUSE request as a call to the tree."""
 
 import errno
+import functools
 import itertools
 import logging
 import os
@@ -10,15 +11,17 @@ from typing import Any, ParamSpec, TypeVar
 
 import cachetools
 import pyfuse3
-import trio
 from pyfuse3 import EntryAttributes, FileHandleT, FileInfo, FUSEError, InodeT, ModeT, RequestContext
 
 from ckptfs.errors import CkptfsError
+from ckptfs.mount import callers
 from ckptfs.mount.errnos import errno_of
+from ckptfs.mount.sharing import Sharing
+from ckptfs.mount.waits import Abandoned, Waits
 from ckptfs.tree.conflicts import NAME_MAX
 from ckptfs.tree.filesystem import Filesystem
 from ckptfs.tree.handles import Handle
-from ckptfs.tree.inodes import Attributes
+from ckptfs.tree.inodes import RUNS, Attributes
 from ckptfs.tree.namespace import Listing
 from ckptfs.tree.waiting import WouldWait
 
@@ -36,7 +39,7 @@ _ENTRIES_PER_CALL = 200
 class Operations(pyfuse3.Operations):
     supports_dot_lookup = False
 
-    def __init__(self, filesystem: Filesystem) -> None:
+    def __init__(self, filesystem: Filesystem, sharing: Sharing) -> None:
         super().__init__()
         self._fs = filesystem
         self._numbers = itertools.count(1)
@@ -45,16 +48,33 @@ class Operations(pyfuse3.Operations):
         self._listings: dict[int, Listing] = {}
         # The threads that were just answered ESTALE.
         self._retrying: MutableMapping[int, int] = cachetools.TTLCache(MAX_REQUESTS, 5)
-        self._threads = trio.CapacityLimiter(MAX_REQUESTS)
-        self._owner = os.getuid(), os.getgid()
+        self._sharing, self._owner = sharing, sharing.owner
+        self._tops: set[int] = set()  # the inodes of the names in the root
+        self.waits = Waits(MAX_REQUESTS, lambda: filesystem.store.sender.sent_bytes)
 
     async def _call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self._acquire(None, function, *args, **kwargs)
+
+    async def _acquire(
+        self, undo: Callable[[T], object] | None, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Make a call. If its caller dies first, `undo` gives back the holds or the handle in its result."""
+        call = functools.partial(self._translated, function, *args, **kwargs)
         try:
-            try:
-                return function(*args, **kwargs)
-            except WouldWait:
-                pass
-            return await trio.to_thread.run_sync(lambda: function(*args, **kwargs), limiter=self._threads)
+            return call()
+        except WouldWait:
+            pass
+        try:
+            return await self.waits.run(call, undo)
+        except Abandoned:
+            # After EINTR the kernel forgets the names that the request may have changed.
+            raise FUSEError(errno.EINTR) from None
+
+    def _translated(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except WouldWait:
+            raise
         except Exception as error:
             code = errno_of(error)
             if code is None:
@@ -63,11 +83,21 @@ class Operations(pyfuse3.Operations):
                 log.error("%s", error)
             raise FUSEError(code or errno.EIO) from None
 
-    def _entry(self, attributes: Attributes) -> EntryAttributes:
+    async def _named(self, function: Callable[P, Attributes], *args: P.args, **kwargs: P.kwargs) -> EntryAttributes:
+        return self._entry(await self._acquire(self._forget, function, *args, **kwargs))
+
+    def _forget(self, attributes: Attributes) -> None:
+        self._fs.names.forget(attributes.number, 1)
+
+    def _entry(self, attributes: Attributes, parent: int = 0) -> EntryAttributes:
+        if parent == pyfuse3.ROOT_INODE:
+            self._tops.add(attributes.number)
         entry = EntryAttributes()
         entry.st_ino, entry.st_mode = InodeT(attributes.number), ModeT(attributes.mode)
         entry.st_size, entry.st_blocks, entry.st_blksize = attributes.size, -(-attributes.size // 512), _BLOCK
         entry.st_atime_ns = entry.st_mtime_ns = entry.st_ctime_ns = attributes.mtime_ns
+        if attributes.number in self._tops:
+            entry.st_mode = ModeT(self._sharing.top_mode(attributes.mode, derived=attributes.number != RUNS))
         entry.st_uid, entry.st_gid = self._owner
         entry.entry_timeout = entry.attr_timeout = _REMEMBERED_SECONDS if attributes.current else 0
         return entry
@@ -82,10 +112,11 @@ class Operations(pyfuse3.Operations):
 
     async def lookup(self, parent_inode: int, name: bytes, ctx: RequestContext) -> EntryAttributes:
         try:
-            return self._entry(await self._call(self._fs.names.lookup, parent_inode, os.fsdecode(name)))
+            found = await self._acquire(self._forget, self._fs.names.lookup, parent_inode, os.fsdecode(name))
         except FUSEError:
             self._retrying.pop(ctx.pid, None)  # no second open will follow
             raise
+        return self._entry(found, parent_inode)
 
     async def forget(self, inode_list: Sequence[tuple[int, int]]) -> None:
         for number, holds in inode_list:
@@ -116,7 +147,8 @@ class Operations(pyfuse3.Operations):
         return entry
 
     async def mkdir(self, parent_inode: int, name: bytes, mode: int, ctx: RequestContext) -> EntryAttributes:
-        return self._entry(await self._call(self._fs.runs.mkdir, parent_inode, os.fsdecode(name), mode))
+        mode = self._sharing.new_mode(mode, ctx.uid)
+        return await self._named(self._fs.runs.mkdir, parent_inode, os.fsdecode(name), mode)
 
     async def unlink(self, parent_inode: int, name: bytes, ctx: RequestContext) -> None:
         await self._call(self._fs.runs.remove, parent_inode, os.fsdecode(name))
@@ -124,7 +156,7 @@ class Operations(pyfuse3.Operations):
     rmdir = unlink
 
     async def symlink(self, parent_inode: int, name: bytes, target: bytes, ctx: RequestContext) -> EntryAttributes:
-        return self._entry(await self._call(self._fs.runs.symlink, parent_inode, os.fsdecode(name), target))
+        return await self._named(self._fs.runs.symlink, parent_inode, os.fsdecode(name), target)
 
     async def rename(
         self,
@@ -141,13 +173,18 @@ class Operations(pyfuse3.Operations):
         await self._call(self._fs.runs.rename, parent_inode_old, old, parent_inode_new, new, replacing=not flags)
 
     async def link(self, inode: int, new_parent_inode: int, new_name: bytes, ctx: RequestContext) -> EntryAttributes:
-        return self._entry(await self._call(self._fs.runs.link, inode, new_parent_inode, os.fsdecode(new_name)))
+        return await self._named(self._fs.runs.link, inode, new_parent_inode, os.fsdecode(new_name))
 
     async def create(
         self, parent_inode: int, name: bytes, mode: int, flags: int, ctx: RequestContext
     ) -> tuple[FileInfo, EntryAttributes]:
+        def undo(handle: Handle) -> None:
+            self._fs.handles.release(handle)
+            self._fs.names.forget(handle.inode.number, 1)
+
+        mode = self._sharing.new_mode(mode, ctx.uid)
         try:
-            handle = await self._call(self._fs.handles.create, parent_inode, os.fsdecode(name), mode, flags)
+            handle = await self._acquire(undo, self._fs.handles.create, parent_inode, os.fsdecode(name), mode, flags)
         except FUSEError as error:
             # Another machine made it since the lookup. ESTALE has the kernel look again, and open that file.
             raise FUSEError(errno.ESTALE) if error.errno == errno.EEXIST and not flags & os.O_EXCL else error from None
@@ -157,7 +194,9 @@ class Operations(pyfuse3.Operations):
         # After ESTALE the kernel looks the name up and tries again, but only once: the second answer has to be yes.
         insist = self._retrying.pop(ctx.pid, None) is not None
         try:
-            return self._opened(await self._call(self._fs.handles.open, inode, flags, insist))
+            return self._opened(
+                await self._acquire(self._fs.handles.release, self._fs.handles.open, inode, flags, insist)
+            )
         except FUSEError as error:
             if error.errno == errno.ESTALE:
                 self._retrying[ctx.pid] = inode
@@ -171,13 +210,21 @@ class Operations(pyfuse3.Operations):
         return len(buf)
 
     async def flush(self, fh: int) -> None:
-        await self._call(self._fs.handles.flush, self._files[fh])
+        try:
+            await self._call(self._fs.handles.flush, self._files[fh])
+        except FUSEError as error:
+            # Python and others take EINTR from close for success, and a debugger can keep a dying caller alive.
+            raise FUSEError(errno.EIO) if error.errno == errno.EINTR else error from None
 
     async def fsync(self, fh: int, datasync: bool) -> None:
         await self._call(self._fs.handles.fsync, self._files[fh])
 
     async def release(self, fh: int) -> None:
-        await self._call(self._fs.handles.release, self._files.pop(fh))
+        handle = self._files.pop(fh)
+        try:
+            self._translated(self._fs.handles.release, handle)
+        except WouldWait:  # no process waits for this, and an unmount must
+            await self.waits.run_to_end(lambda: self._translated(self._fs.handles.release, handle))
 
     async def opendir(self, inode: int, ctx: RequestContext) -> FileHandleT:
         await self._call(self._fs.names.open_directory, inode)
@@ -196,12 +243,18 @@ class Operations(pyfuse3.Operations):
                 inode = listing.inode if name == b"." else listing.inode.parent or listing.inode
                 pyfuse3.readdir_reply(token, pyfuse3.FileNameT(name), self._entry(inode.attributes()), len(name))
         full = False
-        entries = await self._call(self._fs.names.entries, listing, max(start_id - 2, 0), _ENTRIES_PER_CALL)
+
+        def undo(found: list[tuple[int, str, Attributes]]) -> None:
+            for _, _, attributes in found:
+                self._forget(attributes)
+
+        entries = await self._acquire(undo, self._fs.names.entries, listing, max(start_id - 2, 0), _ENTRIES_PER_CALL)
         for position, text, attributes in entries:
             name = pyfuse3.FileNameT(os.fsencode(text))
-            full = full or not pyfuse3.readdir_reply(token, name, self._entry(attributes), position + 2)
+            entry = self._entry(attributes, listing.inode.number)
+            full = full or not pyfuse3.readdir_reply(token, name, entry, position + 2)
             if full:
-                self._fs.names.forget(attributes.number, 1)
+                self._forget(attributes)
 
     async def fsyncdir(self, fh: int, datasync: bool) -> None:
         await self._call(self._fs.publisher.drain)
@@ -211,6 +264,8 @@ class Operations(pyfuse3.Operations):
         self._listings.pop(fh, None)
 
     async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
+        if callers.is_asking:
+            raise callers.Asking(ctx.pid)
         disk, data = await self._call(self._fs.statfs), pyfuse3.StatvfsData()
         for name in ("f_bsize", "f_frsize", "f_blocks", "f_bfree", "f_bavail", "f_files", "f_ffree", "f_favail"):
             setattr(data, name, getattr(disk, name))

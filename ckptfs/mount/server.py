@@ -6,7 +6,7 @@ import os
 import resource
 import signal
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from urllib.parse import quote
 
@@ -18,6 +18,7 @@ from ckptfs.adapters import registry
 from ckptfs.errors import MountError
 from ckptfs.mount.answers import control_folder
 from ckptfs.mount.operations import MAX_REQUESTS, Operations
+from ckptfs.mount.sharing import Sharing
 from ckptfs.store import codec
 from ckptfs.store.allocator import tune_allocator
 from ckptfs.tree.filesystem import Filesystem
@@ -37,14 +38,17 @@ def tune_process() -> None:
     tune_allocator()
 
 
-def serve(filesystem: Filesystem, mountpoint: str, allow_other: bool, ready: Callable[[], None]) -> None:
+def serve(
+    filesystem: Filesystem, mountpoint: str, sharing: Sharing, kernel_options: Iterable[str], ready: Callable[[], None]
+) -> None:
     """Serve until unmounted or signalled, then store what is pending. Raises if that fails."""
     filesystem.unlisted = {control.CONTROL: control_folder(filesystem)}
+    operations = Operations(filesystem, sharing)
     try:
-        _mount(filesystem, mountpoint, allow_other)
+        _mount(filesystem, operations, mountpoint, {*sharing.mount_options, *kernel_options})
         try:
             filesystem.start()
-            trio.run(_run, filesystem, mountpoint, ready)
+            trio.run(_run, filesystem, operations, mountpoint, ready)
         finally:
             pyfuse3.close()
         filesystem.flush()
@@ -52,9 +56,9 @@ def serve(filesystem: Filesystem, mountpoint: str, allow_other: bool, ready: Cal
         filesystem.close()
 
 
-def _mount(filesystem: Filesystem, mountpoint: str, allow_other: bool) -> None:
+def _mount(filesystem: Filesystem, operations: Operations, mountpoint: str, options: set[str]) -> None:
     name = quote(os.fsencode(filesystem.store.backend.url), safe="/:")  # pyfuse3 takes only ASCII options
-    options = {f"fsname={name}", "subtype=ckptfs", "allow_other" if allow_other else "default_permissions"}
+    options = {f"fsname={name}", "subtype=ckptfs", *options}
     if filesystem.options.read_only:
         options.add("ro")
     # libfuse and fusermount3 give their reasons only on the standard error.
@@ -62,7 +66,7 @@ def _mount(filesystem: Filesystem, mountpoint: str, allow_other: bool) -> None:
         stderr = os.dup(2)
         os.dup2(said.fileno(), 2)
         try:
-            pyfuse3.init(Operations(filesystem), mountpoint, options)
+            pyfuse3.init(operations, mountpoint, options)
         except RuntimeError as error:
             said.seek(0)
             reason = " ".join(said.read().split())
@@ -73,7 +77,7 @@ def _mount(filesystem: Filesystem, mountpoint: str, allow_other: bool) -> None:
             os.close(stderr)
 
 
-async def _run(filesystem: Filesystem, mountpoint: str, ready: Callable[[], None]) -> None:
+async def _run(filesystem: Filesystem, operations: Operations, mountpoint: str, ready: Callable[[], None]) -> None:
     async def announce() -> None:
         await trio.to_thread.run_sync(_widen_read_ahead, mountpoint)
         log.info("mounted %s on %s", filesystem.store.backend.url, mountpoint)
@@ -92,6 +96,7 @@ async def _run(filesystem: Filesystem, mountpoint: str, ready: Callable[[], None
         async with trio.open_nursery() as nursery:
             nursery.start_soon(stop_on_signal)
             nursery.start_soon(announce)
+            nursery.start_soon(operations.waits.watch)
             await pyfuse3.main(max_tasks=MAX_REQUESTS)
             nursery.cancel_scope.cancel()
 

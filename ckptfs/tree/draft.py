@@ -9,7 +9,7 @@ from ckptfs.errors import Damaged
 from ckptfs.store.entries import Content
 from ckptfs.tree.ranges import RangeMap
 from ckptfs.tree.spool import Spool, SpoolFile
-from ckptfs.tree.waiting import about_to_wait
+from ckptfs.tree.waiting import about_to_wait, stop_if_abandoned
 
 MAX_FILE_SIZE = 4 << 40
 _MAX_COMPARED = 1 << 20
@@ -102,6 +102,7 @@ class Draft:
     def write(self, offset: int, data: bytes, append: bool = False) -> None:
         end = _checked_size(offset + len(data))
         with self.changed:
+            stop_if_abandoned()
             if self._file is None or self._frozen.within(offset, end):
                 self._file, self._frozen = self._spool.new_file(), RangeMap()
             try:

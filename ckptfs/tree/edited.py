@@ -24,7 +24,7 @@ from ckptfs.tree.lineage import Lineage
 from ckptfs.tree.publisher import Publisher
 from ckptfs.tree.ranges import RangeMap
 from ckptfs.tree.save import Save, layout_of
-from ckptfs.tree.waiting import about_to_wait
+from ckptfs.tree.waiting import about_to_wait, stop_if_abandoned
 
 _CORES_TO_SPARE = 4
 
@@ -102,6 +102,8 @@ class EditedFiles:
 
     def start(self, inode: Inode, new: bool = False) -> Edited:
         """The draft of a file, made if it has none. The caller holds the lock."""
+        if not new:
+            stop_if_abandoned()
         if inode not in self._edited:
             assert isinstance(inode.entry, File)
             content = inode.entry.content

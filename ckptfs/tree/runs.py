@@ -19,7 +19,7 @@ from ckptfs.tree.inodes import Attributes, Inode, InodeTable
 from ckptfs.tree.journal import Ticket
 from ckptfs.tree.namespace import Namespace, failure
 from ckptfs.tree.publisher import Publisher
-from ckptfs.tree.waiting import about_to_wait
+from ckptfs.tree.waiting import about_to_wait, stop_if_abandoned
 
 
 class Runs:
@@ -52,6 +52,7 @@ class Runs:
         if may_wait and not self._store.prepared and not self._freshness.problem:
             about_to_wait()
             self._store.prepare_to_write()
+        stop_if_abandoned()
         self._store.expect_write()
 
     def create(self, parent: int, name: str, mode: int, append: bool) -> Inode:

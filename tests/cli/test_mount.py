@@ -98,6 +98,35 @@ def test_a_mount_is_private_unless_it_is_shared(mount, flags, allowed):
     assert here.cache.stat().st_mode & 0o077 == 0
 
 
+def may(here, user, group, script):
+    """Entered as root, since the test's own directory is closed to others."""
+    result = subprocess.run(["sh", "-ec", script], cwd=here.path, user=user, group=group, extra_groups=[])
+    return result.returncode == 0
+
+
+@pytest.mark.parametrize("flags", [("--uid", "nobody"), ("--uid", "65534", "--allow-other")])
+def test_a_mount_that_is_given_to_a_user_holds_others_to_its_modes(mount, flags):
+    here = mount(*flags)
+    assert may(here, 65534, 65534, "mkdir runs/m; echo a > runs/m/open; umask 077; touch runs/m/1.safetensors")
+    (here.runs / "m/1.safetensors").write_bytes(checkpoint(w=floats(0, 10)))
+    assert ((here.runs / "m/open").stat().st_uid, (here.runs / "m/1.safetensors").stat().st_mode) == (65534, 0o100600)
+    assert may(here, 1234, 1234, "ls -l .; cat runs/m/open")
+    private = "cat runs/m/1.safetensors", "cat models/m/latest/layers/w.npy", "cat .ckptfs/status/answer"
+    for script in *private, "echo b > runs/m/open", "chmod 666 runs/m/open", "touch runs/new", "rm runs/m/open":
+        assert [may(here, *who, script) for who in [(1234, 1234), (1234, 0), (65534, 65534)]] == [False, False, True]
+
+
+def test_the_members_of_a_group_share_what_they_create(mount):
+    here = mount("--gid", "4321")
+    assert may(here, 1, 4321, "umask 077; mkdir runs/m; echo a > runs/m/file; cat runs/m/file")
+    assert may(here, 0, 0, "umask 077; echo a > runs/secret")
+    assert (here.runs / "m/file").stat().st_gid == 4321
+    assert not may(here, 2, 4321, "cat runs/secret")
+    for script in "cat runs/m/file", "ls models", "cat .ckptfs/status/answer", "rm -r runs/m":
+        assert [may(here, 2, group, script) for group in (2, 4321)] == [False, True]
+    assert "knows no 'no one'" in ckptfs("mount", here.path, "--gid", "no one", check=False).stderr
+
+
 def test_help_imports_nothing_heavy():
     script = "import sys, ckptfs.cli as c; sys.modules['ckptfs.cli.main'].ckptfs.list_commands(0); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()

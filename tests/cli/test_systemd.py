@@ -115,3 +115,27 @@ def test_the_helper_mounts_an_fstab_line_and_its_uploads_outlast_umount(root, pr
     daemon.terminate()  # as systemd does to what a mount unit leaves
     store = connect()
     wait_until(lambda: stored_files(store) == {"step-1.pt": saved()})
+
+
+@pytest.mark.parametrize(
+    ("options", "flags"),
+    [
+        ("user,noauto", "rw,nosuid,nodev,noexec"),
+        ("users,exec,ro", "ro,nosuid,nodev"),
+        ("owner,group,nodiratime,strictatime,lazytime,iversion,silent,comment=a,x-a.b=c", "rw,nosuid,nodev"),
+        ("defaults,suid,dev,sync,dirsync,write_back,uid=nobody,gid=7", "rw,nosuid,nodev"),
+    ],
+)
+def test_mount_takes_the_generic_options_of_an_fstab_line(root, tmp_path, options, flags):
+    """In a mount namespace, where the helper can be where mount(8) looks for it."""
+    (tmp_path / "mnt").mkdir()
+    (tmp_path / "fstab").write_text(f"{tmp_path}/store {tmp_path}/mnt ckptfs {options},cache_dir={tmp_path}/cache\n")
+    script = """
+        mount --bind "$0/sbin" /sbin
+        mount --no-mtab --fstab fstab "$PWD/mnt"
+        trap 'umount --no-mtab mnt' EXIT
+        findmnt --noheadings --output VFS-OPTIONS mnt
+        stat --format %u:%g mnt/runs
+    """
+    said = subprocess.check_output(["unshare", "--mount", "sh", "-ec", script, root], cwd=tmp_path, timeout=60)
+    assert said.decode().split() == [f"{flags},relatime", "65534:7" if "uid" in options else "0:0"]
