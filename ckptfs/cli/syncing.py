@@ -89,7 +89,7 @@ def keep_pulling(pull: "Pull", directory: str, metrics_port: int | None) -> None
             pull.store,
             pull.base,
             lambda: pull.pending_bytes,
-            lambda: len(pull.problems) + bool(loop.problem),
+            lambda: pull.failures + bool(loop.problem),
         )
     log.info("pulling %s from %s into %s", pull.model, pull.store.backend.url, directory)
     service.notify("READY=1")

@@ -20,7 +20,8 @@ from ckptfs.tree.steps import STRICT_SUFFIXES, is_temporary
 
 OUTDATED = "is older than the store's: fetch that with --pull, or touch this to send it"
 
-_READ_AGAIN_AFTER = 30.0
+_READ_AGAIN_AFTER = 5.0
+_SAME_SIZE = 1.01  # a file that grows by less than this from close to close is saved anew, and not built up
 _TAIL = 4096
 
 
@@ -36,6 +37,8 @@ class Pending:
     apart: bool = False  # the rest of its step does not wait for it
     closed: bool = False  # its writer is known to have finished
     ends_in_zeros: bool = False  # as a checkpoint does that was given its size first
+    whole: Version | None = None  # the last version that was seen finished
+    overwritten: bool = False  # a finished version was lost before it could be stored
 
 
 class Backlog:
@@ -90,6 +93,8 @@ class Backlog:
         self.pending[path] = Pending(
             version, before.since if before else now, now, math.inf if late else 0, BEING_WRITTEN * late
         )
+        if before:
+            self.pending[path].whole, self.pending[path].overwritten = before.whole, before.overwritten
         self._fresh.discard(path)
 
     def forget_stirs(self, before: float) -> None:
@@ -165,6 +170,10 @@ class Backlog:
             presized = layout.format == safetensors.ADAPTER.format and file.ends_unwritten()
             if layout.truncated or presized or (not file.size and path[-1].endswith(STRICT_SUFFIXES)):
                 pending.problem = "is cut short"
+            elif pending.closed:
+                if (before := pending.whole) and before.stamp != file.version.stamp:
+                    pending.overwritten |= file.size <= _SAME_SIZE * before.size
+                pending.whole = file.version
             pending.ends_in_zeros = bool(layout.spans) and not any(file.read(max(0, file.size - _TAIL), _TAIL))
         return layout.format
 
@@ -196,7 +205,7 @@ def _is_synced(version: Version, record: Record | None, entry: Entry | None) -> 
     if record and record.version.stamp == version.stamp:
         # A file that has left the store stays out. One that is there is read again if it may have been rewritten.
         return record.version == version or not version.matches(entry) or is_pinned(entry)
-    return version.matches(entry)
+    return version.matches(entry) and version.has_distinct_time
 
 
 def _with_children(root: Directory, directory: Path, children: Mapping[str, Entry]) -> Directory:

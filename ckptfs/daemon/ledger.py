@@ -1,17 +1,22 @@
 """Which local files have been synced. It outlives the process, and tells a pruned step from a new one."""
 
+import logging
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
 from blake3 import blake3
 
 from ckptfs.daemon.scanner import Version
-from ckptfs.errors import UsageError
+from ckptfs.errors import CkptfsError, UsageError
 from ckptfs.store.entries import Path, pack_path, unpack_path
 from ckptfs.store.store import Store
+
+log = logging.getLogger(__name__)
 
 # In this mode the first transaction takes a lock that lasts until the close.
 _SET_UP = """
@@ -19,7 +24,6 @@ _SET_UP = """
     pragma synchronous = normal;
     begin exclusive;
     create table if not exists synced (path blob primary key, inode text, record blob) without rowid;
-    create index if not exists inodes on synced (inode);
     commit;
 """
 
@@ -33,51 +37,101 @@ _decode = msgspec.msgpack.Decoder(Record).decode
 
 
 class Ledger:
-    """One for each store, directory, model and direction. It is held by one process at a time."""
+    """One for each store, directory, model and direction. It is held by one process at a time.
+
+    The records are in memory, so a sync goes on while the cache's disk fails. `save` brings the file up to date again.
+    """
 
     def __init__(self, store: Store, directory: str, base: Path, direction: str) -> None:
-        folder = os.path.join(store.cache_dir, "sync")
-        os.makedirs(folder, mode=0o700, exist_ok=True)
         self.key = blake3(ascii((store.id, directory, base, direction)).encode()).hexdigest(16)
-        self._place = os.path.join(folder, f"{self.key}.db")
+        self.problem = ""  # why the file is behind
+        self._place = os.path.join(store.cache_dir, "sync", f"{self.key}.db")
+        self._records: dict[Path, Record] = {}
+        self._by_inode: dict[int, tuple[Path, ...]] = defaultdict(tuple)
+        self._unsaved: set[Path] = set()
         try:
-            self._database = sqlite3.connect(self._place, timeout=0)
-            self._database.executescript(_SET_UP)
-        except sqlite3.Error as error:
+            self._database, self._identity = self._open()
+            for path, record in self._database.execute("select path, record from synced"):
+                self._set(unpack_path(path), _decode(record))
+        except sqlite3.OperationalError as error:
             if "locked" in str(error):
                 raise UsageError(f"another `ckptfs sync` is already at work on {directory}: stop it first") from None
-            raise self._unusable(error) from error
+            raise CkptfsError(f"cannot use {self._place} ({error}): free room, or use another --cache-dir") from error
+        except (sqlite3.Error, msgspec.DecodeError) as error:
+            raise UsageError(f"cannot use {self._place} ({error}): delete it, or choose another --cache-dir") from error
 
     def get(self, path: Path) -> Record | None:
-        return next((record for _, record in self._select("where path = ?", pack_path(path))), None)
+        return self._records.get(path)
 
-    def paths(self) -> Iterator[Path]:
-        return (unpack_path(path) for path, _ in self._select(""))
+    def paths(self) -> list[Path]:
+        return list(self._records)
 
     def earlier_names(self, version: Version) -> list[Path]:
         """Where a file of this inode, size and time was synced."""
-        found = self._select("where inode = ?", str(version.inode))
-        return [unpack_path(path) for path, record in found if record.version.stamp == version.stamp]
+        paths = self._by_inode.get(version.inode, ())
+        return [path for path in paths if self._records[path].version.stamp == version.stamp]
 
     def write(self, records: Mapping[Path, Record], forget: Iterable[Path] = ()) -> None:
-        # An inode may need all 64 bits, and SQLite's integers have a sign.
-        rows = ((pack_path(path), str(it.version.inode), msgspec.msgpack.encode(it)) for path, it in records.items())
+        for path, record in (dict.fromkeys(forget) | dict(records)).items():
+            self._set(path, record)
+            self._unsaved.add(path)
+        self.save()
+
+    def save(self) -> None:
+        """Write what the file lacks, and make it anew if it was deleted. A failure is logged, and left in `problem`."""
         try:
-            with self._database as database:
-                database.executemany("delete from synced where path = ?", ([pack_path(path)] for path in forget))
-                database.executemany("insert or replace into synced values (?, ?, ?)", rows)
-        except sqlite3.Error as error:
-            raise OSError(f"cannot record in the cache what was synced: {error}") from error
+            if _identity_of(self._place) != self._identity:
+                self._database.close()
+                self._identity = None, None
+                self._database, self._identity = self._open()
+                self._unsaved.update(self._records)
+            if self._unsaved:
+                self._write_unsaved()
+        except (OSError, sqlite3.Error) as error:
+            if not self.problem:
+                log.warning("cannot record in %s what was synced (%s); trying again", self._place, error)
+            self.problem = str(error)
+        else:
+            if self.problem:
+                log.info("what was synced is recorded again")
+            self.problem = ""
 
     def close(self) -> None:
         self._database.close()
 
-    def _select(self, condition: str, *values: object) -> Iterator[tuple[bytes, Record]]:
+    def _open(self) -> tuple[sqlite3.Connection, object]:
+        folder = os.path.dirname(self._place)
+        for each in os.path.dirname(folder), folder:
+            os.makedirs(each, mode=0o700, exist_ok=True)
+        database = sqlite3.connect(self._place, timeout=0)
         try:
-            for path, record in self._database.execute(f"select path, record from synced {condition}", values):
-                yield path, _decode(record)
-        except (sqlite3.Error, msgspec.DecodeError) as error:
-            raise self._unusable(error) from error
+            database.executescript(_SET_UP)
+        except sqlite3.Error:
+            database.close()
+            raise
+        return database, _identity_of(self._place)
 
-    def _unusable(self, error: Exception) -> UsageError:
-        return UsageError(f"cannot use {self._place} ({error}): delete it, or choose another --cache-dir")
+    def _set(self, path: Path, record: Record | None) -> None:
+        if before := self._records.pop(path, None):
+            inode = before.version.inode
+            if others := tuple(each for each in self._by_inode.pop(inode) if each != path):
+                self._by_inode[inode] = others
+        if record:
+            self._records[path] = record
+            self._by_inode[record.version.inode] += (path,)
+
+    def _write_unsaved(self) -> None:
+        kept = ((path, record) for path in self._unsaved if (record := self._records.get(path)))
+        # An inode may need all 64 bits, and SQLite's integers have a sign.
+        rows = ((pack_path(path), str(it.version.inode), msgspec.msgpack.encode(it)) for path, it in kept)
+        with self._database as database:
+            database.executemany("delete from synced where path = ?", ([pack_path(path)] for path in self._unsaved))
+            database.executemany("insert into synced values (?, ?, ?)", rows)
+        self._unsaved.clear()
+
+
+def _identity_of(place: str) -> tuple[int, int] | None:
+    with suppress(FileNotFoundError):
+        status = os.stat(place)
+        return status.st_dev, status.st_ino
+    return None

@@ -5,7 +5,9 @@ import fcntl
 import functools
 import os
 import re
+import shutil
 import signal
+import tempfile
 import weakref
 from contextlib import suppress
 
@@ -17,6 +19,7 @@ BEING_WRITTEN = "is being written"
 
 _LOG = re.compile(r".*\.tfevents\..*|.*\.(log|out|err|txt|csv|tsv|jsonl|ndjson|wandb)|log|stdout|stderr", re.DOTALL)
 _HEAD = 4096
+_COPY_BLOCK = 1 << 20
 _ZFS = 0x2FC12FC1
 # Only this machine writes to these: ext4, XFS, Btrfs, F2FS, bcachefs, tmpfs, overlayfs.
 _LOCAL = {0xEF53, 0x58465342, 0x9123683E, 0xF2F52010, 0xCA451A4E, 0x01021994, 0x794C7630, _ZFS}
@@ -51,6 +54,7 @@ class LocalFile:
 
     def __init__(self, place: str, path: Path, version: Version | None) -> None:
         self.path, self.bytes_read, self._place = path, 0, place
+        self._is_copy = False
         try:
             self._fd = os.open(place, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         except OSError as error:
@@ -81,15 +85,36 @@ class LocalFile:
 
     def has_writer(self) -> bool | None:
         """Whether any process can write to it now, by a mapping too. None where the kernel will not tell."""
+        if (is_held := self.hold_off_writers()) is None:
+            return None
+        self.admit_writers()
+        return not is_held
+
+    def hold_off_writers(self) -> bool | None:
+        """Make an open for writing wait until `admit_writers`. False if it is open, and None as in `has_writer`."""
         if not self.is_local:
             return None
         try:
             fcntl.fcntl(self._fd, fcntl.F_SETSIG, signal.SIGURG)  # a writer that opens it meanwhile would send SIGIO
             fcntl.fcntl(self._fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
         except OSError as error:
-            return True if isinstance(error, BlockingIOError) else None
-        fcntl.fcntl(self._fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-        return False
+            return False if isinstance(error, BlockingIOError) else None
+        return True
+
+    def admit_writers(self) -> None:
+        with suppress(OSError):  # none were held off, or the kernel has ended that
+            fcntl.fcntl(self._fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+
+    def copy_to(self, folder: str) -> None:
+        """Read from a nameless copy in `folder` from now on, which no writer can change."""
+        with tempfile.TemporaryFile(dir=folder) as copy, open(self._fd, "rb", closefd=False) as original:
+            original.seek(0)
+            shutil.copyfileobj(original, copy, _COPY_BLOCK)
+            copy.flush()
+            self.confirm()
+            self.admit_writers()
+            os.dup2(copy.fileno(), self._fd, inheritable=False)
+        self._is_copy = True
 
     def ends_unwritten(self) -> bool:
         """Whether its last bytes are a hole. ZFS makes holes of zeros that were written, too."""
@@ -120,7 +145,7 @@ class LocalFile:
 
     def _is_unchanged(self) -> bool:
         try:
-            return Version.of(os.fstat(self._fd)).stamp == self.version.stamp
+            return self._is_copy or Version.of(os.fstat(self._fd)).stamp == self.version.stamp
         except OSError as error:
             raise NotReady.of(self.path, error) from error
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from ckptfs import durable
+from ckptfs.adapters.sources import blocks
 from ckptfs.daemon.ledger import Ledger, Record
 from ckptfs.daemon.scanner import Version
 from ckptfs.errors import CkptfsError
@@ -97,10 +98,15 @@ class Placer:
             return True
         if record and self._is_ours(path):
             return record.origin != file.origin
-        if stat.S_ISREG(version.mode) and version.stamp == (file.copy.size, file.copy.mtime_ns):
+        is_alike = stat.S_ISREG(version.mode) and version.stamp == (file.copy.size, file.copy.mtime_ns)
+        if is_alike and (version.has_distinct_time or self._holds(path, file.copy)):
             self.ledger.write({path: Record(version, file.origin)})
             return False
         raise LocalChange(f"{os.path.join(self.directory, *path)} was written or changed here; move it away")
+
+    def _holds(self, path: Path, copy: Copy) -> bool:
+        with open(os.path.join(self.directory, *path), "rb") as file:
+            return all(file.read(len(block)) == block for block in blocks(copy.open()))
 
     def _surplus(self, files: Mapping[Path, Wanted], whole: Path) -> list[Path]:
         """What an earlier save of the step had, and this one has not."""

@@ -29,7 +29,7 @@ from ckptfs.tree.steps import is_temporary
 
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 30.0
+_FIRST_RETRY, _LAST_RETRY = 1.0, 30.0
 _MAX_COMPANION = 32 << 20  # a tokenizer is smaller than this, and a data set is not
 
 
@@ -58,15 +58,20 @@ class Pull:
         self._models = Models(self._contents)
         self._placer = Placer(directory, Ledger(store, directory, base, f"pull as {form}"))
         self._seen: Entry | None = None
-        self._retry_at = 0.0
+        self._retry_at, self._retry_after = 0.0, _FIRST_RETRY
         self._waiting_for = ""
         self._delivered: dict[str, bytes] = {}  # so that a step which its user deletes does not come straight back
+
+    @property
+    def failures(self) -> int:
+        return len(self.problems) + bool(self._placer.ledger.problem)
 
     def newest(self) -> Directory:
         return self.store.newest_runs(self.base)
 
     def work(self, stopped: Callable[[], bool]) -> float:
         """Bring what is missing. Gives the time.monotonic at which more may be."""
+        self._placer.ledger.save()
         root = self.newest()
         if find(root, self.base) is self._seen and time.monotonic() < self._retry_at:
             return math.inf
@@ -85,7 +90,8 @@ class Pull:
             log.warning("not pulled: %s: %s", name, self.problems[name])
         if finished:
             self._seen = find(root, self.base)
-            self._retry_at = time.monotonic() + _RETRY_SECONDS if self.problems else math.inf
+            self._retry_at = time.monotonic() + self._retry_after if self.problems else math.inf
+            self._retry_after = min(2 * self._retry_after, _LAST_RETRY) if self.problems else _FIRST_RETRY
         return math.inf if finished else 0.0
 
     def pull(self, root: Directory, go_on: Callable[[], bool] = lambda: True) -> bool:

@@ -75,7 +75,7 @@ class Push:
 
     @property
     def failures(self) -> int:
-        return len(self._warned)
+        return len(self._warned) + bool(self.backlog.ledger.problem)
 
     def problems(self) -> dict[Path, str]:
         """Why files are not stored, leaving out those that only wait for their turn or for another file."""
@@ -90,6 +90,7 @@ class Push:
 
     def work(self) -> float:
         """Store some of what is due. Gives the time.monotonic at which more will be."""
+        self.backlog.ledger.save()
         self._look()
         began = time.monotonic()
         self.backlog.examine()
@@ -158,7 +159,10 @@ class Push:
         self._stored.use(self.store.log.state.root)
 
     def _send(self, batch: Batch) -> None:
-        backlog, root = self.backlog, self.store.log.refresh().root
+        backlog = self.backlog
+        # A file that is overwritten again and again is newer than the store's, and may not last for a round trip.
+        hurried = any(backlog.pending[path].overwritten for path in batch.paths if path in backlog.pending)
+        root = (self.store.log.state if hurried else self.store.log.refresh()).root
         if batch.step and not self._is_as_planned(batch.step, root):
             return
         paths = [path for path in batch.paths if path in backlog.pending]
@@ -174,6 +178,8 @@ class Push:
             elif paths:
                 self._transfer(Transfer(self.store, backlog, paths), batch.step, root)
         except NotReady as error:
+            if (pending := backlog.pending.get(error.path)) and error.reason == BEING_WRITTEN:
+                pending.overwritten = True
             backlog.set_back(error)
             self._note(self.scanner.look(error.path))
 

@@ -27,6 +27,11 @@ class Version(NamedTuple):
         """What survives a rename, a chmod and a copy."""
         return self.size, self.mtime_ns
 
+    @property
+    def has_distinct_time(self) -> bool:
+        """Whether its stamp tells it from other files: tar and download tools give many the same whole second."""
+        return bool(self.mtime_ns % 10**9)
+
     def matches(self, entry: Entry | None) -> bool:
         if isinstance(entry, File):
             return stat.S_ISREG(self.mode) and self.stamp == (entry.content.size, entry.mtime_ns)

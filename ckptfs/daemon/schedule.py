@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 from ckptfs.daemon.backlog import Backlog
 from ckptfs.daemon.local_files import NotReady, is_log, is_pointer
 from ckptfs.daemon.local_tree import StepFinder
-from ckptfs.store.entries import Path, Symlink, find
+from ckptfs.store.entries import File, Path, Symlink, find
 from ckptfs.tree import steps
 from ckptfs.tree.catalog import Listing
 from ckptfs.tree.step import Step
@@ -23,6 +24,7 @@ PATIENCE = 12  # times the settling time, for what looks unfinished
 
 _LOG_BYTES_A_SECOND = 50 << 20  # a log is read whole each time, so a huge one is sent less often
 _BATCH_FILES, _BATCH_BYTES = 500, 64 << 20
+_OPTIMIZER = re.compile(r"optim|(?<![a-z])opt(?![a-z])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Schedule:
         self._local, self._stored = local, stored
         self._settle, self._finishing = settle, finishing
         self._numbered = functools.cache(self._find_numbered)
+        self._unnumbered_save = functools.cache(self._find_unnumbered_save)
         self._begun = functools.cache(self._find_begun)
 
     def batches(self, now: float) -> list[Batch]:
@@ -83,7 +86,20 @@ class Schedule:
             if path not in shared:
                 named = self._step_named_by(path)
                 (by_step[named] if named and named in by_step else loose).append(path)
+        for listing in list(by_step):
+            if (first := next(each for each in self._saved_with(listing) if each in by_step)) is not listing:
+                by_step[first] += [path for path in by_step.pop(listing) if path not in by_step[first]]
         return by_step, loose
+
+    def _saved_with(self, listing: Listing) -> list[Listing]:
+        """The steps that one save writes together with this one, and itself."""
+        together = self._unnumbered_save(listing.directory) if listing.number is None else []
+        return together if listing in together else [listing]
+
+    def _find_unnumbered_save(self, directory: Path) -> list[Listing]:
+        """`model.pt` beside `optimizer.pt` are two steps in models/, but a job resumes from both."""
+        listings = [each for each in self._local.listings(directory) if each.number is None]
+        return listings if any(_OPTIMIZER.search(each.name) for each in listings) else []
 
     def _step_named_by(self, path: Path) -> Listing | None:
         """A link or a pointer must not reach the store before its step."""
@@ -105,9 +121,12 @@ class Schedule:
 
     def _of_step(self, listing: Listing, paths: list[Path], now: float) -> Batch:
         step = self._local.step(listing)
-        last_change = self._last_change(paths, step.paths)
+        tops = [path for each in self._saved_with(listing) for path in self._local.step(each).paths]
+        last_change = self._last_change(paths, tops)
         due = max(self._due_together(paths), last_change + PAUSE)
-        if due <= now and not self._looks_finished(step):
+        if len(tops) == 1 and (pending := self._pending.get(tops[0])) and pending.overwritten:
+            due = max(self._due(path, alone=True) for path in paths)  # its writer may never pause
+        if due <= now and (self._is_half_overwritten(tops) or not self._looks_finished(step)):
             # Not for ever: on one node of several, or after a change of format, this is all that there will be.
             due = last_change + self._settle * (1 if self._finishing else PATIENCE)
         return Batch(tuple(paths), due, step)
@@ -127,6 +146,18 @@ class Schedule:
             ):
                 return False
         return True
+
+    def _is_half_overwritten(self, tops: list[Path]) -> bool:
+        """Whether the checkpoint file that the last save wrote last, and after a pause, is now older than its first."""
+        backlog, times = self._backlog, []
+        for path in backlog.files_below(tops):
+            record, version, entry = backlog.ledger.get(path), backlog.scanner.version(path), find(backlog.root, path)
+            if record and version and isinstance(entry, File) and entry.content.format:
+                times.append((record.version.mtime_ns, version.mtime_ns))
+        if not times:
+            return False
+        (began, first), (ended, last) = min(times), max(times)
+        return ended - began > PAUSE * 1e9 and last < first
 
     def _find_numbered(self, finder: StepFinder, directory: Path) -> tuple[list[int], list[Listing]]:
         listings = [each for each in finder.listings(directory) if each.number is not None]

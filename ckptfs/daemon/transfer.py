@@ -1,6 +1,8 @@
 """One batch of local files on its way into one commit."""
 
+import logging
 import os
+import shutil
 import stat
 import time
 from collections.abc import Iterable
@@ -18,6 +20,8 @@ from ckptfs.store.state import State
 from ckptfs.store.store import Store
 from ckptfs.tree.conflicts import Change, is_pinned, move_problem, resolve
 from ckptfs.tree.saver import NewFile, Saver
+
+log = logging.getLogger(__name__)
 
 _SMALL = 64 << 10  # such files are read at once, so that rewriting a pointer cannot spoil its step's long upload
 _MAX_SMALL = 500
@@ -47,6 +51,8 @@ class Transfer:
                 record, entry = backlog.ledger.get(path), find(stored, path)
                 ours = record.version if record and record.version.matches(entry) else None
                 self._add(path, version, None if is_pinned(entry) else ours)
+        if any(backlog.pending[path].overwritten for path in self.planned):
+            self._copy_aside(store.cache_dir)
 
     @property
     def bytes_read(self) -> int:
@@ -56,9 +62,9 @@ class Transfer:
         saver.save(self._files, self._edits)
 
     def _add(self, path: Path, version: Version, before: Version | None) -> None:
-        place, log = self._scanner.place(path), is_log(path[-1])
-        file = LocalLog(place, path) if log else LocalFile(place, path, version)
-        if not log and file.has_writer():
+        place, grows = self._scanner.place(path), is_log(path[-1])
+        file = LocalLog(place, path) if grows else LocalFile(place, path, version)
+        if not grows and file.has_writer():
             raise NotReady(path)
         source: Source = file
         if file.size <= _SMALL and (len(self._files) < _MAX_SMALL or is_pointer(path[-1])):
@@ -67,8 +73,29 @@ class Transfer:
         else:
             self._open.append(file)
         self.versions[path] = now = file.version
-        growing = log and before is not None and before.inode == now.inode and before.size < now.size
+        growing = grows and before is not None and before.inode == now.inode and before.size < now.size
         self._files[path] = NewFile(source, stat.S_IMODE(now.mode), now.mtime_ns, growing=growing)
+
+    def _copy_aside(self, folder: str) -> None:
+        """Send copies of files that would not last until their commit. Their writer waits while they are made."""
+        files = [file for file in self._open if not isinstance(file, LocalLog)]
+        try:
+            os.makedirs(folder, mode=0o700, exist_ok=True)
+            if shutil.disk_usage(folder).free < 2 * sum(file.size for file in files):  # the job may save to this disk
+                raise OSError("that takes twice its size of free room")
+            for file in files:
+                if file.hold_off_writers() is False:
+                    raise NotReady(file.path)
+            for file in files:
+                file.copy_to(folder)
+        except NotReady:
+            raise
+        except OSError as error:
+            name = self._scanner.place(next(iter(self.planned)))
+            log.warning("%s is overwritten faster than it is sent, and cannot be copied to %s: %s", name, folder, error)
+        finally:
+            for file in files:
+                file.admit_writers()
 
     def _edits(self, state: State) -> list[Edit]:
         for file in self._open:
@@ -100,14 +127,12 @@ class Transfer:
 def _earlier_name(store: Store, backlog: Backlog, path: Path) -> Path | None:
     """The path at which the store has this very file."""
     version = backlog.pending[path].version
-    # Inodes are used again, and tar and download tools give the same whole second to shards of the same size.
-    is_distinct = version.mtime_ns % 10**9
     for earlier in backlog.ledger.earlier_names(version):
         entry = find(store.log.state.root, earlier)
         if (
             earlier != path
             and version.matches(entry)
-            and (is_distinct or comparing.is_same(store, backlog, path, entry))
+            and (version.has_distinct_time or comparing.is_same(store, backlog, path, entry))  # inodes are used again
         ):
             return earlier
     return None

@@ -167,6 +167,14 @@ def test_no_local_change_is_overwritten(here):
     assert here.files() == before | {"step-3.pt": THREE}
 
 
+@pytest.mark.parametrize("local", [ONE, TWO])
+def test_a_local_file_of_the_same_size_and_whole_second_is_compared(here, local):
+    Saver(here.store).save({("m", "step-1.pt"): NewFile(BytesSource(ONE), mtime_ns=10**12)})
+    write(here.dir, {"step-1.pt": local})
+    os.utime(here.dir / "step-1.pt", (1000, 1000))
+    assert list(here.pull().problems) == ([] if local == ONE else ["m/1"])
+
+
 def test_nothing_is_written_outside_the_directory(here):
     outside = here.dir.parent / "outside"
     outside.mkdir(parents=True)

@@ -3,6 +3,7 @@ import mmap
 import os
 import random
 import shutil
+import threading
 import time
 from contextlib import ExitStack, closing
 
@@ -184,6 +185,71 @@ def test_a_file_that_changes_while_it_is_read_is_not_published(job, monkeypatch)
     wait_until(lambda: push.work() and job.stored())
     assert job.stored() == {"last.pt": newer}
     assert len(job.commits()) == 1
+
+
+@pytest.mark.parametrize("names", [["last.pt"], ["model.pt", "optimizer.pt"], ["step-1/a.pt", "step-1/b.pt"]])
+@pytest.mark.parametrize("is_local", [True, False])
+def test_whole_versions_are_stored_of_a_step_that_is_overwritten_during_every_upload(job, monkeypatch, names, is_local):
+    if not is_local:
+        monkeypatch.setattr(local_files, "_LOCAL", set())
+    push, saves, seen = job.start(), [], []
+
+    def overwrite():
+        saves.append(dict.fromkeys(names, weights(len(saves))))
+        job.write(saves[-1])
+
+    overwrite()
+    monkeypatch.setattr(push._saver, "save", lambda *given, save=push._saver.save: overwrite() or save(*given))
+
+    def has_stored_three():
+        push.work()
+        if (stored := job.stored()) and stored not in seen:
+            seen.append(stored)
+        return len(seen) == 3
+
+    wait_until(has_stored_three)
+    assert all(stored in saves for stored in seen)
+
+
+def test_a_writer_that_never_pauses_has_whole_versions_stored(job, monkeypatch):
+    monkeypatch.setattr(schedule, "PAUSE", 60)
+    monkeypatch.setattr(schedule, "LOG_SECONDS", 0.1)
+    push, versions, done = job.start(), [weights(n, count=1_000_000) for n in range(3)], threading.Event()
+
+    def train():
+        while not done.wait(0.03):
+            versions.append(versions.pop(0))
+            (job.dir / "last.pt").write_bytes(versions[0])
+
+    (thread := threading.Thread(target=train)).start()
+    try:
+        wait_until(lambda: push.work() is None or len(job.commits()) >= 2)
+    finally:
+        done.set()
+        thread.join()
+    assert job.stored()["last.pt"] in versions
+
+
+def test_a_step_that_is_overwritten_with_a_pause_between_its_files_is_not_mixed(job):
+    job.write({"last/model.pt": weights(1)})
+    time.sleep(0.05)
+    job.write({"last/optimizer.pt": weights(1)})
+    job.once()
+    push = job.start(settle=30)
+    job.write({"last/model.pt": weights(2)})
+    work_a_while(push)
+    assert set(job.stored().values()) == {weights(1)}
+    job.write({"last/optimizer.pt": weights(2)})
+    work_a_while(push)
+    assert set(job.stored().values()) == {weights(2)}
+
+
+def test_without_a_record_another_file_of_the_same_size_and_whole_second_is_sent(job):
+    Saver(job.store).save({("m", "a.pt"): NewFile(BytesSource(weights(1)), mtime_ns=10**12)})
+    job.write({"a.pt": weights(2)})
+    os.utime(job.dir / "a.pt", (1000, 1000))
+    job.once()
+    job.assert_mirrored()
 
 
 def test_steps_that_are_deleted_during_an_upload_are_stored_whole_or_not_at_all(job, monkeypatch):
