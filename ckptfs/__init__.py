@@ -1,5 +1,7 @@
 """A filesystem over an object store that understands ML checkpoints."""
 
+from ckptfs.forking import protect_children
+
 TYPE_CHECKING = False  # every command imports this module, so it does without `typing`
 if TYPE_CHECKING:
     from ckptfs.api.checkpointer import Checkpointer as Checkpointer
@@ -17,6 +19,8 @@ _MODULES = {
     "Table": "api.table",
     "CkptfsError": "errors",
 }
+
+protect_children()
 
 
 def __getattr__(name: str) -> object:

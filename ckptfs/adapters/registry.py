@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-import pkgutil
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
@@ -24,11 +24,26 @@ from ckptfs.adapters.layout import (
 )
 from ckptfs.errors import Damaged, FormatError, StoreError, Truncated
 
+_NOT_FORMATS = ("translation",)  # folders that are not worth importing
+
 
 @functools.cache
 def all_adapters() -> tuple[Adapter, ...]:
-    names = [found.name for found in pkgutil.iter_modules(adapters.__path__, f"{adapters.__name__}.")]
+    """The `ADAPTER` of each module that has one, in this package and in its folders."""
+    names = [name for directory in adapters.__path__ for name in _modules(directory, adapters.__name__)]
     return tuple(module.ADAPTER for module in map(importlib.import_module, names) if hasattr(module, "ADAPTER"))
+
+
+def _modules(directory: str, package: str) -> Iterator[str]:
+    """pkgutil takes a directory that cannot be read for an empty one, and files would then be stored with no index."""
+    for name in sorted(os.listdir(directory)):
+        stem, suffix = os.path.splitext(name)
+        if stem.startswith("_") or not stem.isidentifier() or stem in _NOT_FORMATS:
+            continue
+        if suffix == ".py":
+            yield f"{package}.{stem}"
+        elif os.path.isfile(os.path.join(directory, name, "__init__.py")):
+            yield from _modules(os.path.join(directory, name), f"{package}.{name}")
 
 
 def inspect(source: Source) -> Layout:

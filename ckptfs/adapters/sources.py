@@ -51,17 +51,17 @@ class BytesSource:
 
 
 class FileSource:
-    """A local file, held open for as long as this object lives."""
+    """A local file, held open for as long as this object lives. Given a descriptor, it takes that over."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._fd = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._fd)
-        self.size = os.fstat(self._fd).st_size
+    def __init__(self, path: str | os.PathLike[str] | int) -> None:
+        self.descriptor = path if isinstance(path, int) else os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)
+        self.size = os.fstat(self.descriptor).st_size
 
     def read(self, offset: int, length: int) -> bytes:
         end = min(offset + length, self.size)
         pieces = []
-        while offset < end and (piece := os.pread(self._fd, end - offset, offset)):
+        while offset < end and (piece := os.pread(self.descriptor, end - offset, offset)):
             pieces.append(piece)
             offset += len(piece)
         return b"".join(pieces)

@@ -13,13 +13,13 @@ class Background:
     """One job at a time, whose error is kept for whoever waits."""
 
     def __init__(self, daemon: bool = False) -> None:
-        self._daemon = daemon
+        self._daemon, self._pid = daemon, os.getpid()
         self._done = threading.Event()  # not Thread.join, which a KeyboardInterrupt can leave thinking it has ended
         self._done.set()
         self._error: BaseException | None = None
         if not daemon:
             # For a `with` block that is never left. By the time of `atexit`, thread pools refuse work.
-            threading._register_atexit(_wait_at_exit, weakref.ref(self), os.getpid())  # type: ignore[attr-defined]
+            threading._register_atexit(_wait_at_exit, weakref.ref(self))  # type: ignore[attr-defined]
 
     @property
     def running(self) -> bool:
@@ -38,6 +38,7 @@ class Background:
             finally:
                 self._done.set()
 
+        self._pid = os.getpid()
         self._done.clear()
         try:
             threading.Thread(target=run, name="ckptfs", daemon=self._daemon).start()
@@ -46,14 +47,16 @@ class Background:
             raise
 
     def wait(self) -> None:
+        if self._pid != os.getpid():  # the job's thread is in the parent
+            return
         self._done.wait()
         error, self._error = self._error, None
         if error:
             raise error
 
 
-def _wait_at_exit(reference: "weakref.ref[Background]", pid: int) -> None:
-    if pid == os.getpid() and (background := reference()):
+def _wait_at_exit(reference: "weakref.ref[Background]") -> None:
+    if background := reference():
         try:
             background.wait()
         except Exception as error:

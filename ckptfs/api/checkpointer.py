@@ -15,7 +15,7 @@ from ckptfs.api.background import Background
 from ckptfs.api.run import Run, is_restorable
 from ckptfs.api.sigterm import Sigterm
 from ckptfs.api.tensors import Buffers
-from ckptfs.errors import CkptfsError, UsageError
+from ckptfs.errors import UsageError
 from ckptfs.store.collector import DEFAULT_GRACE, UnattendedCollector
 from ckptfs.tree import pruning
 from ckptfs.tree.retention import Policy
@@ -149,8 +149,7 @@ class Checkpointer:
             if exporting and not stopping:
                 self._exports.restart()
                 if not rank:
-                    scratch = self.run.connection.saver.store.cache_dir
-                    files = serving.export(self.objects["model"], self._export_options, scratch)
+                    files = serving.export(self.objects["model"], self._export_options, self.run.connection.saver.store)
                     jobs.append(lambda: self.run.target(step, for_serving=True).save(files))
         finally:
             self._upload.start(lambda: [job() for job in jobs])
@@ -182,7 +181,7 @@ class Checkpointer:
     def _collect_garbage(self) -> None:
         try:
             self._collect()
-        except (CkptfsError, OSError) as error:
+        except Exception as error:  # nobody waits for this thread
             log.warning("space was not freed: %s", error)
 
 

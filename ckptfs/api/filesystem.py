@@ -13,9 +13,10 @@ from typing import Any
 import fsspec
 
 from ckptfs.adapters.layout import Source
-from ckptfs.adapters.sources import Concat, FileSource, Slice, blocks
+from ckptfs.adapters.sources import Concat, Slice, blocks
 from ckptfs.api.connection import Address, Connection, split_path
-from ckptfs.api.open_files import Reading, Writing
+from ckptfs.api.open_files import FileReader, FileWriter
+from ckptfs.api.scratch import ScratchFile
 from ckptfs.errors import UsageError
 from ckptfs.store.edits import Edit, MakeDirectory, Move, Put, Remove
 from ckptfs.store.entries import (
@@ -191,7 +192,7 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem, metaclass=_WithStore):  # type
             if isinstance(entry, Directory):
                 raise _error(errno.EISDIR, names)
             saver.lineage.note(names, entry.content)
-            return Reading(self._connection, entry.content)
+            return FileReader(self._connection, entry.content)
 
         def check(state: State) -> list[Edit]:
             _check_writable(state.root, names)
@@ -205,14 +206,14 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem, metaclass=_WithStore):  # type
         before = follow(root, names) if mode == "ab" else None
         start = before.content.size if isinstance(before, File) else 0
 
-        def store(source: FileSource) -> None:
+        def store(source: Source) -> None:
             if mode == "ab":
                 self._append(names, Slice(source, start, source.size - start))
             else:
                 self._connection.saver.save({names: NewFile(source)}, check, merged=True)
 
         is_log = mode == "ab" or not (follow(root, names) or steps.names_a_checkpoint(names[-1]))
-        return Writing(saver.store.cache_dir, start, store, autocommit, is_log)
+        return FileWriter(ScratchFile(saver.store), start, store, autocommit, is_log)
 
     def _append(self, names: Path, added: Source) -> None:
         """To the file as it is at the commit: another process may have appended since it was opened."""

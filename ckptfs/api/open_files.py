@@ -1,67 +1,80 @@
-"""The files that `ckptfs://` opens."""
+"""The file objects that `ckptfs://` opens."""
 
+import functools
 import io
+import logging
 import os
 import sys
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
 from ckptfs.adapters import registry
-from ckptfs.adapters.sources import FileSource, SourceFile
+from ckptfs.adapters.layout import Source
+from ckptfs.adapters.sources import SourceFile
 from ckptfs.api.connection import Connection
+from ckptfs.api.scratch import ScratchFile
 from ckptfs.store.entries import Content
 
+log = logging.getLogger(__name__)
 
-class Reading(io.BufferedReader):
+
+class FileReader(io.BufferedReader):
     def __init__(self, connection: Connection, content: Content) -> None:
-        super().__init__(SourceFile(connection.saver.contents.open_whole(content)))
+        super().__init__(SourceFile(_StoredFile(connection, content)))
         self.size = content.size
-        self._connection = connection  # the store is closed when nothing holds this
 
 
-class Writing(io.BufferedWriter):
+class _StoredFile:
+    """Reads through this process's own connection, since a forked child lacks the threads of its parent's."""
+
+    def __init__(self, connection: Connection, content: Content) -> None:
+        self.size = content.size
+        self._open = functools.cache(lambda pid: connection.saver.contents.open_whole(content))
+
+    def read(self, offset: int, length: int) -> bytes:
+        return self._open(os.getpid()).read(offset, length)
+
+
+class FileWriter(io.BufferedWriter):
     """Spools to the cache's disk, since writers seek back and the tensors' places are known only at the end."""
 
     def __init__(
-        self, directory: str, start: int, store: Callable[[FileSource], None], autocommit: bool, is_log: bool
+        self, scratch: ScratchFile, start: int, store: Callable[[Source], None], autocommit: bool, is_log: bool
     ) -> None:
-        """What `is_log` is stored even if an exception closes it, unless its bytes are a checkpoint's."""
-        descriptor, path = tempfile.mkstemp(dir=directory)
-        super().__init__(io.FileIO(descriptor, "w"))
-        self._source: FileSource | None = FileSource(path)
-        os.unlink(path)
-        self.seek(self.truncate(start))  # a hole stands for what is appended to
+        """A file that `is_log` is stored even if an exception closes it, unless its bytes are a checkpoint's."""
+        super().__init__(scratch)
+        self._scratch, self._store, self._autocommit, self._pid = scratch, store, autocommit, os.getpid()
         self._handled, self._is_log = sys.exc_info()[1], is_log
-        self._store, self._autocommit, self._pid = store, autocommit, os.getpid()
+        self._is_discarded = False
+        self._finished: Source | None = None
+        self.seek(self.truncate(start))  # a hole stands for what is appended to
 
     def close(self) -> None:
         if self.closed:
             return
+        # `fsspec.open` closes its file without passing on the exception that ends its block.
+        has_failed = sys.exc_info()[1] not in (None, self._handled)
         try:
-            self.flush()
-            if self._source:
-                self._source.size = os.fstat(self.fileno()).st_size
-                # `fsspec.open` closes its file without passing on the exception that ends its block.
-                has_failed = sys.exc_info()[1] not in (None, self._handled)
-                if has_failed and (not self._is_log or registry.inspect(self._source).format):
-                    self.discard()
-        except OSError:
-            self.discard()
-            raise
+            if not self._is_discarded:
+                self.flush()
+                source = self._scratch.contents()
+                if not has_failed or (self._is_log and not registry.inspect(source).format):
+                    self._finished = source
         finally:
-            super().close()
+            self._scratch.close()  # and not through the buffer, which would try a failed write again
         if self._autocommit:
             self.commit()
 
     def commit(self) -> None:
         self.close()
-        source, self._source = self._source, None
+        source, self._finished = self._finished, None
         if source and self._pid == os.getpid():
             self._store(source)
+        elif self._scratch.failure and not self._is_discarded:
+            raise OSError(*self._scratch.failure.args)
 
     def discard(self) -> None:
-        self._source = None
+        self._is_discarded, self._finished = True, None
 
     def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
         if kind:
@@ -69,5 +82,7 @@ class Writing(io.BufferedWriter):
         self.close()
 
     def __del__(self) -> None:
+        if not (self.closed or self._is_discarded) and self._pid == os.getpid():
+            log.warning("a file of ckptfs:// was never closed, so it is not stored")
         self.discard()
         self.close()

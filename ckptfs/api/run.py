@@ -154,7 +154,7 @@ class Run:
 
     def export(self, step: int, model: Any, **options: Any) -> None:
         """Stores a SavedModel or a torch.export program in `MODEL/serving/STEP`. `options` go to the exporter."""
-        self.target(step, for_serving=True).save(serving.export(model, options, self.connection.saver.store.cache_dir))
+        self.target(step, for_serving=True).save(serving.export(model, options, self.connection.saver.store))
 
     def save_mxnet(
         self,

@@ -1,13 +1,12 @@
 """Snapshots for serving: files that load with none of the training code."""
 
-import pathlib
-import tempfile
 from collections.abc import Mapping
 from typing import Any
 
-from ckptfs.adapters.sources import FileSource
 from ckptfs.api.frameworks import is_a
+from ckptfs.api.scratch import files_written_by
 from ckptfs.errors import UsageError
+from ckptfs.store.store import Store
 from ckptfs.tree.saver import NewFile
 
 DIRECTORY = "serving"
@@ -24,10 +23,11 @@ def check(model: Any, options: Mapping[str, Any]) -> None:
         raise UsageError("torch.export needs example inputs: give args=(batch,) among the export's options")
 
 
-def export(model: Any, options: Mapping[str, Any], scratch: str) -> dict[str, NewFile]:
-    """The frameworks export only to a disk. The files are held open, and take their space until they are dropped."""
+def export(model: Any, options: Mapping[str, Any], store: Store) -> dict[str, NewFile]:
+    """The files of a snapshot. The frameworks export only to a disk."""
     check(model, options)
-    with tempfile.TemporaryDirectory(dir=scratch) as directory:
+
+    def write(directory: str) -> None:
         if is_a(model, "keras", "Model"):
             model.export(directory, **{"verbose": False, **options})
         elif is_a(model, "tensorflow", "Module"):
@@ -36,8 +36,8 @@ def export(model: Any, options: Mapping[str, Any], scratch: str) -> dict[str, Ne
             tensorflow.saved_model.save(model, directory, **options)
         else:
             _export_torch(model, options, f"{directory}/model.pt2")
-        paths = (path for path in pathlib.Path(directory).rglob("*") if path.is_file())
-        return {path.relative_to(directory).as_posix(): NewFile(FileSource(path)) for path in paths}
+
+    return {name: NewFile(source) for name, source in files_written_by(write, store).items()}
 
 
 def _export_torch(model: Any, options: Mapping[str, Any], path: str) -> None:
