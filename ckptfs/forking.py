@@ -70,7 +70,7 @@ def _renew_property_locks() -> None:
         for value in vars(module).values() if _is_ours(name) else ():
             for attribute in vars(value).values() if isinstance(value, type) else ():
                 if isinstance(attribute, functools.cached_property):
-                    vars(attribute)["lock"] = _thread.RLock()  # type: ignore[attr-defined]
+                    vars(attribute)["lock"] = _thread.RLock()
 
 
 def _is_ours(module: str) -> bool:

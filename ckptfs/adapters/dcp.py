@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from ckptfs.adapters import metadata, registry, torch, unpickle
 from ckptfs.adapters.layout import MAX_NESTING, MAX_TENSORS, Adapter, Checkpoint, Layout, Member, Source, Tensor
+from ckptfs.adapters.limits import too_many_tensors
 from ckptfs.adapters.pickled_tensors import Omitted, sizes
 from ckptfs.adapters.shapes import checked_shape
 from ckptfs.adapters.training_state import describe, name_tensors
@@ -48,7 +49,7 @@ def claims(source: Source) -> bool:
 
 
 def inspect(source: Source) -> Layout:
-    fields = attributes(unpickle.load(source).value)
+    fields = attributes(unpickle.load(source, fold=lambda _: False).value)
     try:
         items = _items(fields)
     except (LookupError, TypeError, AttributeError, msgspec.ValidationError):
@@ -74,7 +75,7 @@ def join(members: Mapping[str, Member]) -> Iterator[Checkpoint]:
 def _items(fields: dict[Any, Any]) -> list[_Item]:
     entries, places, paths = fields["state_dict_metadata"], fields["storage_data"], fields.get("planner_data")
     if max(len(entries), len(places)) > MAX_TENSORS:
-        raise FormatError(f"has more than {MAX_TENSORS:,} tensors")
+        raise too_many_tensors()
     items = {}
     for name, entry in entries.items():
         path = paths.get(name, (name,)) if type(paths) is dict else (name,)

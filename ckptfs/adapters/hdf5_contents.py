@@ -12,8 +12,7 @@ from ckptfs.adapters.hdf5_file import File, Unsupported
 from ckptfs.adapters.hdf5_filters import FILTERED
 from ckptfs.adapters.hdf5_objects import Attributes, Message, attribute_reader, walk
 from ckptfs.adapters.hdf5_types import OPAQUE16, is_bit_field
-from ckptfs.adapters.layout import MAX_TENSORS, Source, Span, Tensor
-from ckptfs.errors import FormatError
+from ckptfs.adapters.layout import Source, Span, Tensor
 
 _ATTRIBUTES = re.compile(r"name|dtype|keras_version|model_config|PYTABLES_FORMAT_VERSION|(layer|weight)_names[0-9]*")
 _NAMED_PROBLEMS = 3
@@ -34,8 +33,6 @@ def read_contents(source: Source) -> Contents:
     groups: dict[str, Attributes] = {}
     left_out: list[str] = []
     for path, header in walk(file):
-        if len(tensors) + len(left_out) > MAX_TENSORS:
-            raise FormatError(f"has more than {MAX_TENSORS:,} tensors")
         try:
             if header is None:
                 raise Unsupported("is an external link, which is not followed")

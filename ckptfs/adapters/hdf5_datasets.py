@@ -118,9 +118,10 @@ def _chunked(
     grid = _grid(shape, chunk)
     stored = _chunks(file, layout, index, flags, address, chunk, limits, size) if address is not None else ()
     for place, offset, length, skipped in stored:
+        file.count_structures()
         if offset is None or any(at >= end for at, end in zip(place, grid, strict=True)):
             continue
-        file.chunks += 1
+        file.count_chunk()
         if file.chunks > _MAX_CHUNKS:
             raise Unsupported(f"takes the file past {_MAX_CHUNKS:,} chunks")
         start = tuple(at * step for at, step in zip(place, chunk, strict=True))

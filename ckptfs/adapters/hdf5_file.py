@@ -12,6 +12,9 @@ from ckptfs.errors import FormatError, Truncated
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _USER_BLOCK_SIZES = [512 << shift for shift in range(12)]
 _SUPERBLOCK_BYTES = 128
+MAX_LINKS = 200_000  # groups and datasets; each takes many times as long to read as a tensor of another format
+MAX_OTHER_STRUCTURES = 500_000
+_STRUCTURES_A_LINK = 40
 
 
 class Unsupported(FormatError):
@@ -86,13 +89,32 @@ class File:
             raise Truncated(f"is cut short: it has {source.size:,} of {superblock.end:,} bytes")
         self.source, self.superblock = source, superblock
         self.address_size, self.length_size = superblock.address_size, superblock.length_size
-        self.chunks = 0  # listed so far
+        self.chunks = self._links = 0  # listed so far
+        self._structures_left = MAX_OTHER_STRUCTURES
         self._budget = min(MAX_HEADER_BYTES, 32 * source.size + (1 << 20))
 
     def spend(self, size: int) -> None:
         self._budget -= size
         if self._budget < 0:
             raise FormatError(f"has HDF5 metadata that loops or is larger than {MAX_HEADER_BYTES >> 20} MiB")
+
+    def count_structures(self, count: int = 1) -> None:
+        """Bounds the time of a parse, which goes by the number of structures and not by their bytes."""
+        self._structures_left -= count
+        if self._structures_left < 0:
+            raise FormatError(
+                f"has HDF5 metadata that loops or has more than {MAX_OTHER_STRUCTURES:,} structures besides its arrays"
+            )
+
+    def count_links(self, count: int = 1) -> None:
+        self._links += count
+        self._structures_left += count * _STRUCTURES_A_LINK
+        if self._links > MAX_LINKS:
+            raise FormatError(f"has more than {MAX_LINKS:,} groups and datasets")
+
+    def count_chunk(self) -> None:
+        self.chunks += 1
+        self._structures_left += 2
 
     def check(self, address: int | None, size: int) -> int:
         if address is None or size < 0 or address + size > self.superblock.end:
@@ -104,6 +126,7 @@ class File:
         size += len(signature)
         address = self.check(address, size)
         self.spend(max(size, 16))
+        self.count_structures()
         cursor = Cursor(self.superblock, read_exactly(self.source, address, size), address)
         if signature and cursor.take(len(signature)) != signature:
             raise damaged(f"{signature.decode()} block")

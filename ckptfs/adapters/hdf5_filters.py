@@ -55,20 +55,15 @@ def _check_fletcher32(data: bytes) -> bytes:
 
 
 def _expand_lzf(data: bytes, limit: int) -> bytes:
-    plain, at = bytearray(), 0
-    while at < len(data) and len(plain) <= limit:
-        control = data[at]
-        if control < 32:
-            plain += data[at + 1 : at + control + 2]
-            at += control + 2
-            continue
-        long = control >> 5 == 7
-        at += 2 + long
-        if at > len(data) or (back := ((control & 31) << 8) + data[at - 1] + 1) > len(plain):
-            raise _bad_chunk()
-        length, start = (control >> 5) + 2 + (data[at - 2] if long else 0), len(plain) - back
-        plain += plain[start : start + length] if length <= back else (plain[start:] * (length // back + 1))[:length]
-    return bytes(plain)
+    import lzf  # type: ignore[import-not-found]
+
+    try:
+        plain: bytes | None = lzf.decompress(data, limit) if data else None  # None: it would pass the limit
+    except ValueError:
+        plain = None
+    if plain is None:
+        raise _bad_chunk()
+    return plain
 
 
 def _expand_lzo(data: bytes) -> bytes:

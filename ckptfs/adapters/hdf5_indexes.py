@@ -64,7 +64,11 @@ def fractal_heap(file: File, address: int | None) -> Callable[[Cursor], Cursor]:
     if filtered or not width or not first_size or largest_direct < first_size:
         raise damaged("heap")
     records = new_tree(file, huge_tree) if huge_tree is not None else ()
-    huge = {key: (at, size) for at, size, key in ((each.address(), each.length(), each.length()) for each in records)}
+    huge = {}
+    for record in records:
+        file.count_structures()
+        at, size, key = record.address(), record.length(), record.length()
+        huge[key] = at, size
 
     def find(identifier: Cursor) -> Cursor:
         flags = identifier.number()
@@ -91,6 +95,7 @@ def global_heap(file: File, address: int | None) -> dict[int, bytes]:
     body = file.at(head.origin + len(head.data), head.length() - len(head.data))
     objects = {}
     while body.left >= 8 + file.length_size and (number := body.number(2)):
+        file.count_structures()
         size = body.skip(6).length()
         objects[number] = body.take(size + -size % 8)[:size]
     return objects

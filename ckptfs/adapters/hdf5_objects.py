@@ -1,13 +1,14 @@
 """The groups and datasets of an HDF5 file: their headers, links and text attributes."""
 
 import functools
+import itertools
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 
 from ckptfs.adapters import hdf5_indexes as indexes
-from ckptfs.adapters.hdf5_file import Cursor, File, Unsupported, damaged
+from ckptfs.adapters.hdf5_file import MAX_LINKS, Cursor, File, Unsupported, damaged
 from ckptfs.adapters.layout import MAX_NESTING
 from ckptfs.adapters.shapes import checked_shape
 from ckptfs.errors import FormatError
@@ -83,6 +84,7 @@ def header(file: File, address: int | None) -> Header:
     while blocks:
         block = blocks.pop()
         while block.left >= prefix.size:
+            file.count_structures()
             kind, size, flags = prefix.unpack(block.take(prefix.size))
             body = block.part(size)
             if kind == Message.CONTINUATION:
@@ -180,6 +182,7 @@ def attribute_reader(file: File, wanted: Callable[[str], object]) -> Callable[[H
                 shape, _ = dataspace(space)
             except Unsupported:
                 continue
+            file.count_structures(shape[0] if len(shape) == 1 else 1)
             values = (body.part(size) for _ in range(shape[0] if shape else 1)) if len(shape) < 2 else iter(())
             found[name] = [_text(value.data if kind == 3 else variable_text(value)) for value in values]
         return found
@@ -202,9 +205,12 @@ def _dense(file: File, info: Cursor, order_size: int) -> tuple[Callable[[Cursor]
 def _links(group: Header) -> dict[str, Target]:
     """A group's members, in the order of their creation where the file shows it."""
     bodies = group.all(Message.LINK)
+    group.file.count_links(len(bodies))
     for info in group.all(Message.LINK_INFO):
         find, records = _dense(group.file, info, 8)
-        bodies += [find(record.skip(4)) for record in records]
+        identifiers = list(itertools.islice(records, MAX_LINKS + 1))
+        group.file.count_links(len(identifiers))
+        bodies += [find(record.skip(4)) for record in identifiers]
     links = [_link(body) for body in bodies]
     for table in group.all(Message.SYMBOL_TABLE):
         links += _symbols(group.file, table)
@@ -242,6 +248,7 @@ def _symbols(file: File, table: Cursor) -> Iterator[tuple[int, str, Target]]:
     for leaf in indexes.old_tree(file, tree, file.length_size):
         head = file.at(leaf.skip(file.length_size).address(), 4, b"SNOD").skip(2)
         entries = file.at(head.origin + 8, head.number(2) * entry_size)
+        file.count_links(entries.left // entry_size)
         while entries.left:
             entry = entries.part(entry_size)
             offset, address, soft = entry.length(), entry.address(), entry.number(4) == 2

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from ckptfs.adapters import hdf5, keras_shards, zips
+from ckptfs.adapters import hdf5, keras_shards, limits, zips
 from ckptfs.adapters.keras_layers import FORMAT, load_spec
 from ckptfs.adapters.layout import MAX_HEADER_BYTES, Adapter, Layout, Part, Source
 from ckptfs.adapters.metadata import scalars
@@ -38,7 +38,8 @@ def inspect(source: Source) -> Layout:
             return b""
         if entries[name].size > MAX_HEADER_BYTES:
             raise FormatError(f"has a {name} of more than {MAX_HEADER_BYTES >> 20} MiB")
-        return read_exactly(zips.open_member(source, entries[name]), 0, entries[name].size)
+        limits.check_json(member := zips.open_member(source, entries[name]), 0, entries[name].size)
+        return read_exactly(member, 0, entries[name].size)
 
     def moved(part: Part) -> Part:
         if weights.method == zips.STORED:

@@ -9,7 +9,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from ckptfs.adapters import limits
 from ckptfs.adapters.layout import MODEL, Layout, Tensor
+from ckptfs.adapters.sources import BytesSource
+from ckptfs.errors import FormatError
 
 FORMAT = "keras"
 
@@ -61,10 +64,12 @@ def parse_spec(serialized: Any) -> Spec:
 
 def load_spec(text: str | bytes) -> Spec:
     """A model's configuration. The weights are still worth showing when it cannot be read."""
+    data = text.encode() if isinstance(text, str) else text
     try:
-        spec = parse_spec(json.loads(text))  # Keras writes Infinity and NaN, which only Python's parser takes
+        limits.check_json(BytesSource(data), 0, len(data))
+        spec = parse_spec(json.loads(data))  # Keras writes Infinity and NaN, which only Python's parser takes
         msgspec.msgpack.encode(spec.config)  # it is stored with the layout
-    except (ValueError, OverflowError, RecursionError):
+    except (FormatError, ValueError, OverflowError, RecursionError):
         return Spec()
     return spec
 

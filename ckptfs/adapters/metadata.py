@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from ckptfs.adapters import limits
 from ckptfs.adapters.layout import MAX_HEADER_BYTES, Member
 from ckptfs.adapters.sources import read_exactly
 from ckptfs.errors import FormatError
@@ -26,8 +27,9 @@ def read_json(member: Member) -> Any:
     """What a JSON file holds. Python's writers may add NaN and Infinity, and editors a BOM."""
     if member.size > MAX_HEADER_BYTES:
         raise FormatError(f"is larger than {MAX_HEADER_BYTES >> 20} MiB")
+    limits.check_json(source := member.open(), 0, member.size)
     try:
-        return json.loads(bytes(read_exactly(member.open(), 0, member.size)))
+        return json.loads(bytes(read_exactly(source, 0, member.size)))
     except (ValueError, RecursionError) as error:
         place = f" (line {error.lineno:,})" if isinstance(error, json.JSONDecodeError) else ""
         raise FormatError(f"is cut short or is not JSON{place}") from None

@@ -25,6 +25,7 @@ from ckptfs.adapters.layout import (
     Stream,
     Tensor,
 )
+from ckptfs.adapters.limits import too_many_tensors
 from ckptfs.adapters.mxnet_sparse import DENSE_BLOCK_BYTES, decode_csr, decode_row_sparse
 from ckptfs.adapters.shapes import checked_shape
 from ckptfs.adapters.sources import Concat, Deferred, Segment, read_exactly
@@ -44,6 +45,7 @@ _STORAGES = {-1: "default", 0: "default", 1: "row_sparse", 2: "csr"}  # -1 for a
 _INDEXES = {"default": (), "row_sparse": ("indices",), "csr": ("indptr", "indices")}
 # A sparse array that is both this large and this empty is shown as its components.
 _ABSURD_BYTES, _ABSURD_RATIO = 1 << 30, 100
+_LONGEST_NAME = 64 << 10
 _EPOCH_FILE = re.compile(r"(.*)-[0-9]{4,}\.params", re.DOTALL)
 
 
@@ -169,7 +171,7 @@ def _header(array: Array, numpy_shape: bool) -> bytes:
 
 def _arrays(reader: _Reader) -> Iterator[_Stored]:
     if (count := reader.number("Q")) > MAX_TENSORS:
-        raise FormatError(f"has more than {MAX_TENSORS:,} tensors")
+        raise too_many_tensors()
     return (_array(reader) for _ in range(count))
 
 
@@ -201,6 +203,8 @@ def _names(reader: _Reader, arrays: int) -> list[str]:
         length = reader.number("Q")
         if reader.offset + length > limit:
             raise FormatError(f"has more than {MAX_HEADER_BYTES >> 20} MiB of names")
+        if length > _LONGEST_NAME:
+            raise FormatError(f"has a name of more than {_LONGEST_NAME >> 10} KiB")
         try:
             names.append(reader.take(length).decode())
         except UnicodeDecodeError:

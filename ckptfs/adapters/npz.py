@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ckptfs.adapters import metadata, npy, torch, zip_writer, zips
+from ckptfs.adapters import metadata, npy, zip_writer, zips
 from ckptfs.adapters.arrays import by_kind, nbytes, require_distinct_names
 from ckptfs.adapters.dtypes import number_width
 from ckptfs.adapters.layout import Adapter, Array, Layout, Source, Span, Tensor
@@ -16,7 +16,7 @@ FORMAT = "npz"
 def claims(source: Source) -> bool:
     name = zips.first_name(source)
     # A zip that ends before its first name is cut short, whatever it was to be.
-    return name is not None and (not name or name.endswith(".npy")) and not torch.claims(source)
+    return name is not None and (not name or name.endswith(".npy")) and not zips.is_torch_archive(source)
 
 
 def inspect(source: Source) -> Layout:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ckptfs.errors import FormatError
 
+_MAX_FIELDS = 1_000_000
 _MALFORMED = "holds a malformed record"
 
 
@@ -22,7 +23,9 @@ def varint(data: bytes, at: int) -> tuple[int, int]:
 def fields(data: bytes) -> Iterator[tuple[int, int | bytes]]:
     """Each field's number and value. Fixed-width fields are passed over."""
     at = 0
-    while at < len(data):
+    for _ in range(_MAX_FIELDS + 1):
+        if at >= len(data):
+            return
         tag, at = varint(data, at)
         kind = tag & 7
         if kind in (1, 5):
@@ -36,6 +39,7 @@ def fields(data: bytes) -> Iterator[tuple[int, int | bytes]]:
             at += value
         else:
             raise FormatError(_MALFORMED)
+    raise FormatError(f"holds a record of more than {_MAX_FIELDS:,} fields")
 
 
 def text(data: bytes) -> str:

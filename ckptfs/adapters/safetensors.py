@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ckptfs.adapters import metadata
+from ckptfs.adapters import limits, metadata
 from ckptfs.adapters.arrays import by_kind, nbytes, require_distinct_names
 from ckptfs.adapters.dtypes import itemsize, number_width
 from ckptfs.adapters.layout import (
@@ -49,6 +49,7 @@ _DTYPES = {
 _CODES = {name: code for code, name in _DTYPES.items()}
 _PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}  # shown as their bytes
 _METADATA = "__metadata__"
+_SPARE_VALUES, _VALUES_A_TENSOR = 2_000_000, 16
 _LOADER_HEADER_LIMIT = 100_000_000
 _START = re.compile(rb'.{4}\0{4}\{(["}\s]|\Z)', re.DOTALL)
 
@@ -115,11 +116,15 @@ def _read(stream: Stream) -> tuple[Layout, int]:
     length = int.from_bytes(read_exactly(stream, 0, 8), "little")
     if length > MAX_HEADER_BYTES:
         raise FormatError(f"has a header of more than {MAX_HEADER_BYTES >> 20} MiB")
+    if length > _SPARE_VALUES:
+        if (entries := limits.count(stream, 8, length, b'"data_offsets"')[0]) > MAX_TENSORS:
+            raise limits.too_many_tensors()
+        limits.check_json(stream, 8, length, _SPARE_VALUES + _VALUES_A_TENSOR * entries)
     try:
         header = msgspec.json.decode(read_exactly(stream, 8, length), type=dict[str, msgspec.Raw])
         values = msgspec.json.decode(header.pop(_METADATA, b"null"), type=dict[str, str] | None) or {}
         if len(header) > MAX_TENSORS:
-            raise FormatError(f"has more than {MAX_TENSORS:,} tensors")
+            raise limits.too_many_tensors(MAX_TENSORS)
         decode = msgspec.json.Decoder(_Entry).decode
         tensors = tuple(_tensor(name, decode(raw), 8 + length) for name, raw in header.items())
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

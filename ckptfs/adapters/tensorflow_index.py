@@ -8,7 +8,7 @@ from msgspec import Struct, to_builtins
 
 from ckptfs.adapters import metadata, sorted_table
 from ckptfs.adapters.dtypes import itemsize
-from ckptfs.adapters.layout import MAX_TENSORS, Layout, Source
+from ckptfs.adapters.layout import Layout, Source
 from ckptfs.adapters.protobuf_wire import Message, text
 from ckptfs.adapters.shapes import checked_shape
 from ckptfs.errors import FormatError
@@ -67,9 +67,7 @@ def inspect(source: Source) -> Layout:
     slices: dict[bytes, bytes] = {}  # their keys start with a zero, so all come before the tensors that they make up
     entries: list[Entry] = []
     omitted = []
-    for count, (key, value) in enumerate(items):
-        if count == MAX_TENSORS:
-            raise FormatError(f"has more than {MAX_TENSORS:,} tensors")
+    for key, value in items:
         if key.startswith(b"\0"):
             slices[key] = value
             continue

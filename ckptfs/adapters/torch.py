@@ -9,10 +9,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ckptfs.adapters import metadata, torch_writer, unpickle, zips
+from ckptfs.adapters import limits, metadata, torch_writer, unpickle, zips
 from ckptfs.adapters.arrays import bind, to_numpy
 from ckptfs.adapters.dtypes import number_width
-from ckptfs.adapters.layout import MAX_TENSORS, Adapter, Layout, Source, Span, Stream, Tensor
+from ckptfs.adapters.layout import MAX_HEADER_BYTES, MAX_TENSORS, Adapter, Layout, Source, Span, Stream, Tensor
 from ckptfs.adapters.pickled_tensors import Embedded, Omitted, Storage, View, fold
 from ckptfs.adapters.sources import Slice
 from ckptfs.adapters.torch_parts import DECODERS, embedded_part, view_part
@@ -23,8 +23,6 @@ FORMAT = "torch"
 # Each archive of such a file is a group named by its offset, and `detail` has the archives that hold one scalar.
 CONCATENATED = "distcp"
 
-# torch's zip writer, unlike others, asks for version 0 of the format.
-_ZIP_MAGIC = zips.LOCAL_MAGIC + b"\0\0\x08\x08"
 _MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
 _PICKLED_NUMBER = b"\x8a\x0a" + _MAGIC_NUMBER.to_bytes(10, "little") + b"."
 _LEGACY_MAGICS = (
@@ -34,6 +32,9 @@ _LEGACY_MAGICS = (
 )
 _PICKLE_NAME = re.compile(r"[^/]*/data\.pkl")
 _RECORD_START = re.compile(b"|".join((zips.DESCRIPTOR_MAGIC, zips.LOCAL_MAGIC, zips.CENTRAL_MAGIC)))
+_STORAGE_REFERENCE = re.compile(rb"t(?:r....|q.|\x94)Q", re.DOTALL)  # a tuple, memoized, made a persistent id
+_SMALLEST_TENSOR_BYTES = 20
+_MAX_ARCHIVES = 200_000
 _SHARDED_CLASSES = (".DTensor", ".ShardedTensor")
 
 
@@ -55,10 +56,9 @@ class _Saved:
 
 def claims(source: Source) -> bool:
     head = source.read(0, 32)
-    name = zips.first_name(source)
-    if len(head) >= 4 and any(magic.startswith(head[: len(magic)]) for magic in (_ZIP_MAGIC, *_LEGACY_MAGICS)):
-        return not name or "/" in name
-    return bool(_PICKLE_NAME.fullmatch(name or ""))
+    if len(head) >= 4 and any(magic.startswith(head[: len(magic)]) for magic in _LEGACY_MAGICS):
+        return True
+    return zips.is_torch_archive(source) or bool(_PICKLE_NAME.fullmatch(zips.first_name(source) or ""))
 
 
 def inspect(source: Source) -> Layout:
@@ -67,14 +67,17 @@ def inspect(source: Source) -> Layout:
     ends = [source.size]
     while (directory := zips.last_directory(Slice(source, 0, ends[-1]))) and directory.base:
         ends.append(directory.base)
+        if len(ends) > _MAX_ARCHIVES:
+            raise FormatError(f"has more than {_MAX_ARCHIVES:,} archives")
+    budget = unpickle.Budget()
     if len(ends) == 1 or directory is None:
-        return _inspect_zip(source, 0, source.size)
+        return _inspect_zip(source, 0, source.size, budget)
     tensors: list[Tensor] = []
     spans: list[Span] = []
     values: dict[str, Any] = {}
     problem = ""
     for index, (start, end) in enumerate(zip([0, *ends[:0:-1]], ends[::-1], strict=True)):
-        layout = _inspect_zip(source, start, end)
+        layout = _inspect_zip(source, start, end, budget)
         tensors += [
             replace(tensor, group=str(start), name=".".join(filter(None, (tensor.group, tensor.name))))
             for tensor in layout.tensors
@@ -98,9 +101,17 @@ def outline(stream: Stream) -> Iterator[Span]:
         yield from _spans(saved, places)
 
 
-def _read(stream: Stream, offset: int) -> _Saved:
+def _check_tensor_count(pickled: Source) -> None:
+    """Views share a storage, so the members of an archive do not tell how many tensors it has."""
+    if pickled.size > _SMALLEST_TENSOR_BYTES * MAX_TENSORS:
+        blocks = limits.windows(pickled, 0, min(pickled.size, MAX_HEADER_BYTES), 7)
+        if sum(len(_STORAGE_REFERENCE.findall(block)) for block in blocks) > MAX_TENSORS:
+            raise limits.too_many_tensors()
+
+
+def _read(stream: Stream, offset: int, budget: unpickle.Budget | None = None) -> _Saved:
     storages: dict[str, Storage] = {}
-    pickle = unpickle.load(stream, offset, functools.partial(fold, storages))
+    pickle = unpickle.load(stream, offset, functools.partial(fold, storages), budget)
     partial = any(name.endswith(_SHARDED_CLASSES) for name in pickle.globals)
     tensors = name_tensors(pickle.value, pickle.operations, partial=partial)
     owners = {named.leaf.storage.key: named for named in reversed(tensors) if type(named.leaf) is View}
@@ -117,11 +128,11 @@ def _of_archive(span: Span, index: int) -> Span:
 
 def _read_legacy(stream: Stream) -> tuple[_Saved, dict[str, zips.Entry], int]:
     """Five pickles, the last a list of keys, and then each key's storage after its 8-byte size."""
-    offset = 0
+    offset, budget = 0, unpickle.Budget()
     for _ in range(3):
-        offset = unpickle.load(stream, offset).end
-    saved = _read(stream, offset)
-    listed = unpickle.load(stream, saved.end)
+        offset = unpickle.load(stream, offset, lambda _: False, budget).end
+    saved = _read(stream, offset, budget)
+    listed = unpickle.load(stream, saved.end, lambda _: False)
     keys, offset = listed.value, listed.end
     if type(keys) is not list or not all(type(key) is str for key in keys) or sorted(keys) != sorted(saved.storages):
         raise FormatError("its list of storages does not match its tensors")
@@ -140,15 +151,16 @@ def _inspect_legacy(source: Source) -> Layout:
     return _layout(source, saved, places, zips.Entry("", 0, end, end, zips.STORED), big_endian=False)
 
 
-def _inspect_zip(source: Source, start: int, end: int) -> Layout:
-    entries = zips.members(Slice(source, start, end - start))
+def _inspect_zip(source: Source, start: int, end: int, budget: unpickle.Budget) -> Layout:
+    entries = zips.members(Slice(source, start, end - start), tensor_mark=b"/data/")
     if start:
         entries = [replace(entry, offset=start + entry.offset) for entry in entries]
     others = {name: entry for entry in entries if not (name := entry.name.partition("/")[2]).startswith("data/")}
     if "data.pkl" not in others:
         raise FormatError("is a torch archive without a data.pkl, as torch.package and torch.export write")
     try:
-        saved = _read(zips.open_member(source, others["data.pkl"]), 0)
+        _check_tensor_count(pickled := zips.open_member(source, others["data.pkl"]))
+        saved = _read(pickled, 0, budget)
     except Truncated:
         raise FormatError("has a damaged pickle") from None
     places = {}

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from ckptfs.adapters import metadata
 from ckptfs.adapters.layout import MAX_HEADER_BYTES, MAX_NESTING, MAX_TENSORS, MODEL, OPTIMIZER, Tensor
+from ckptfs.adapters.limits import too_many_tensors
 from ckptfs.adapters.pickled_tensors import (
     FOLDED,
     Compound,
@@ -119,6 +120,8 @@ def _search(value: Any, nodes: dict[int, tuple[Any, _Node | None]], effort: Iter
     """`nodes` holds each object beside its node, so that no id is used twice. Each child uses up some `effort`."""
     if type(value) is Record and value.maker is FOLDED:
         return _Node(value.args[0])
+    if type(value) in (dict, list, tuple) and not value:
+        return None
     if id(value) in nodes:
         return nodes[id(value)][1]
     nodes[id(value)] = value, None  # until it is done, which ends a cycle
@@ -143,7 +146,7 @@ def _branch(value: Any, edges: list[_Edge], is_tensor: bool) -> _Node:
     characters = sum(edge.node.characters + edge.node.count * len(edge.label or "") for edge in edges)
     height = 1 + max(edge.node.height for edge in edges)
     if count > MAX_TENSORS:
-        raise FormatError(f"has more than {MAX_TENSORS:,} tensors")
+        raise too_many_tensors()
     if characters > MAX_HEADER_BYTES:
         raise FormatError(f"has more than {MAX_HEADER_BYTES >> 20} MiB of tensor names")
     if height > MAX_NESTING:

@@ -1,6 +1,7 @@
 """Reads a pickle as data. Nothing is imported or called: what the pickle would build is left as an inert Record."""
 
 import codecs
+import re
 import struct
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,10 +9,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ckptfs.adapters.layout import MAX_HEADER_BYTES, MAX_RANK, MAX_TENSORS, Stream
+from ckptfs.adapters.limits import too_many_tensors
 from ckptfs.errors import FormatError, Truncated
 
 # A tensor takes about 30 operations. Without this, a pickle of the greatest size could build 256 million objects.
 MAX_OPERATIONS = 50 * MAX_TENSORS
+# Those that make no tensor. Refusing at the limit above would take half a minute and gigabytes.
+MAX_OTHER_OPERATIONS = 4_000_000
+MAX_TEXT_BYTES = 32 << 20
+_TENSOR_OPERATIONS = 80  # what a tensor, an array or one of torch's objects may take without counting as others
+_NUMBERS_AN_OPERATION = 6  # in a long list, they take little time and memory
+_NUMBER_BATCH = re.compile(rb"(?:J....|M..|G.{8}|K.){1000}e", re.DOTALL)  # picklers append 1,000 at a time
 _SHORT = 256  # longer byte strings are left in the file
 _MARGIN = 272  # the longest operation whose length fits one byte, rounded up
 _LARGEST_READ = 64 << 10
@@ -52,6 +60,13 @@ class Blob:
 
 
 @dataclass
+class Budget:
+    """The operations that made no tensor, for the pickles of one file to count together."""
+
+    spent: int = 0
+
+
+@dataclass
 class Pickle:
     value: Any = None
     end: int = 0
@@ -71,16 +86,19 @@ _TEXT, _OLD_STRING, _LONG = (0x58, 0x8C, 0x8D), (0x55, 0x54), (0x8A, 0x8B)
 _LINES = {**dict.fromkeys(b"ILFSVPgp", 1), **dict.fromkeys(b"ci", 2)}
 
 
-def load(stream: Stream, offset: int = 0, fold: Callable[[Record], bool] | None = None) -> Pickle:
+def load(
+    stream: Stream, offset: int = 0, fold: Callable[[Record], bool] | None = None, budget: Budget | None = None
+) -> Pickle:
     """The pickle at `offset`, of protocol 0 to 5. Sets become lists. Reads at most 64 KiB past its end.
 
     `fold` is for a caller that wants the tensors alone. It may rewrite a new record in a smaller form, and says
     whether it did; the old arguments are then let go. So are long runs of numbers in a large pickle's lists, which a
     data set or a sampler may have millions of: each becomes None.
     """
+    budget = budget or Budget()
     with suppress(_Forgotten):
-        return _Machine(stream, offset, fold, _RECENT).run()
-    return _Machine(stream, offset, fold, 0).run()
+        return _Machine(stream, offset, fold, _RECENT, budget).run()
+    return _Machine(stream, offset, fold, 0, budget).run()
 
 
 def as_dict(value: Any) -> dict[Any, Any] | None:
@@ -138,7 +156,9 @@ class _Forgotten(Exception):
 
 
 class _Machine:
-    def __init__(self, stream: Stream, offset: int, fold: Callable[[Record], bool] | None, recent: int) -> None:
+    def __init__(
+        self, stream: Stream, offset: int, fold: Callable[[Record], bool] | None, recent: int, budget: Budget
+    ) -> None:
         self.fold, self.recent = fold, recent
         self.stream, self.start = stream, offset
         self.data, self.base = b"", offset  # a window on the stream, and where it starts
@@ -147,16 +167,19 @@ class _Machine:
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: list[Any] = []
-        self.gaps = 0
+        self.gaps = self.storages = 0
+        self.budget, self.excused = budget, -budget.spent  # the operations that do not count against it
         self.result = Pickle(globals={ENCODE.name: ENCODE})
 
     def run(self) -> Pickle:
         """The operations that make up nearly all of a checkpoint are here, commonest first, for speed."""
         stack, memo, marks, push, pop = self.stack, self.memo, self.marks, self.stack.append, self.stack.pop
         data, at, safe = b"", 0, 0
+        skipping_from = self.start + _LARGE_PICKLE + 1 if self.fold else 1 << 63
         try:
             for count in range(MAX_OPERATIONS):
                 if at >= safe:
+                    self.check_budget(count)
                     at = self.fill(at, 1)
                     data, safe = self.data, min(self.valid, len(self.data) - _MARGIN + 1)
                 code = data[at]
@@ -177,7 +200,11 @@ class _Machine:
                     push(data[at] | data[at + 1] << 8)
                     at += 2
                 elif code == 0x28:  # MARK
-                    marks.append(len(stack))
+                    if self.base < skipping_from or not (batch := _NUMBER_BATCH.match(data, at, self.valid)):
+                        marks.append(len(stack))
+                    else:
+                        _contents(stack[-1], list).extend([None] * 1000)
+                        at, self.excused = batch.end(), self.excused - 1000 // _NUMBERS_AN_OPERATION
                 elif code == 0x74:  # TUPLE
                     mark = marks.pop()
                     stack[mark:] = (tuple(stack[mark:]),)
@@ -205,10 +232,15 @@ class _Machine:
                 elif code == 0x6A:  # LONG_BINGET
                     at += 4
                     push(self.get(_U32(data, at - 4)[0]))
+                elif code == 0x7D or code == 0x5D or code == 0x8F:  # EMPTY_DICT, EMPTY_LIST, EMPTY_SET
+                    push({} if code == 0x7D else [])
+                    self.excused -= 1  # the most memory for one operation, so it counts twice
                 elif code == 0x2E:  # STOP
+                    self.budget.spent = self.check_budget(count)
                     self.result.value, self.result.end, self.result.operations = pop(), self.base + at, count
                     return self.result
                 elif code in _COUNTED or code in _LINES:
+                    self.check_budget(count)
                     start, at = at, 0
                     at = self.counted(code, start) if code in _COUNTED else self.textual(code, start)
                     data, safe = self.data, min(self.valid, len(self.data) - _MARGIN + 1)
@@ -219,6 +251,13 @@ class _Machine:
                 raise Truncated("is cut short inside its pickle") from None
             raise FormatError("has a damaged pickle") from None
         raise FormatError(f"has a pickle of more than {MAX_OPERATIONS:,} operations")
+
+    def check_budget(self, count: int) -> int:
+        """Gives what is spent. Tensors save nothing up for later operations."""
+        self.excused = min(self.excused, count)
+        if count - self.excused > MAX_OTHER_OPERATIONS:
+            raise FormatError(f"has a pickle of more than {MAX_OTHER_OPERATIONS:,} operations besides its tensors")
+        return count - self.excused
 
     def get(self, index: int) -> Any:
         if (value := self.memo[index]) is _GONE:
@@ -243,13 +282,16 @@ class _Machine:
                     memo[index] = _GONE
 
     def extend(self, values: list[Any]) -> None:
-        is_large = self.fold and self.base > self.start + _LARGE_PICKLE and len(values) > MAX_RANK
-        is_numbers = is_large and {int, float}.issuperset(map(type, values))
-        _contents(self.stack[-1], list).extend([None] * len(values) if is_numbers else values)
+        if self.base > self.start + _LARGE_PICKLE and len(values) > MAX_RANK and {int, float} >= set(map(type, values)):
+            self.excused += len(values) - len(values) // _NUMBERS_AN_OPERATION
+            values = [None] * len(values) if self.fold else values
+        _contents(self.stack[-1], list).extend(values)
 
     def fill(self, at: int, length: int) -> int:
         """Makes the window hold `length` bytes from `at`, and gives their new position in it."""
         self.check_limit(at + length)
+        if length > MAX_TEXT_BYTES:
+            raise FormatError(f"has a text of more than {MAX_TEXT_BYTES >> 20} MiB in its pickle")
         kept = self.data[at : self.valid]
         self.base += at
         wanted = max(self.step, length + _MARGIN - len(kept))
@@ -272,6 +314,9 @@ class _Machine:
         return values
 
     def persistent(self, identity: Any) -> None:
+        self.storages, self.excused = self.storages + 1, self.excused + _TENSOR_OPERATIONS
+        if self.storages > MAX_TENSORS:
+            raise too_many_tensors()
         self.stack.append(Record(PERSISTENT, (identity,)))
         self.settle()
 
@@ -339,10 +384,6 @@ class _Machine:
             case "G":  # BINFLOAT
                 push(_F64(self.data, at)[0])
                 return 8
-            case "}":  # EMPTY_DICT
-                push({})
-            case "]" | "\x8f":  # EMPTY_LIST, EMPTY_SET
-                push([])
             case "u" | "s":  # SETITEMS, SETITEM
                 values = self.marked() if code == 0x75 else [pop(-2), pop()]
                 _set_items(stack[-1], values)
@@ -354,6 +395,8 @@ class _Machine:
                 state = pop()
                 if type(stack[-1]) is not Record:
                     raise TypeError
+                if state and stack[-1].state is None and stack[-1].kind.startswith(("torch.", "numpy.")):
+                    self.excused += _TENSOR_OPERATIONS
                 stack[-1].state = state
             case "\x93":  # STACK_GLOBAL
                 push(self.named(pop(-2), pop()))

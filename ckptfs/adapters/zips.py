@@ -7,6 +7,7 @@ from msgspec import Struct
 from zlib_ng import zlib_ng
 
 from ckptfs.adapters.layout import MAX_HEADER_BYTES, MAX_TENSORS, Part, Source, Stream, Tensor
+from ckptfs.adapters.limits import count
 from ckptfs.adapters.sources import Computed, Slice, read_exactly
 from ckptfs.errors import FormatError, Truncated
 
@@ -14,6 +15,7 @@ STORED, DEFLATED = 0, 8
 LOCAL_MAGIC, DESCRIPTOR_MAGIC, CENTRAL_MAGIC = b"PK\x03\x04", b"PK\x07\x08", b"PK\x01\x02"
 END_MAGIC, END64_MAGIC, LOCATOR_MAGIC = b"PK\x05\x06", b"PK\x06\x06", b"PK\x06\x07"
 
+_TORCH_START = LOCAL_MAGIC + b"\0\0\x08\x08"
 LOCAL = struct.Struct("<4s5H3I2H")
 CENTRAL = struct.Struct("<4s6H3I5H2I")
 END = struct.Struct("<4s4H2IH")
@@ -22,6 +24,7 @@ LOCATOR = struct.Struct("<4sIQI")
 _LOCAL_READ, _CENTRAL_READ = struct.Struct("<4s2xH18x2H"), struct.Struct("<4s4x2H8x2I3H8xI")  # the fields that are used
 WIDE = 0xFFFFFFFF  # in a 32-bit field: the value is in a zip64 record
 _ENCRYPTED, HAS_DESCRIPTOR, UTF8 = 0x1, 0x8, 0x800
+_OTHER_MEMBERS = 100  # a checkpoint has a few besides its tensors
 _INFLATE_BLOCK = 256 << 10
 
 
@@ -41,6 +44,12 @@ class Directory(NamedTuple):
     base: int  # where the archive starts in the file
     offset: int
     length: int
+
+
+def is_torch_archive(stream: Stream) -> bool:
+    """Whether a file starts as torch's zip writer starts one: unlike others, it asks for version 0 of the format."""
+    head = stream.read(0, len(_TORCH_START))
+    return len(head) >= len(LOCAL_MAGIC) and _TORCH_START.startswith(head) and "/" in (first_name(stream) or "/")
 
 
 def local_header(stream: Stream, offset: int) -> tuple[str, int]:
@@ -84,17 +93,22 @@ def last_directory(source: Source) -> Directory | None:
     return _directory(source, at) if at >= 0 and source.read(at, 4) == END_MAGIC else None
 
 
-def members(source: Source, suffix: str = "") -> list[Entry]:
-    """Those whose names end in `suffix`, in the order of their data. Raises Truncated where there is no end record."""
+def members(source: Source, suffix: str = "", tensor_mark: bytes = b"") -> list[Entry]:
+    """Those whose names end in `suffix`, in the order of their data. Raises Truncated where there is no end record.
+
+    `tensor_mark` is in the name of each member that is a tensor, so that too many can be refused by a count.
+    """
     directory = _own_directory(source)
     if directory.length > MAX_HEADER_BYTES:
         raise FormatError(f"has a zip directory of more than {MAX_HEADER_BYTES >> 20} MiB")
+    if directory.length > MAX_TENSORS * CENTRAL.size:
+        listed, marked = count(source, directory.offset, directory.length, CENTRAL_MAGIC, tensor_mark or CENTRAL_MAGIC)
+        if min(listed, marked) > MAX_TENSORS or listed > MAX_TENSORS + _OTHER_MEMBERS:
+            raise FormatError(f"has more than {MAX_TENSORS:,} members")
     listing = read_exactly(source, directory.offset, directory.length)
     entries: list[Entry] = []
     at = 0
     while at < len(listing):
-        if len(entries) > MAX_TENSORS + 100:  # a checkpoint has a few members besides its tensors
-            raise FormatError(f"has more than {MAX_TENSORS:,} members")
         try:
             entry, at = _entry(source, listing, at, directory.offset, suffix)
         except (struct.error, Truncated):
