@@ -4,7 +4,6 @@ The file mirrors the model's objects. Each is a group, called by its attribute o
 Its own variables are `vars/0`, `vars/1` and so on, and in all but early versions `vars` also carries the object's name.
 """
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,10 +14,10 @@ from ckptfs.adapters.hdf5_contents import Contents
 from ckptfs.adapters.keras_layers import Layer, Spec, Variable, assemble
 from ckptfs.adapters.keras_variables import ATTENTION, CELLS, COMPOSITES, class_called, snake_case, variable_names
 from ckptfs.adapters.layout import MODEL, OPTIMIZER, Layout, Tensor
+from ckptfs.adapters.optimizers import KERAS_NAME, is_optimizer
 
 _LAYER_LISTS = ("layers", "_layer_checkpoint_dependencies")
 _METRIC_LISTS = ("metrics", "_metrics", "_compile_metrics", "compiled_metrics", "_loss_tracker")
-_OPTIMIZER_NAME = re.compile(r"(ada(delta|factor|grad|m|max|mw)|ftrl|lamb|lion|muon|nadam|rmsprop|sgd)(_[0-9]+)?", re.I)
 # The order in which these layers make their parts. The file has them by alphabet.
 _PART_ORDER = ("forward_layer", "backward_layer", "query_dense", "key_dense", "value_dense", "output_dense")
 
@@ -138,7 +137,7 @@ def _group(node: _Node, path: tuple[str, ...], inherited: str) -> str:
         return inherited
     if path[0] in _METRIC_LISTS:
         return "metrics"
-    called_so = "optim" in path[-1] or _OPTIMIZER_NAME.fullmatch(node.name or "")
+    called_so = is_optimizer(path[-1]) or KERAS_NAME.fullmatch(node.name or "")
     return OPTIMIZER if path == ("optimizer",) or (called_so and _counts_steps(node)) else MODEL
 
 

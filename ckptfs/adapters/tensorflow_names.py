@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ckptfs.adapters.layout import MAX_NESTING, MODEL, OPTIMIZER, Tensor
+from ckptfs.adapters.optimizers import TENSORFLOW_NAME
 from ckptfs.adapters.protobuf_wire import Message
 from ckptfs.adapters.tensorflow_index import STRING, VARIANT
 from ckptfs.errors import FormatError
@@ -23,11 +24,10 @@ _OPTIMIZER_ATTRIBUTES = ({"_variables", "_iterations"}, {"_variables", "_learnin
 _TRAINED = "_trainable_variables"
 _BOOKKEEPING_EDGE = re.compile(r"_.*|layer(_with_weights)?-\d+|\w*variables")
 _UNNAMED = re.compile(r"\bVariable(_\d+)?\b")
-_OPTIMIZERS = r"(Adam|Nadam|Momentum|RMSProp|RMSprop|(Proximal)?Adagrad|Adadelta|Ftrl|SGD|LAMB)\w*"
-_SLOT_SUFFIX = re.compile(rf"{_OPTIMIZERS}|adam_[mv]|adafactor_v[rc]?")
+_SLOT_SUFFIX = re.compile(rf"{TENSORFLOW_NAME}|adam_[mv]|adafactor_v[rc]?")
 _POWER = re.compile(r"beta[12]_power(_\d+)?")
 # Recommenders Addons makes each slot a table of its own, named TABLE/OPTIMIZER/SLOT.
-_SLOT_TABLE = re.compile(rf"(\.S|[/_]){_OPTIMIZERS}")
+_SLOT_TABLE = re.compile(rf"(\.S|[/_]){TENSORFLOW_NAME}")
 
 _Path = tuple[str, ...]
 

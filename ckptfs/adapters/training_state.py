@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from ckptfs.adapters import metadata
+from ckptfs.adapters import optimizers as optimizer_names
 from ckptfs.adapters.layout import MAX_HEADER_BYTES, MAX_NESTING, MAX_TENSORS, MODEL, OPTIMIZER, Tensor
 from ckptfs.adapters.limits import too_many_tensors
 from ckptfs.adapters.pickled_tensors import (
@@ -28,9 +29,6 @@ LOCAL_SHARDS = "local_shards"  # the group of weights that are one rank's part
 _MODEL_KEYS = frozenset(
     {"model", "state_dict", "model_state_dict", "model_state", "model_dict", "model_weights", "module"}
     | {"net", "network", "net_state_dict", "weights", "params"}
-)
-_OPTIMIZER_KEYS = frozenset(
-    {"optimizer", "optimizers", "optimizer_state_dict", "optimizer_state", "optimizer_states", "optim", "opt"}
 )
 _WRAPPER_KEYS = ("app", "state", "checkpoint")
 _SECTION_KEYS = ("metrics", "meta", "metadata", "train_state", "hyper_parameters")
@@ -213,7 +211,7 @@ def _leaves(node: _Node, name: str | None = None, incidental: bool = False) -> I
             yield label, edge.node.value, aside
 
 
-def _is_optimizer(value: Any) -> bool:
+def _has_param_groups(value: Any) -> bool:
     return {"state", "param_groups"} <= (as_dict(value) or attributes(value)).keys()
 
 
@@ -224,8 +222,8 @@ def _nested(edges: Iterable[_Edge], keys: frozenset[str]) -> list[_Edge]:
 def _groups(root: _Node) -> Iterator[tuple[str, str, _Node]]:
     """For each part of the file: its group, its key, and its node."""
     is_script = type(root.value) is Record and root.value.kind.startswith("__torch__.")
-    if root.is_tensor or is_script or _is_module(root.value) or _is_optimizer(root.value):
-        yield OPTIMIZER if _is_optimizer(root.value) else "", "", root
+    if root.is_tensor or is_script or _is_module(root.value) or _has_param_groups(root.value):
+        yield OPTIMIZER if _has_param_groups(root.value) else "", "", root
         return
     edges = list(root.edges)
     for edge in () if _nested(edges, _MODEL_KEYS) else root.edges:
@@ -233,7 +231,7 @@ def _groups(root: _Node) -> Iterator[tuple[str, str, _Node]]:
             edges = [*edge.node.edges, *(other for other in root.edges if other is not edge)]
             break
     models = _nested(edges, _MODEL_KEYS)
-    optimizers = _nested(edges, _OPTIMIZER_KEYS) or [edge for edge in edges if _is_optimizer(edge.node.value)]
+    optimizers = _nested(edges, optimizer_names.KEYS) or [edge for edge in edges if _has_param_groups(edge.node.value)]
     # A state dict can have nested values too: extra state, and the packed parameters of quantized layers.
     is_flat = not models and (
         "_metadata" in attributes(root.value)

@@ -74,7 +74,7 @@ class Checkpointer:
         self._last_step = 0
         self._buffers = Buffers()
         self._upload = Background()
-        self._sigterm = Sigterm()
+        self.sigterm = Sigterm()
         self._collection = Background(daemon=True)  # it may be cut off at any point, so exit need not wait for it
         self._warn = functools.cache(lambda message: log.warning("%s", message))  # each once
         self._pid = 0
@@ -93,7 +93,7 @@ class Checkpointer:
             self._collect = UnattendedCollector(self.run.connection.saver.store, DEFAULT_GRACE)
             self._saves.restart()
             self._exports.restart()
-            self._sigterm.catch()
+            self.sigterm.catch()
         self._pid = os.getpid()
         return self
 
@@ -107,8 +107,8 @@ class Checkpointer:
             (self._upload.wait if kind else self.wait)()
         finally:
             self._pid, self._buffers = 0, Buffers()
-            self._sigterm.release()
-        if self._sigterm.received and kind is None:
+            self.sigterm.release()
+        if self.sigterm.received and kind is None:
             raise SystemExit(_TERMINATED)
 
     def save(self, step: int, *, force: bool = False, metadata: Mapping[str, Any] | None = None) -> bool:
@@ -122,7 +122,7 @@ class Checkpointer:
             raise UsageError("a Checkpointer saves only inside its `with` block, and in the process that entered it")
         step, (rank, world) = saving.step_number(step), self.run.ranks
         is_round = self._every_steps is not None and step // self._every_steps > self._last_step // self._every_steps
-        flags = [force or is_round or self._saves.due, self._exports.due, self._sigterm.received, self._upload.failed]
+        flags = [force or is_round or self._saves.due, self._exports.due, self.sigterm.received, self._upload.failed]
         if world > 1:  # clocks, signals and errors differ among ranks, and all must do the same
             from ckptfs.api.distributed import any_rank
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ckptfs.adapters.arrays import nbytes
 from ckptfs.adapters.dtypes import itemsize, numpy_dtype
 from ckptfs.adapters.layout import Array, Tensor
+from ckptfs.adapters.optimizers import is_optimizer
 from ckptfs.adapters.sources import Slice, blocks
 from ckptfs.adapters.tensorflow_tables import string_lengths
 from ckptfs.errors import Damaged
@@ -22,7 +23,6 @@ from ckptfs.store.codec import MAX_CHUNK
 from ckptfs.store.entries import Content
 from ckptfs.store.reader import Reader
 from ckptfs.store.store import Store
-from ckptfs.tree.lineage import is_optimizer
 from ckptfs.tree.step import Step
 
 _MAX_GAP = 4096  # the headers that a format puts between two tensors

@@ -37,6 +37,10 @@ def is_variable(value: object) -> bool:
     return is_a(value, "keras", "Variable") or is_a(value, "tensorflow", "Variable")
 
 
+def is_keras_optimizer(value: object) -> bool:
+    return is_a(value, "keras", "optimizers.Optimizer")
+
+
 def is_hash_table(value: object) -> bool:
     return all(callable(getattr(value, method, None)) for method in ("export", "insert", "remove"))
 

@@ -1,6 +1,7 @@
 """A Checkpointer for `model.fit`."""
 
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -8,12 +9,13 @@ from typing import Any
 import keras
 
 from ckptfs.api.checkpointer import Checkpointer
+from ckptfs.api.frameworks import is_keras_optimizer
 from ckptfs.api.keras_objects import held_optimizers
-from ckptfs.api.keras_optimizers import nested
+from ckptfs.api.keras_optimizers import nested, settings
 from ckptfs.api.run import Run
 from ckptfs.errors import UsageError
 
-_COMPILED_RATE = "compiled_learning_rate"
+_COMPILED = "compiled_settings"
 
 
 class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
@@ -37,8 +39,13 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
             objects["optimizers"] = others
         if keras.backend.backend() == "torch" and id(generator := sys.modules["torch"].default_generator) not in given:
             objects["torch_rng"] = generator  # dropout draws from it
-        self._compiled_rate = self._check_compiled_rate()
+        given_optimizers = {name: it for name, it in self._options.items() if is_keras_optimizer(it)}
+        own = {"optimizer": self.model.optimizer} if self.model.optimizer else {}
+        self._compiled = self._check_compiled({**others, **given_optimizers, **own})
         self._checkpoints = self._block.enter_context(Checkpointer(self._run, **objects, **self._options))
+        callers = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        if fit := next((frame for frame in callers if frame.f_code.co_name == "fit"), None):
+            self._checkpoints.sigterm.defer_only_within(fit, self._block.close)
         saved = self._checkpoints.metadata
         self._step = self._saved_step = max(self._checkpoints.next_step - 1, 0)
         self._epoch = saved.get("epoch", 0)
@@ -50,6 +57,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._block.callback(setattr, self.model, "train_function", self._train)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self.model._initial_epoch = None  # Keras has read it, and a `fit` that fails must not leave it to the next
         self._epoch, self._batch = epoch, self._resume_at or 0
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
@@ -82,19 +90,29 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def _is_unsaved(self) -> bool:
         return self._step > self._saved_step or bool(self._metrics)
 
-    def _check_compiled_rate(self) -> float | None:
-        """The rate that the run began with. A resume would undo a `compile` with another, but for a schedule."""
-        optimizer = nested(self.model.optimizer)[-1]
-        if not isinstance(ours := optimizer.get_config().get("learning_rate"), float):
-            return None
+    def _check_compiled(self, optimizers: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        """The settings that each optimizer began the run with. A resume would undo a `compile` with others."""
         step = self._run.latest() if self._options.get("enabled", True) else None
-        theirs: float = ours if step is None else self._run.metadata(step).get(_COMPILED_RATE) or ours
-        if ours != theirs and not int(optimizer.iterations):  # one that has trained may have been given a new rate
-            raise UsageError(
-                f"the run {self._run.model!r} began with the learning rate {theirs:g}, and a resume would replace "
-                f"your {ours:g}: `load` the model from it, and give this phase a run of its own"
-            )
-        return theirs
+        saved = {} if step is None else self._run.metadata(step)
+        # Steps of the first release record only the rate.
+        began = saved.get(_COMPILED) or {"optimizer": {"learning_rate": saved.get("compiled_learning_rate")}}
+        compiled = {}
+        for name, optimizer in optimizers.items():
+            ours = {key: value for each in nested(optimizer) for key, value in settings(each).items()}
+            theirs = dict(began.get(name, {}))
+            if isinstance(rate := nested(optimizer)[-1].get_config().get("learning_rate"), float):  # not a schedule
+                ours["learning_rate"], theirs["learning_rate"] = rate, theirs.get("learning_rate") or rate
+            compiled[name] = {key: theirs.get(key, value) for key, value in ours.items()}
+            changed = [key for key in ours if ours[key] != compiled[name][key]]
+            # One that has trained may have been changed by a callback.
+            if changed and not int(nested(optimizer)[-1].iterations):
+                key = changed[-1]
+                old, new = (f"{it:g}" if isinstance(it, float) else it for it in (theirs[key], ours[key]))
+                raise UsageError(
+                    f"the run {self._run.model!r} began with the {key.replace('learning_', 'learning ')} {old}, and a "
+                    f"resume would replace your {new}: `load` the model from it, and give this phase a run of its own"
+                )
+        return compiled
 
     def _resume(self) -> None:
         """Loads again, since reaching the place has changed things: a callback may have lowered the learning rate."""
@@ -102,7 +120,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self.model.train_function, self._resume_at = self._train, None
 
     def _save(self, force: bool, **place: int) -> None:
-        metadata = {**place, "metrics": self._metrics, _COMPILED_RATE: self._compiled_rate}
+        metadata = {**place, "metrics": self._metrics, _COMPILED: self._compiled}
         try:
             if self._checkpoints.save(self._step, force=force, metadata=metadata):
                 self._saved_step = self._step

@@ -1,16 +1,18 @@
-"""Which saved weight a Keras weight is.
+"""Matches the weights of a live Keras model with those of a checkpoint.
 
 Layers go by the names that the user gave them, and otherwise by position: Keras' own names depend on what else the
 process has built. Where no name is found in another place and the structures agree, position decides, as in Keras.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from ckptfs.adapters.keras_variables import class_called, snake_case, unnumbered
 from ckptfs.api.object_graph import Node
 from ckptfs.errors import UsageError
+
+Saved = TypeVar("Saved", bound=Hashable)  # a weight of a checkpoint
 
 
 class Naming:
@@ -44,15 +46,17 @@ def in_file(ours: Mapping[str, Any], theirs: Mapping[str, Any], naming: Naming) 
         return tuple(steps)
 
     by_key = {key(path, theirs["names"]): name for name, path in theirs["datasets"].items()}
-    pairs = {name: by_key.get(key(path, ours["names"]), "") for name, path in ours["datasets"].items()}
     by_path = {path: name for name, path in theirs["datasets"].items()}
-    if by_path.keys() != set(ours["datasets"].values()):
-        if pairs.keys() <= theirs["datasets"].keys():
-            _refuse_shifted([name for name, other in pairs.items() if other not in ("", name)])
-        return pairs
-    placed = {name: by_path[path] for name, path in ours["datasets"].items()}
-    is_moved = any(other not in ("", placed[name]) for name, other in pairs.items())
-    return pairs if is_moved and len(by_key) == len(by_path) else placed
+    own = ours["datasets"]
+    by_name = {name: by_key[it] for name, path in own.items() if (it := key(path, ours["names"])) in by_key}
+    is_alike = by_path.keys() == set(own.values())
+    pairs = _match(
+        {name: name for name in own},
+        {name: name for name in theirs["datasets"]},
+        {} if is_alike and len(by_key) < len(by_path) else by_name,  # names that repeat tell nothing
+        {name: by_path[path] for name, path in own.items()} if is_alike else None,
+    )
+    return {name: pairs.get(name, "") for name in own}
 
 
 def in_graph(
@@ -72,13 +76,43 @@ def in_graph(
         elif len(names) > 1 and len(by_ending[names]) == 1:
             found[member] = by_ending[names][0]
     alike = sum(len(by_ending[ending]) for ending in {naming.given(path)[-1:] for path in weights.values()})
-    if alike != len(weights) or weights.keys() != placed.keys():
-        if set(map(_tail, weights.values())) <= {_tail(node.name) for node in saved}:
-            _refuse_shifted([weights[it] for it, node in found.items() if _tail(weights[it]) != _tail(node.name)])
-    elif all(node is placed[member] for member, node in found.items()):
-        return dict(placed)
-    uses = Counter(map(id, found.values()))
-    return {member: node for member, node in found.items() if uses[id(node)] == 1}
+    return _match(
+        {member: _tail(path) for member, path in weights.items()},
+        {node: _tail(node.name) for node in saved},
+        found,
+        placed if alike == len(weights) and weights.keys() == placed.keys() else None,
+        shown=weights,
+    )
+
+
+def is_moved_in_list(ours: Sequence[str], theirs: Sequence[str], others: Iterable[str], naming: Naming) -> bool:
+    """Whether a saved list of weights' paths has, where ours has one weight, a named one of ours or of `others`."""
+    known = set(map(naming.given, (*ours, *others)))
+    pairs = zip(map(naming.given, ours), map(naming.given, theirs), strict=False)
+    return any(own != saved and len(saved) > 1 and saved in known for own, saved in pairs)
+
+
+def _match(
+    ours: Mapping[str, Hashable],
+    theirs: Mapping[Saved, Hashable],
+    by_name: Mapping[str, Saved],
+    by_position: Mapping[str, Saved] | None,
+    shown: Mapping[str, str] | None = None,
+) -> dict[str, Saved]:
+    """Decides between names and positions, for every kind of checkpoint.
+
+    `ours` and `theirs` have each weight's full name, Keras' default names included. `by_position` is None where the
+    structures differ. `shown` has what an error calls our weights.
+    """
+    if by_position is None:
+        if set(ours.values()) <= set(theirs.values()):
+            _refuse_shifted(
+                [(shown or {}).get(it, it) for it, saved in by_name.items() if theirs.get(saved) != ours[it]]
+            )
+    elif all(saved == by_position[weight] for weight, saved in by_name.items()):
+        return dict(by_position)
+    uses = Counter(by_name.values())
+    return {weight: saved for weight, saved in by_name.items() if uses[saved] == 1}
 
 
 def _part_called(ours: Mapping[str, Any], theirs: Mapping[str, Any], naming: Naming) -> Mapping[str, Any]:

@@ -16,6 +16,7 @@ from ckptfs.adapters.keras_layers import Spec, load_spec
 from ckptfs.adapters.keras_variables import snake_case
 from ckptfs.adapters.layout import Tensor
 from ckptfs.api import keras_names, tensors
+from ckptfs.api.frameworks import is_keras_optimizer
 from ckptfs.api.loading import Finish, Loading, missing, origin, require_mapping
 from ckptfs.api.values import ORIGIN
 from ckptfs.errors import UsageError
@@ -39,6 +40,8 @@ def model_state(model: Any) -> dict[str, Any]:
         about["states"] = states
     if adapted := {name: {it.name: it for it in layer.weights} for name, layer in _with_lora(survey).items()}:
         about["lora"] = adapted
+    if lookups := _lookups(survey):
+        about["vocabularies"] = {place: _vocabulary(layer) for place, layer in lookups.items()}
     return {**survey.values, ORIGIN: about}
 
 
@@ -58,6 +61,7 @@ def restore_model(model: Any, saved: Any, path: str, loading: Loading) -> Finish
         for name, value in survey.values.items()
     }
     running = [*_if_alike(_seeds(model), theirs.get("seeds", ())), *_if_alike(_states(model), theirs.get("states", ()))]
+    vocabularies = _saved_vocabularies(survey, theirs, model)
     unmerged = []
     for name, layer in _with_lora(survey).items():
         weights = theirs.get("lora", {}).get(pairs.get(name))
@@ -72,6 +76,10 @@ def restore_model(model: Any, saved: Any, path: str, loading: Loading) -> Finish
         for place, (layer, own) in survey.owners.items():
             if own:
                 layer.load_own_variables({key: arrays.pop(f"{place}/{key}") for key in own})
+        for layer, tokens in vocabularies:
+            if tokens and tokens != _vocabulary(layer):
+                weighted = {"idf_weights": np.asarray(layer.idf_weights)} if layer.output_mode == "tf_idf" else {}
+                layer.set_vocabulary(tokens, **weighted)
         for variable, array in unmerged:
             variable.assign(array)
         for variable, value in running:
@@ -90,12 +98,41 @@ def is_reordered(model: Any, theirs: Mapping[str, Any]) -> bool:
 
 def held_optimizers(model: Any) -> dict[str, Any]:
     """Those of the model and of its layers, each by the attributes that lead to it."""
-    return {".".join(path): each for path, each in _walk(model, (), set()) if _is_optimizer(each)}
+    return {".".join(path): each for path, each in _walk(model, (), set()) if is_keras_optimizer(each)}
 
 
 def running_state(model: Any) -> list[Any]:
     """The variables that training changes besides the weights."""
     return [*_seeds(model), *_states(model)]
+
+
+def _lookups(survey: _Survey) -> dict[str, Any]:
+    """The layers that map tokens to numbers, those inside a TextVectorization too, by the path of their `vars`."""
+    kinds = keras.layers.StringLookup | keras.layers.IntegerLookup
+    return {place: layer for place, (layer, _) in survey.owners.items() if isinstance(layer, kinds)}
+
+
+def _vocabulary(layer: Any) -> list[Any]:
+    """With its special tokens. Empty if it has none yet."""
+    is_set = layer.lookup_table is not None and int(layer.lookup_table.size())
+    return [it.item() if isinstance(it, np.generic) else it for it in layer.get_vocabulary()] if is_set else []
+
+
+def _saved_vocabularies(survey: _Survey, theirs: Mapping[str, Any], model: Any) -> list[tuple[Any, list[Any]]]:
+    """Each lookup layer with its saved tokens. They are matched as if each were a weight of its layer."""
+    saved, lookups = theirs.get("vocabularies"), _lookups(survey)
+    if not (saved and lookups):
+        return []
+
+    def as_weights(detail: Mapping[str, Any], places: Mapping[str, Any]) -> dict[str, Any]:
+        datasets = {f"{detail['names'][place]}@{place}": f"{place}/vocabulary" for place in places}
+        return {"names": detail["names"], "datasets": datasets}
+
+    ours, other = as_weights(survey.detail, lookups), as_weights(theirs["detail"], saved)
+    tokens, pairs = dict(zip(other["datasets"], saved.values(), strict=True)), _match(ours, other, model)
+    return [
+        (layer, tokens.get(pairs[name], [])) for name, layer in zip(ours["datasets"], lookups.values(), strict=True)
+    ]
 
 
 def _with_lora(survey: _Survey) -> dict[str, Any]:
@@ -135,7 +172,7 @@ def _survey(model: Any) -> _Survey:
     owners: dict[str, tuple[Any, dict[str, Any]]] = {}
     for path, layer in _walk(model, (), set()):
         own: dict[str, Any] = {}
-        if hasattr(layer, "save_own_variables") and not _is_optimizer(layer):
+        if hasattr(layer, "save_own_variables") and not is_keras_optimizer(layer):
             layer.save_own_variables(own)
             owners["/".join((*path, "vars"))] = layer, own
     values = {f"{place}/{key}": value for place, (_, own) in owners.items() for key, value in own.items()}
@@ -161,7 +198,7 @@ def _walk(node: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[tuple[tu
         return
     seen.add(id(node))
     yield path, node
-    for attribute, child in () if _is_optimizer(node) else _walk_saveable(node):
+    for attribute, child in () if is_keras_optimizer(node) else _walk_saveable(node):
         yield from _walk_child(child, (*path, attribute), seen)
 
 
@@ -179,7 +216,3 @@ def _walk_child(child: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[t
 
 def _match(ours: Mapping[str, Any], theirs: Mapping[str, Any], model: Any) -> dict[str, str]:
     return keras_names.in_file(ours, theirs, keras_names.Naming(model._flatten_layers()))
-
-
-def _is_optimizer(value: Any) -> bool:
-    return isinstance(value, keras.optimizers.Optimizer)

@@ -10,8 +10,9 @@ from ckptfs.adapters.keras_variables import unnumbered
 from ckptfs.api import keras_objects, tensors
 from ckptfs.api.fetching import Stored
 from ckptfs.api.frameworks import is_a
-from ckptfs.api.keras_names import Naming
+from ckptfs.api.keras_names import Naming, is_moved_in_list
 from ckptfs.api.loading import Finish, Loading, origin, require_mapping
+from ckptfs.api.tracked_objects import members
 from ckptfs.api.values import ORIGIN
 from ckptfs.errors import UsageError
 from ckptfs.tree.escapes import free_name
@@ -23,7 +24,7 @@ def optimizer_state(optimizer: Any, objects: Mapping[str, Any]) -> dict[str, Any
     state: dict[str, Any] = {}
     for variable in optimizer.variables:
         state[free_name(variable.name, state)] = variable
-    own, *inner = ({"class": type(each).__name__, "settings": _settings(each)} for each in nested(optimizer))
+    own, *inner = ({"class": type(each).__name__, "settings": settings(each)} for each in nested(optimizer))
     about = {"framework": "keras", "built": optimizer.built, **own, "inner": inner}
     if optimizer.built:
         places = {id(it): [label, at] for label, model in _models(objects) for at, it in enumerate(_weights(model))}
@@ -70,7 +71,7 @@ def nested(optimizer: Any) -> list[Any]:
     return [optimizer, *filter(None, [getattr(optimizer, "inner_optimizer", None)])]
 
 
-def _settings(optimizer: Any) -> dict[str, Any]:
+def settings(optimizer: Any) -> dict[str, Any]:
     """The learning rate is a variable, unless it is a schedule."""
     config = optimizer.get_config().items()
     return {key: it for key, it in config if (it is None or type(it) in (bool, int, float)) and key != "learning_rate"}
@@ -113,8 +114,6 @@ def _models(value: Any, label: str = "") -> Iterator[tuple[str, Any]]:
         for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _models(each, f"{label}.{key}")
     elif is_a(value, "tensorflow", "Module", "train.Checkpoint", "Variable"):
-        from ckptfs.api.tensorflow_objects import members
-
         found = members(value)
         yield from ((f"{label}.{name}", it) for name, it in found.items() if isinstance(it, keras.layers.Layer))
         if variables := [it for it in found.values() if is_a(it, "tensorflow", "Variable")]:
@@ -146,13 +145,12 @@ def _trained(optimizer: Any, models: Mapping[str, Any], about: Mapping[str, Any]
 def _check_order(trained: Sequence[Any], models: Mapping[str, Any], about: Mapping[str, Any], path: str) -> None:
     layers = [model for model in models.values() if not isinstance(model, list)]
     naming = Naming(each for model in layers for each in model._flatten_layers())
-    ours = [naming.given(getattr(each, "path", "")) for each in trained]
-    known = {*ours, *(naming.given(each.path) for model in layers for each in model.weights)}
-    pairs = zip(ours, map(naming.given, about.get("paths", ())), strict=False)
+    ours = [getattr(each, "path", "") for each in trained]
+    others = [each.path for model in layers for each in model.weights]
     now, before = [id(each) for each in trained], [id(each) for each in _at_places(models, about)]
     owners = [model for model in layers if "detail" in about and set(now) <= set(map(id, model.weights))]
     if (
-        any(mine != theirs and len(theirs) > 1 and theirs in known for mine, theirs in pairs)
+        is_moved_in_list(ours, about.get("paths", ()), others, naming)
         or (now != before and sorted(now) == sorted(before))
         or any(keras_objects.is_reordered(model, about["detail"]) for model in owners)
     ):

@@ -16,7 +16,7 @@ from ckptfs.tree.step import Step
 _GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Node:
     children: dict[str, int]  # places in the list of nodes, whose first is the root
     value: Any  # a variable's Stored, a table's keys and values, or None

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ckptfs.adapters.tensorflow_tables import BUCKETS
-from ckptfs.api import hash_tables, tensors
+from ckptfs.api import hash_tables, tensors, tracked_objects
 from ckptfs.api.fetching import Stored
-from ckptfs.api.frameworks import is_a, is_hash_table, is_variable
+from ckptfs.api.frameworks import is_a, is_hash_table, is_keras_optimizer, is_variable
 from ckptfs.api.loading import Finish, Loading, collect, missing, origin, require_mapping
 from ckptfs.api.values import ORIGIN, Sparse, Strings
 from ckptfs.errors import UsageError
@@ -39,9 +39,7 @@ def state_of(value: Any, objects: Mapping[str, Any]) -> Any:
 
         return dict(zip(("keys", "values"), map(tensorflow.convert_to_tensor, _entries(value)), strict=True))
     if _is_tracked(value):
-        from ckptfs.api import tensorflow_objects
-
-        return tensorflow_objects.members(value)
+        return tracked_objects.members(value)
     accessors = _accessors(value)
     return accessors[0]() if accessors else NotImplemented
 
@@ -243,8 +241,7 @@ def _is_bundle(saved: Any) -> bool:
 
 
 def _is_live(value: Any) -> bool:
-    is_optimizer = is_a(value, "keras", "optimizers.Optimizer")
-    return is_model(value) or is_optimizer or is_hash_table(value) or bool(_accessors(value))
+    return is_model(value) or is_keras_optimizer(value) or is_hash_table(value) or bool(_accessors(value))
 
 
 def _holds_state(value: Any) -> bool:

@@ -142,11 +142,15 @@ def capture(
             from ckptfs.api import distributed, replicas
 
             fingerprints = replicas.fingerprints(encoders)
+            whole = {name: it for name, it in objects.items() if isinstance(it, table.Table) and it.workers == 1}
+            copies = {name: table.fingerprint(it, name) for name, it in whole.items()}
     about = step_format.summary(target.step, given)
     files = {step_format.objects_file(rank): description}
     if not rank:
         files[step_format.METADATA] = step_format.json_file(given)
     if world > 1:
+        if any(isinstance(value, table.Table) for value in objects.values()):
+            _check_copies(distributed.gather(copies))
         written = distributed.shards(replicas.state(encoders, fingerprints), stage, target.step)
         # Beside tables, it takes this name for models/ to tell which of them all is the model.
         place = f"{MODEL}/" * any(isinstance(value, table.Table) for value in objects.values())
@@ -187,6 +191,17 @@ def check_names(objects: Mapping[str, Any]) -> None:
             raise UsageError(
                 f"an object cannot be called {name[:80]!r}: take a word that is not reserved, as for a file"
             )
+
+
+def _check_copies(ranks: Sequence[Mapping[str, object]]) -> None:
+    """Of a table that is not split among workers, only rank 0's is stored, so no other rank may hold anything else."""
+    for rank, copies in enumerate(ranks):
+        for name, fingerprint in copies.items():
+            if fingerprint not in (None, ranks[0].get(name)):
+                raise UsageError(
+                    f"cannot save {name!r}: rank {rank} has other entries than rank 0; "
+                    "give each rank's part as Table(..., worker=rank, workers=world_size)"
+                )
 
 
 def _staged(found: Mapping[str, Any], stage: tensors.Stage) -> list[Array]:

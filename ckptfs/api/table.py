@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ckptfs.adapters.dtypes import numpy_dtype
 from ckptfs.api import hash_tables
-from ckptfs.api.fetching import Fetch, Stored
+from ckptfs.api.fetching import Fetch, Stored, raw_bytes
 from ckptfs.api.frameworks import is_a, is_hash_table
 from ckptfs.api.loading import Finish, Loading, missing
 from ckptfs.api.saved_step import SavedTable
@@ -22,6 +22,7 @@ from ckptfs.errors import NotFound, UsageError
 
 # Rows that lie within this much of each other are read together: in a load, and in a look-up.
 _LOAD_BYTES, _LOOK_UP_BYTES = 32 << 20, 64 << 10
+_ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
 class Table:
@@ -60,6 +61,18 @@ def export(table: Table, path: str, copy: bool) -> dict[str, Column]:
     if len({column.keys.dtype for column in columns.values()}) > 1:
         raise UsageError(f"cannot save {path!r}: some of its keys are signed and some are not")
     return columns
+
+
+def fingerprint(table: Table, path: str) -> tuple[int, ...] | None:
+    """Equal for tables of the same entries in any order. None for a table that has none."""
+    sums = []
+    for _, (keys, rows) in sorted(export(table, path, copy=False).items()) if ROWS in table.columns else ():
+        if len(keys):
+            data = raw_bytes(np.ascontiguousarray(rows)).reshape(len(keys), -1)
+            words = data if data.shape[1] % 4 else data.view(np.uint32)
+            mixed = (words.sum(axis=1, dtype=np.uint64) * _ODD + keys.view(np.uint64) + np.uint64(1)) * _ODD
+            sums.append(int(((mixed ^ mixed >> np.uint64(32)) * _ODD).sum()))
+    return tuple(sums) or None
 
 
 def _array(values: Any, copy: bool) -> NDArray[Any]:

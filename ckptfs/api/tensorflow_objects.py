@@ -8,39 +8,14 @@ import tensorflow
 
 from ckptfs.adapters.layout import MODEL
 from ckptfs.api import keras_names
-from ckptfs.api.frameworks import is_a, is_hash_table, is_variable
+from ckptfs.api.frameworks import is_a, is_keras_optimizer
 from ckptfs.api.loading import origin
 from ckptfs.api.object_graph import Node
+from ckptfs.api.tracked_objects import members
 from ckptfs.errors import NotFound, UsageError
 from ckptfs.tree.escapes import free_name
 
 _Reached = dict[int, tuple[Any, Node]]  # each object, by its id, with the node that the same edges lead to
-
-
-def members(module: Any, whole_keras: bool = True) -> dict[str, Any]:
-    """What holds state below `module`. With `whole_keras`, a Keras layer or optimizer is one member."""
-    found: dict[str, Any] = {}
-    queue, seen = deque([("", module)]), {id(module): module}
-    while queue:
-        path, node = queue.popleft()
-        is_whole = whole_keras and is_a(node, "keras", "layers.Layer", "optimizers.Optimizer")
-        # An iterator has state that only TensorFlow can write. Listing it makes that an error and not a loss.
-        is_opaque = isinstance(node, tensorflow.data.Iterator | tensorflow.train.experimental.PythonState)
-        if is_variable(node) or is_hash_table(node) or is_whole or is_opaque:
-            found[free_name(path, found)] = node
-            continue
-        if hasattr(node, "get_slot_names"):  # no edge leads to its slots, and it makes them only when it steps
-            raise UsageError(
-                f"{path!r} is an optimizer of TensorFlow 1 or Keras 2: only those of Keras 3 are supported"
-            )
-        children = tensorflow.train.TrackableView.children(node)
-        for edge in sorted(children, key=lambda edge: edge.startswith("_")):  # `w` keeps its name beside `_w`
-            child = children[edge]
-            is_counter = edge == "save_counter" and isinstance(node, tensorflow.train.Checkpoint)
-            if not is_counter and (id(child) not in seen or (whole_keras and is_variable(child))):  # under each name
-                seen[id(child)] = child
-                queue.append((f"{path}.{edge.lstrip('_')}".lstrip("."), child))
-    return found
 
 
 def from_bundle(module: Any, saved: Mapping[str, Any], name: str) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -89,7 +64,7 @@ def _place_keras_weights(
     placed = {at: found.pop(at) for at in paths if at in found}
     named = keras_names.in_graph(paths, placed, saved, keras_names.Naming(layers))
     is_moved = any(node is not placed.get(at, node) for at, node in named.items())
-    slots = {id(it) for ours, _ in reached.values() if is_a(ours, "keras", "Optimizer") for it in ours.variables}
+    slots = {id(it) for ours, _ in reached.values() if is_keras_optimizer(ours) for it in ours.variables}
     if is_moved and not slots.isdisjoint(map(id, live.values())):
         raise UsageError("the checkpoint has the Keras layers in another order: load them without an optimizer")
     found |= named

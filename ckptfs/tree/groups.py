@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import structs
 
-from ckptfs.adapters import registry
+from ckptfs.adapters import optimizers, registry
 from ckptfs.adapters.layout import MODEL, OPTIMIZER, Checkpoint, Member, Tensor
 from ckptfs.adapters.metadata import read_json
 from ckptfs.errors import FormatError
@@ -24,9 +24,8 @@ LAYER_SUFFIXES = (".npy", ".safetensors", ".h5")
 _SMALLEST_CHECKPOINT = 16  # bytes
 
 _MODEL_NAME = re.compile(r"((diffusion_)?pytorch_|adapter_|tf_)?model|(model_)?(weights|state_dict)|variables")
-_OPTIMIZER_NAME = re.compile(r"opt(im(i[sz]er)?)?(_state(_dict)?)?")
 _TRAINING_STATE = re.compile(
-    r"(?i)(?<![a-z])(optim(i[sz]ers?)?|opt_state|^opt$|sched(uler)?|rng|random_states?|scaler|sampler|dataloader|training_args"
+    r"(?i)(?<![a-z])(sched(uler)?|rng|random_states?|scaler|sampler|dataloader|training_args"
     r"|custom_checkpoint)(?![a-z])"
 )
 _AVERAGE = re.compile(r"(?i)(?<![a-z])(ema|swa)(?![a-z])")
@@ -86,7 +85,7 @@ def group_tensors(members: Mapping[str, Member]) -> Grouping:
 
 def is_training_state(name: str) -> bool:
     """Whether a name is that of an optimizer, a scheduler or the like, and not of weights."""
-    return bool(_TRAINING_STATE.search(name)) and "model" not in name
+    return (optimizers.is_optimizer(name) or bool(_TRAINING_STATE.search(name))) and "model" not in name
 
 
 def _checkpoints(given: Mapping[str, Member]) -> Iterator[Checkpoint]:
@@ -205,7 +204,7 @@ def _label(checkpoint: Checkpoint) -> str:
     if len(words) > 1 and _MODEL_NAME.fullmatch(words[-1]):
         words.pop()
     label = ".".join(words)
-    return OPTIMIZER if _OPTIMIZER_NAME.fullmatch(label) else label
+    return OPTIMIZER if optimizers.FILE_STEM.fullmatch(label) else label
 
 
 def _parts(found: Sequence[Checkpoint]) -> set[int]:

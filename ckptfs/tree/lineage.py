@@ -14,6 +14,7 @@ from contextlib import suppress
 
 import cachetools
 
+from ckptfs.adapters.optimizers import is_optimizer
 from ckptfs.errors import Damaged
 from ckptfs.store.codec import SMALL
 from ckptfs.store.deltas import NO_CANDIDATES, Candidates
@@ -27,7 +28,6 @@ _MAX_RUNS = 64
 _MAX_EARLIER = 1000  # files of a run
 _MAX_SIBLINGS = 64
 _MAX_CANDIDATES = 8
-_OPTIMIZER = re.compile(r"optim(i[sz]er|s?(?![a-z]))", re.IGNORECASE)  # and not "optimized"
 _METRIC, _SHARD = re.compile(r"[0-9]+\.[0-9]+"), re.compile(r"[0-9]+-of-")
 
 
@@ -112,14 +112,9 @@ class Lineage:
 
 
 def may_become_base(path: Path, cut: Cut) -> bool:
-    """Whether a chunk is worth a place in the cache."""
+    """Whether a chunk is worth a place in the cache. An optimizer's moments change too much to be bases."""
     has_numbers = cut.width > 1 if cut.key[0] else steps.names_a_checkpoint(path[-1])
     return has_numbers and not is_optimizer(path[-1], cut.key[0])
-
-
-def is_optimizer(*names: str) -> bool:
-    """By a tensor's names. An optimizer's moments change too much from step to step to be the bases of deltas."""
-    return any(map(_OPTIMIZER.search, names))
 
 
 def _has_chunks(path: Path, content: Content) -> bool:

@@ -116,6 +116,11 @@ def first_job(rank, world, open_run):
         run.save(3, optimizer=objects["optimizer"])
     with pytest.raises(CkptfsError, match="the key 0 is not worker 1's"):
         run.save(3, table=ckptfs.Table(([0], [[1.0]]), worker=rank, workers=world))
+    for keys, rows in (([rank], [[1.0]]), ([0], [[float(rank)]])):
+        with pytest.raises(CkptfsError, match="rank 1 has other entries than rank 0"):
+            run.save(3, table=ckptfs.Table((keys, rows)))
+    keys = np.roll(np.arange(5), rank)
+    open_run("copies").save(1, table=ckptfs.Table((keys, keys[:, None] * 2.0)))
     if rank:  # as if it had looked just before the step was stored
         run.latest = lambda: None
     with ckptfs.Checkpointer(run, own={}) as saver:

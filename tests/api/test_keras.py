@@ -315,3 +315,49 @@ def test_python_state_that_tensorflow_tracks_comes_back(tf, run):
     run.save(1, state=first)
     run.load(state=second)
     assert second.position.text == "17"
+
+
+@pytest.mark.parametrize("changed", [{"beta_1": 0.5}, {"weight_decay": 0.1}, {"clipnorm": 1.0}])
+def test_a_fit_that_was_compiled_with_other_settings_is_not_resumed(keras, run, changed):
+    def fit(epochs, **adam):
+        network(keras, 0, **adam).fit(X, Y, epochs=epochs, verbose=0, callbacks=[ckptfs.KerasCallback(run)])
+
+    fit(1)
+    with pytest.raises(UsageError, match=f"began with the {next(iter(changed))} "):
+        fit(2, **changed)
+    fit(2)
+    assert run.steps() == [1, 2]
+
+
+def test_a_fit_that_failed_holds_back_no_sigterm_and_no_epoch(keras, run):
+    model, received = network(keras, 0), []
+    model.fit(X, Y, verbose=0, callbacks=[ckptfs.KerasCallback(run)])
+    failing = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: 1 / 0)
+    before = signal.signal(signal.SIGTERM, lambda *_: received.append(True))
+    try:
+        with pytest.raises(ZeroDivisionError):
+            model.fit(X, Y, epochs=2, verbose=0, callbacks=[ckptfs.KerasCallback(run), failing])
+        assert model.fit(X, Y, verbose=0).epoch == [0]
+        signal.raise_signal(signal.SIGTERM)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert received
+
+
+@pytest.mark.parametrize("mode", ["int", "tf_idf"])
+def test_vocabularies_are_restored(keras, run, mode):
+    def build(texts, numbers):
+        text, ids = keras.layers.TextVectorization(output_mode=mode), keras.layers.IntegerLookup()
+        text.adapt(texts)
+        ids.adapt(numbers)
+        inputs = [keras.Input((), dtype="string"), keras.Input((), dtype="int64")]
+        return keras.Model(inputs, [text(inputs[0]), ids(inputs[1])])
+
+    def outputs(model):
+        return [each.numpy().tolist() for each in model([*map(keras.ops.convert_to_tensor, (["a b c"], [7]))])]
+
+    first, second = build(["a a a b b c", "a"], [7, 7, 8]), build(["c c c b b a", "c"], [8, 8, 7])
+    assert outputs(first) != outputs(second)
+    run.save(1, model=first)
+    run.load(model=second)
+    assert outputs(first) == outputs(second)
