@@ -1,4 +1,4 @@
-"""Tensors as the plain arrays that writers take, and what all writers ask of them."""
+"""Tensors as the Arrays that writers take, and the checks and conversions that all writers share."""
 
 import math
 from collections import Counter
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class _Opener(Struct, eq=False):
-    """A quarter of the size of a partial, and a step may have a million."""
+    """Opens a tensor's elements. It is a quarter of the size of a partial, and a step may have a million."""
 
     tensor: Tensor
     open_file: Callable[[str], Source]

@@ -80,7 +80,7 @@ def _items(fields: dict[Any, Any]) -> list[_Item]:
     for name, entry in entries.items():
         path = paths.get(name, (name,)) if type(paths) is dict else (name,)
         if not 0 < len(path) < MAX_NESTING or not all(
-            type(part) is str or metadata.plain(part) == part for part in path
+            type(part) is str or metadata.small_scalar(part) == part for part in path
         ):
             raise TypeError
         shape = sizes(attributes(entry)["size"]) if entry.kind.endswith(".TensorStorageMetadata") else None

@@ -39,7 +39,7 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
 
 @functools.lru_cache(256)
 def itemsize(name: str) -> int:
-    """Without ml_dtypes, whose import takes most of a second."""
+    """Bytes in one element, found without ml_dtypes, whose import takes most of a second."""
     if _EXTENDED.fullmatch(name):
         return 2 if name == "bfloat16" else 1
     return numpy_dtype(name).itemsize

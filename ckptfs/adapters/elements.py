@@ -27,7 +27,7 @@ def open_elements(tensor: Tensor, open_file: Callable[[str], Source]) -> Source:
     size = math.prod(shape) * itemsize(tensor.dtype)
     if not size:
         return BytesSource(b"")
-    if len(parts) != 1 or not _is_plain(parts[0], shape):
+    if len(parts) != 1 or not _is_whole_in_c_order(parts[0], shape):
         return _assembled(tensor, functools.lru_cache(64)(open_file), size)
     source = _decoded(open_file(parts[0].file), tensor, parts[0])
     return source if source.size == size else Slice(source, 0, size)
@@ -69,7 +69,7 @@ def _assembled(tensor: Tensor, open_file: Callable[[str], Source], size: int) ->
     return Computed(size, max(1, block_bytes // item) * item, compute)
 
 
-def _is_plain(part: Part, shape: tuple[int, ...]) -> bool:
+def _is_whole_in_c_order(part: Part, shape: tuple[int, ...]) -> bool:
     whole = not any(part.start or ()) and part.shape in (None, shape)
     return whole and not part.big_endian and (part.strides is None or is_contiguous(shape, part.strides))
 

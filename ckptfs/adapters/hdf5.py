@@ -6,7 +6,7 @@ from ckptfs.adapters import hdf5_writer, keras_legacy, keras_weights
 from ckptfs.adapters.hdf5_contents import read_contents, spans
 from ckptfs.adapters.hdf5_file import SIGNATURE, find_superblock
 from ckptfs.adapters.hdf5_filters import DECODERS
-from ckptfs.adapters.keras_layers import Spec
+from ckptfs.adapters.keras_layers import LayerSpec
 from ckptfs.adapters.layout import Adapter, Layout, Source
 from ckptfs.errors import FormatError
 
@@ -20,11 +20,11 @@ def claims(source: Source) -> bool:
         return source.read(0, len(SIGNATURE)) == SIGNATURE
 
 
-def inspect(source: Source, model: Spec | None = None) -> Layout:
+def inspect(source: Source, model: LayerSpec | None = None) -> Layout:
     """`model` is the configuration that came with a Keras weights file."""
     contents = read_contents(source)
     if names := keras_weights.object_names(contents):
-        layout = keras_weights.describe(contents.tensors, names, model or Spec())
+        layout = keras_weights.describe(contents.tensors, names, model or LayerSpec())
     else:
         layout = keras_legacy.describe(contents) or Layout(FORMAT, tuple(contents.tensors))
     version = contents.groups.get("", {}).get("keras_version")

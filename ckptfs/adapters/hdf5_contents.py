@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from ckptfs.adapters.dtypes import number_width
 from ckptfs.adapters.hdf5_datasets import read_dataset
-from ckptfs.adapters.hdf5_file import File, Unsupported
+from ckptfs.adapters.hdf5_file import Hdf5File, Unsupported
 from ckptfs.adapters.hdf5_filters import FILTERED
-from ckptfs.adapters.hdf5_objects import Attributes, Message, attribute_reader, walk
+from ckptfs.adapters.hdf5_objects import Attributes, MessageType, attribute_reader, walk
 from ckptfs.adapters.hdf5_types import OPAQUE16, is_bit_field
 from ckptfs.adapters.layout import Source, Span, Tensor
 
@@ -20,14 +20,14 @@ _SMALLEST_CHUNK_SPAN = 64 << 10  # smaller chunks cost more to list than they co
 
 
 @dataclass(frozen=True)
-class Contents:
+class Hdf5Contents:
     tensors: Sequence[Tensor]  # named by path
     groups: Mapping[str, Attributes]  # by path; the root's is empty
     problem: str = ""
 
 
-def read_contents(source: Source) -> Contents:
-    file = File(source)
+def read_contents(source: Source) -> Hdf5Contents:
+    file = Hdf5File(source)
     attributes = attribute_reader(file, _ATTRIBUTES.fullmatch)
     tensors: list[Tensor] = []
     groups: dict[str, Attributes] = {}
@@ -36,7 +36,7 @@ def read_contents(source: Source) -> Contents:
         try:
             if header is None:
                 raise Unsupported("is an external link, which is not followed")
-            if Message.LAYOUT not in header.messages:
+            if MessageType.LAYOUT not in header.messages:
                 groups[path] = attributes(header)
                 continue
             tensor = read_dataset(path, header)
@@ -46,14 +46,14 @@ def read_contents(source: Source) -> Contents:
                     raise Unsupported("does not hold plain numbers")
                 tensor = replace(tensor, dtype="bfloat16")
             by_pytables = "PYTABLES_FORMAT_VERSION" in groups.get("", ())
-            if by_pytables and tensor.dtype == "uint8" and is_bit_field(header.require(Message.DATATYPE)):
+            if by_pytables and tensor.dtype == "uint8" and is_bit_field(header.require(MessageType.DATATYPE)):
                 tensor = replace(tensor, dtype="bool")  # its older versions give a bool all eight bits
             tensors.append(tensor)
         except Unsupported as reason:
             left_out.append(f"{path[:200]!r} {reason}")
     if len(left_out) > _NAMED_PROBLEMS:
         left_out[_NAMED_PROBLEMS:] = [f"and {len(left_out) - _NAMED_PROBLEMS:,} more"]
-    return Contents(tensors, groups, f"left out: {'; '.join(left_out)}" if left_out else "")
+    return Hdf5Contents(tensors, groups, f"left out: {'; '.join(left_out)}" if left_out else "")
 
 
 def spans(tensors: Iterable[Tensor]) -> tuple[Span, ...]:

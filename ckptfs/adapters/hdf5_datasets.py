@@ -7,14 +7,14 @@ from ckptfs.adapters import hdf5_filters as filters
 from ckptfs.adapters import hdf5_indexes as indexes
 from ckptfs.adapters import hdf5_types
 from ckptfs.adapters.dtypes import itemsize
-from ckptfs.adapters.hdf5_file import Cursor, File, Unsupported, damaged
-from ckptfs.adapters.hdf5_objects import Header, Message, dataspace
+from ckptfs.adapters.hdf5_file import Cursor, Hdf5File, Unsupported, damaged
+from ckptfs.adapters.hdf5_objects import MessageType, ObjectHeader, dataspace
 from ckptfs.adapters.layout import Part, Tensor
 from ckptfs.adapters.shapes import c_strides, checked_shape
 
 _COMPACT, _CONTIGUOUS, _CHUNKED, _VIRTUAL = range(4)
 _OLD_TREE, _SINGLE, _IMPLICIT, _FIXED_ARRAY, _EXTENSIBLE_ARRAY, _NEW_TREE = range(6)
-_PLAIN_EDGES, _FILTERED_SINGLE = 1, 2
+_UNFILTERED_EDGES, _FILTERED_SINGLE = 1, 2
 _NEVER_FILL = 1
 _FILTER_NAMES = {4: "szip", 5: "nbit", 6: "scaleoffset", 32004: "lz4", 32015: "zstd", 32026: "blosc2"}
 _MAX_CHUNKS = 500_000  # in a file: each takes about 400 bytes of memory
@@ -23,14 +23,14 @@ _Shape = tuple[int, ...]
 _Chunk = tuple[_Shape, int | None, int, int]  # its place in the grid, address, stored size, and mask of skipped filters
 
 
-def read_dataset(path: str, header: Header) -> Tensor:
-    if Message.EXTERNAL_STORAGE in header.messages:
+def read_dataset(path: str, header: ObjectHeader) -> Tensor:
+    if MessageType.EXTERNAL_STORAGE in header.messages:
         raise Unsupported("is in external storage, which is not followed")
-    dtype, big_endian = hdf5_types.decode(header.require(Message.DATATYPE))
+    dtype, big_endian = hdf5_types.decode(header.require(MessageType.DATATYPE))
     width = 2 if dtype == hdf5_types.OPAQUE16 else itemsize(dtype)
-    shape, limits = dataspace(header.require(Message.DATASPACE))
+    shape, limits = dataspace(header.require(MessageType.DATASPACE))
     size = math.prod(shape) * width
-    layout = header.require(Message.LAYOUT)
+    layout = header.require(MessageType.LAYOUT)
     version, kind = layout.take(2)
     if not 3 <= version <= 5:
         raise Unsupported(f"has the storage layout version {version}")
@@ -58,11 +58,11 @@ def _filled(size: int, fill: str, big_endian: bool) -> Part:
     return Part(0, 0, big_endian=big_endian, encoding=filters.FILLED, detail=(size, fill))
 
 
-def _fill_value(header: Header, width: int) -> str:
+def _fill_value(header: ObjectHeader, width: int) -> str:
     """What unwritten elements read as, in hexadecimal; empty for zero."""
-    body = header.get(Message.FILL)
+    body = header.get(MessageType.FILL)
     if body is None:
-        body = header.get(Message.OLD_FILL)
+        body = header.get(MessageType.OLD_FILL)
     else:
         version, flags = body.take(2)
         when, defined = body.take(2) if version < 3 else (flags >> 2 & 3, flags & 32)
@@ -74,8 +74,8 @@ def _fill_value(header: Header, width: int) -> str:
     return value.hex() if any(value) else ""
 
 
-def _pipeline(header: Header, width: int) -> tuple[int, ...]:
-    body = header.get(Message.FILTERS)
+def _pipeline(header: ObjectHeader, width: int) -> tuple[int, ...]:
+    body = header.get(MessageType.FILTERS)
     if body is None:
         return ()
     version, count = body.take(2)
@@ -95,7 +95,7 @@ def _pipeline(header: Header, width: int) -> tuple[int, ...]:
 
 
 def _chunked(
-    header: Header, layout: Cursor, version: int, shape: _Shape, limits: _Shape, width: int, big_endian: bool
+    header: ObjectHeader, layout: Cursor, version: int, shape: _Shape, limits: _Shape, width: int, big_endian: bool
 ) -> list[Part]:
     file, pipeline, fill = header.file, _pipeline(header, width), _fill_value(header, width)
     if version == 3:
@@ -127,7 +127,7 @@ def _chunked(
         start = tuple(at * step for at, step in zip(place, chunk, strict=True))
         clipped = tuple(min(step, end - at) for at, step, end in zip(start, chunk, shape, strict=True))
         inside = chunk if clipped == chunk else clipped
-        if flags & _PLAIN_EDGES and inside != chunk:
+        if flags & _UNFILTERED_EDGES and inside != chunk:
             skipped = -1
         if skipped not in details:
             details[skipped] = size, width, tuple(step for bit, step in enumerate(pipeline) if not skipped >> bit & 1)
@@ -151,7 +151,7 @@ def _index_address(layout: Cursor, index: int, flags: int) -> bytes:
 
 
 def _chunks(
-    file: File, layout: Cursor, index: int, flags: int, address: int, chunk: _Shape, limits: _Shape, size: int
+    file: Hdf5File, layout: Cursor, index: int, flags: int, address: int, chunk: _Shape, limits: _Shape, size: int
 ) -> Iterator[_Chunk]:
     def location(entry: Cursor, after: int = 0) -> tuple[int | None, int, int]:
         offset = entry.address()

@@ -76,7 +76,7 @@ class Cursor:
         return None if value == (1 << 8 * size) - 1 else self.superblock.base + value
 
 
-class File:
+class Hdf5File:
     """All metadata is read against one budget, so loops and shared structures in a damaged file end."""
 
     def __init__(self, source: Source) -> None:

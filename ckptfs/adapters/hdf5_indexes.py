@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator
 
-from ckptfs.adapters.hdf5_file import Cursor, File, damaged
+from ckptfs.adapters.hdf5_file import Cursor, Hdf5File, damaged
 
 _MAX_DEPTH = 64
 _CHECKSUM = 4
 
 
-def old_tree(file: File, address: int | None, key_size: int, above: int = _MAX_DEPTH) -> Iterator[Cursor]:
+def old_tree(file: Hdf5File, address: int | None, key_size: int, above: int = _MAX_DEPTH) -> Iterator[Cursor]:
     """The leaf entries of a version 1 B-tree: each a key and an address."""
     head = file.at(address, 4, b"TREE").skip(1)
     level, count = head.number(), head.number(2)
@@ -24,7 +24,7 @@ def old_tree(file: File, address: int | None, key_size: int, above: int = _MAX_D
             yield entry
 
 
-def new_tree(file: File, address: int | None) -> Iterator[Cursor]:
+def new_tree(file: Hdf5File, address: int | None) -> Iterator[Cursor]:
     """The records of a version 2 B-tree, in no particular order."""
     head = file.at(address, 14 + file.address_size, b"BTHD").skip(2)
     node_size, record_size, depth = head.number(4), head.number(2), head.number(2)
@@ -52,7 +52,7 @@ def new_tree(file: File, address: int | None) -> Iterator[Cursor]:
             pending.append((child.address(), child.number(count_size), depth - 1))
 
 
-def fractal_heap(file: File, address: int | None) -> Callable[[Cursor], Cursor]:
+def fractal_heap(file: Hdf5File, address: int | None) -> Callable[[Cursor], Cursor]:
     """Finds the objects of a heap by their IDs."""
     addresses, lengths = file.address_size, file.length_size
     head = file.at(address, 18 + 3 * addresses + 12 * lengths, b"FRHP").skip(3)
@@ -89,7 +89,7 @@ def fractal_heap(file: File, address: int | None) -> Callable[[Cursor], Cursor]:
     return find
 
 
-def global_heap(file: File, address: int | None) -> dict[int, bytes]:
+def global_heap(file: Hdf5File, address: int | None) -> dict[int, bytes]:
     """The objects of one collection, by number."""
     head = file.at(address, 4 + file.length_size, b"GCOL").skip(4)
     body = file.at(head.origin + len(head.data), head.length() - len(head.data))
@@ -101,7 +101,7 @@ def global_heap(file: File, address: int | None) -> dict[int, bytes]:
     return objects
 
 
-def fixed_array(file: File, address: int | None) -> Iterator[tuple[int, Cursor]]:
+def fixed_array(file: Hdf5File, address: int | None) -> Iterator[tuple[int, Cursor]]:
     """The entries that were written, with their positions."""
     head = file.at(address, 4 + file.length_size + file.address_size, b"FAHD").skip(2)
     size, page, count, block = head.number(), 1 << head.number(), head.length(), head.address()
@@ -119,7 +119,7 @@ def fixed_array(file: File, address: int | None) -> Iterator[tuple[int, Cursor]]
             yield from _entries(file, at, size, number * page, min(page, count - number * page))
 
 
-def extensible_array(file: File, address: int | None) -> Iterator[tuple[int, Cursor]]:
+def extensible_array(file: Hdf5File, address: int | None) -> Iterator[tuple[int, Cursor]]:
     """The entries that were written, with their positions."""
     addresses = file.address_size
     head = file.at(address, 8 + 6 * file.length_size + addresses, b"EAHD").skip(2)
@@ -155,7 +155,7 @@ def extensible_array(file: File, address: int | None) -> Iterator[tuple[int, Cur
             first += count
 
 
-def _entries(file: File, address: int, size: int, first: int, count: int) -> Iterator[tuple[int, Cursor]]:
+def _entries(file: Hdf5File, address: int, size: int, first: int, count: int) -> Iterator[tuple[int, Cursor]]:
     if size < file.address_size:
         raise damaged("chunk index")
     block = file.at(address, count * size)

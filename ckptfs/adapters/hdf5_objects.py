@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from ckptfs.adapters import hdf5_indexes as indexes
-from ckptfs.adapters.hdf5_file import MAX_LINKS, Cursor, File, Unsupported, damaged
+from ckptfs.adapters.hdf5_file import MAX_LINKS, Cursor, Hdf5File, Unsupported, damaged
 from ckptfs.adapters.layout import MAX_NESTING
 from ckptfs.adapters.shapes import checked_shape
 from ckptfs.errors import FormatError
@@ -18,7 +18,7 @@ _SHARED = 2
 _OLD_MESSAGE, _NEW_MESSAGE, _ORDERED_MESSAGE = map(struct.Struct, ("<HHB3x", "<BHB", "<BHB2x"))
 
 
-class Message(IntEnum):
+class MessageType(IntEnum):
     DATASPACE = 1
     LINK_INFO = 2
     DATATYPE = 3
@@ -34,23 +34,23 @@ class Message(IntEnum):
     ATTRIBUTE_INFO = 21
 
 
-_KNOWN = frozenset(Message)
+_KNOWN = frozenset(MessageType)
 
 Target = int | str | None  # an object's address, a soft link's path, or None for a link out of the file
 Attributes = dict[str, list[str]]
 
 
 @dataclass(frozen=True)
-class Header:
+class ObjectHeader:
     """The messages that make up one object."""
 
-    file: File
+    file: Hdf5File
     messages: dict[int, list[tuple[int, Cursor]]]
 
-    def all(self, kind: Message) -> list[Cursor]:
+    def all(self, kind: MessageType) -> list[Cursor]:
         return [body for _, body in self.messages.get(kind, ())]
 
-    def get(self, kind: Message) -> Cursor | None:
+    def get(self, kind: MessageType) -> Cursor | None:
         if kind not in self.messages:
             return None
         flags, body = self.messages[kind][0]
@@ -62,13 +62,13 @@ class Header:
         address = body.skip(6 + self.file.length_size if version == 1 else 0).address()
         return next(iter(header(self.file, address).all(kind)), None)
 
-    def require(self, kind: Message) -> Cursor:
+    def require(self, kind: MessageType) -> Cursor:
         if (body := self.get(kind)) is None:
             raise damaged("object header")
         return body
 
 
-def header(file: File, address: int | None) -> Header:
+def header(file: Hdf5File, address: int | None) -> ObjectHeader:
     head = file.at(address, 16)
     new = head.data.startswith(b"OHDR")
     if new:
@@ -87,13 +87,13 @@ def header(file: File, address: int | None) -> Header:
             file.count_structures()
             kind, size, flags = prefix.unpack(block.take(prefix.size))
             body = block.part(size)
-            if kind == Message.CONTINUATION:
+            if kind == MessageType.CONTINUATION:
                 start, size = body.address(), body.length()
                 blocks.append(file.at(start, size - 8, b"OCHK") if new else file.at(start, size))
             elif kind in _KNOWN:
                 file.spend(0 if size >= 8 else 256)  # what it takes in memory, where the file pays next to nothing
                 messages.setdefault(kind, []).append((flags, body))
-    return Header(file, messages)
+    return ObjectHeader(file, messages)
 
 
 def dataspace(body: Cursor) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -107,7 +107,7 @@ def dataspace(body: Cursor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     return shape, tuple(body.length() for _ in range(rank)) if flags & 1 else shape
 
 
-def walk(file: File) -> Iterator[tuple[str, Header | None]]:
+def walk(file: Hdf5File) -> Iterator[tuple[str, ObjectHeader | None]]:
     """Each object by path, with None for a link out of the file.
 
     A dataset comes under each of its names and a group under its first, so cycles end.
@@ -127,12 +127,12 @@ def walk(file: File) -> Iterator[tuple[str, Header | None]]:
             at = target
         return at
 
-    def visit(path: str, address: int, soft: bool, depth: int) -> Iterator[tuple[str, Header | None]]:
+    def visit(path: str, address: int, soft: bool, depth: int) -> Iterator[tuple[str, ObjectHeader | None]]:
         file.spend(len(path))
         if address in entered:
             return
         found = header(file, address)
-        if Message.LAYOUT in found.messages:
+        if MessageType.LAYOUT in found.messages:
             yield path, found
         elif not soft:
             if depth > MAX_NESTING:
@@ -151,7 +151,7 @@ def walk(file: File) -> Iterator[tuple[str, Header | None]]:
     return visit("", file.superblock.root, False, 0)
 
 
-def attribute_reader(file: File, wanted: Callable[[str], object]) -> Callable[[Header], Attributes]:
+def attribute_reader(file: Hdf5File, wanted: Callable[[str], object]) -> Callable[[ObjectHeader], Attributes]:
     """Reads an object's attributes that are text and have a `wanted` name."""
     collection = functools.cache(functools.partial(indexes.global_heap, file))
 
@@ -160,9 +160,9 @@ def attribute_reader(file: File, wanted: Callable[[str], object]) -> Callable[[H
         file.spend(size)
         return collection(address).get(number, b"")[:size] if size else b""
 
-    def read(owner: Header) -> Attributes:
-        bodies = [body for flags, body in owner.messages.get(Message.ATTRIBUTE, ()) if not flags & _SHARED]
-        for info in owner.all(Message.ATTRIBUTE_INFO):
+    def read(owner: ObjectHeader) -> Attributes:
+        bodies = [body for flags, body in owner.messages.get(MessageType.ATTRIBUTE, ()) if not flags & _SHARED]
+        for info in owner.all(MessageType.ATTRIBUTE_INFO):
             find, records = _dense(file, info, 2)
             bodies += [find(record.part(8)) for record in records if record.left > 8 and not record.data[8] & _SHARED]
         found = {}
@@ -194,7 +194,7 @@ def _text(raw: bytes) -> str:
     return raw.partition(b"\0")[0].decode(errors="backslashreplace")
 
 
-def _dense(file: File, info: Cursor, order_size: int) -> tuple[Callable[[Cursor], Cursor], Iterator[Cursor]]:
+def _dense(file: Hdf5File, info: Cursor, order_size: int) -> tuple[Callable[[Cursor], Cursor], Iterator[Cursor]]:
     """The heap and the index of links or attributes that outgrew their object's header."""
     heap = info.skip(order_size if info.skip(1).number() & 1 else 0).address()
     if heap is None:
@@ -202,17 +202,17 @@ def _dense(file: File, info: Cursor, order_size: int) -> tuple[Callable[[Cursor]
     return indexes.fractal_heap(file, heap), indexes.new_tree(file, info.address())
 
 
-def _links(group: Header) -> dict[str, Target]:
+def _links(group: ObjectHeader) -> dict[str, Target]:
     """A group's members, in the order of their creation where the file shows it."""
-    bodies = group.all(Message.LINK)
+    bodies = group.all(MessageType.LINK)
     group.file.count_links(len(bodies))
-    for info in group.all(Message.LINK_INFO):
+    for info in group.all(MessageType.LINK_INFO):
         find, records = _dense(group.file, info, 8)
         identifiers = list(itertools.islice(records, MAX_LINKS + 1))
         group.file.count_links(len(identifiers))
         bodies += [find(record.skip(4)) for record in identifiers]
     links = [_link(body) for body in bodies]
-    for table in group.all(Message.SYMBOL_TABLE):
+    for table in group.all(MessageType.SYMBOL_TABLE):
         links += _symbols(group.file, table)
     links.sort(key=lambda link: link[:2])
     members = {name: target for _, name, target in links}
@@ -230,7 +230,7 @@ def _link(body: Cursor) -> tuple[int, str, Target]:
     return order, name, _text(body.take(body.number(2))) if kind == 1 else None
 
 
-def _symbols(file: File, table: Cursor) -> Iterator[tuple[int, str, Target]]:
+def _symbols(file: Hdf5File, table: Cursor) -> Iterator[tuple[int, str, Target]]:
     """The members of an old-style group. Names are appended to its heap, so their offsets give their order."""
     tree = table.address()
     heap = file.at(table.address(), 4 + 2 * file.length_size + file.address_size, b"HEAP").skip(4)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from ckptfs.adapters import hdf5_types
 from ckptfs.adapters.arrays import by_kind, encoded_name, nbytes
 from ckptfs.adapters.hdf5_file import SIGNATURE
-from ckptfs.adapters.hdf5_objects import Message
+from ckptfs.adapters.hdf5_objects import MessageType
 from ckptfs.adapters.layout import MAX_NESTING, MAX_RANK, Array, Source
 from ckptfs.adapters.sources import Concat, Deferred
 from ckptfs.errors import FormatError
@@ -91,7 +91,7 @@ def _group_size(group: _Group) -> int:
     return size + sum(_group_size(member) for member in group.values() if isinstance(member, dict))
 
 
-def _object(*messages: tuple[Message, bytes]) -> bytes:
+def _object(*messages: tuple[MessageType, bytes]) -> bytes:
     padded = [(kind, body + bytes(-len(body) % 8)) for kind, body in messages]
     body = b"".join(struct.pack("<2H4x", kind, len(body)) + body for kind, body in padded)
     return struct.pack("<BxH2I4x", 1, len(messages), 1, len(body)) + body
@@ -103,9 +103,9 @@ def _dataset(array: Array) -> bytes:
     if rank > MAX_RANK:
         raise FormatError(f"HDF5 cannot hold {array.name[:80]!r}: it has more than {MAX_RANK} axes")
     return _object(
-        (Message.DATASPACE, struct.pack(f"<2B6x{rank}Q", 1, rank, *array.shape)),
-        (Message.DATATYPE, hdf5_types.encode(array.dtype)),
-        (Message.LAYOUT, bytes([3, 1]) + bytes(_PLACE.size)),
+        (MessageType.DATASPACE, struct.pack(f"<2B6x{rank}Q", 1, rank, *array.shape)),
+        (MessageType.DATATYPE, hdf5_types.encode(array.dtype)),
+        (MessageType.LAYOUT, bytes([3, 1]) + bytes(_PLACE.size)),
     )[: -_PLACE.size]
 
 
@@ -125,7 +125,7 @@ def _add_group(metadata: _Metadata, group: _Group, addresses: Sequence[int]) -> 
             (metadata.add(struct.pack("<4sBxH", b"SNOD", 1, len(some)) + entries), _SYMBOL.unpack(some[-1])[0])
         )
     tree = _add_tree(metadata, leaves, 0)
-    return metadata.add(_object((Message.SYMBOL_TABLE, struct.pack("<2Q", tree, heap))))
+    return metadata.add(_object((MessageType.SYMBOL_TABLE, struct.pack("<2Q", tree, heap))))
 
 
 def _add_tree(metadata: _Metadata, children: list[tuple[int, int]], level: int) -> int:

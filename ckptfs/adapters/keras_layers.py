@@ -18,7 +18,7 @@ FORMAT = "keras"
 
 
 @dataclass(frozen=True)
-class Spec:
+class LayerSpec:
     """What is known of a layer's kind."""
 
     kind: str = ""  # the class's name
@@ -30,10 +30,10 @@ class Spec:
         name = (self.config or {}).get("name")
         return name if isinstance(name, str) else ""
 
-    def inner(self, key: str) -> "Spec":
+    def inner(self, key: str) -> "LayerSpec":
         return parse_spec((self.config or {}).get(key))
 
-    def layers(self) -> Iterator["Spec"]:
+    def layers(self) -> Iterator["LayerSpec"]:
         listed = (self.config or {}).get("layers")
         return (spec for spec in map(parse_spec, listed if isinstance(listed, list) else ()) if spec.kind)
 
@@ -46,23 +46,23 @@ class Variable:
 
 
 @dataclass(frozen=True)
-class Layer:
+class KerasLayer:
     name: str
-    spec: Spec
+    spec: LayerSpec
     variables: Sequence[Variable]
 
 
-def parse_spec(serialized: Any) -> Spec:
+def parse_spec(serialized: Any) -> LayerSpec:
     if not isinstance(serialized, dict) or not isinstance(kind := serialized.get("class_name"), str):
-        return Spec()
+        return LayerSpec()
     config, module = serialized.get("config"), serialized.get("module", "keras")
     if isinstance(config, list):  # a Sequential before Keras 2.2.3
         config = {"layers": config}
     custom = not isinstance(module, str) or module.partition(".")[0] not in ("keras", "tf_keras")
-    return Spec(kind, config if isinstance(config, dict) else None, custom)
+    return LayerSpec(kind, config if isinstance(config, dict) else None, custom)
 
 
-def load_spec(text: str | bytes) -> Spec:
+def load_spec(text: str | bytes) -> LayerSpec:
     """A model's configuration. The weights are still worth showing when it cannot be read."""
     data = text.encode() if isinstance(text, str) else text
     try:
@@ -70,11 +70,11 @@ def load_spec(text: str | bytes) -> Spec:
         spec = parse_spec(json.loads(data))  # Keras writes Infinity and NaN, which only Python's parser takes
         msgspec.msgpack.encode(spec.config)  # it is stored with the layout
     except (FormatError, ValueError, OverflowError, RecursionError):
-        return Spec()
+        return LayerSpec()
     return spec
 
 
-def assemble(layers: Iterable[Layer], others: Iterable[Variable], ordered: bool) -> Layout:
+def assemble(layers: Iterable[KerasLayer], others: Iterable[Variable], ordered: bool) -> Layout:
     """The tensors of `layers` and `others`. Where two would share a name, both go by their HDF5 paths.
 
     The detail has the model's `layers`, whether they are `ordered` as the model has them, the `datasets` (HDF5 paths)

@@ -4,10 +4,10 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
-from ckptfs.adapters.hdf5_contents import Contents
+from ckptfs.adapters.hdf5_contents import Hdf5Contents
 from ckptfs.adapters.hdf5_objects import Attributes
-from ckptfs.adapters.keras_layers import Layer, Spec, Variable, assemble, load_spec
-from ckptfs.adapters.keras_variables import COMPOSITES, class_called, unnumbered, variable_names
+from ckptfs.adapters.keras_layers import KerasLayer, LayerSpec, Variable, assemble, load_spec
+from ckptfs.adapters.keras_variables import COMPOSITES, class_of_default_name, unnumbered, variable_names
 from ckptfs.adapters.layout import MAX_NESTING, MODEL, OPTIMIZER, Layout, Tensor
 
 _OPTIMIZER_GROUP = "optimizer_weights"
@@ -17,8 +17,8 @@ _CELL = re.compile(r"(lstm|gru|simple_rnn|conv_lstm)_cell(_[0-9]+)?")
 _Weight = tuple[list[str], Tensor]  # the steps of its name, and its data
 
 
-def describe(contents: Contents) -> Layout | None:
-    """None for a file of another kind."""
+def describe(contents: Hdf5Contents) -> Layout | None:
+    """The layout of a Keras 2 file, or None for a file of another kind."""
     groups = contents.groups
     prefix = "model_weights/" if _listed(groups.get("model_weights", {}), "layer_names") else ""
     layer_names = _listed(groups.get(prefix[:-1], {}), "layer_names")
@@ -32,11 +32,11 @@ def describe(contents: Contents) -> Layout | None:
         return [(name.removesuffix(":0").split("/"), tensor) for name, tensor in found if tensor]
 
     specs = {spec.name: spec for spec in load_spec("".join(groups[""].get("model_config", ()))).layers()}
-    layers: list[Layer] = []
+    layers: list[KerasLayer] = []
     for name in dict.fromkeys(layer_names):
         layers += _layers(name, specs.get(name), _within(name, claim(prefix + name)))
     if own := _variables(MODEL, (), claim(prefix + _OWN_WEIGHTS)):
-        layers.append(Layer("", Spec(), own))
+        layers.append(KerasLayer("", LayerSpec(), own))
     others = _variables(OPTIMIZER, (), claim(_OPTIMIZER_GROUP))
     others += [Variable("other", path, tensor) for path, tensor in unclaimed.items()]
     return assemble(layers, others, ordered=True)
@@ -63,7 +63,7 @@ def _within(layer: str, weights: list[_Weight]) -> list[_Weight]:
     return [([*itertools.filterfalse(_CELL.fullmatch, steps[:-1]), steps[-1]], tensor) for steps, tensor in weights]
 
 
-def _layers(label: str, spec: Spec | None, weights: list[_Weight]) -> Iterator[Layer]:
+def _layers(label: str, spec: LayerSpec | None, weights: list[_Weight]) -> Iterator[KerasLayer]:
     """The layer, or the layers within it where it is a model or a block of the user's."""
     if spec and spec.kind == "TimeDistributed":
         spec = spec.inner("layer")
@@ -74,21 +74,21 @@ def _layers(label: str, spec: Spec | None, weights: list[_Weight]) -> Iterator[L
         scope = steps[0] if len(steps) > 1 else ""
         scopes.setdefault(scope, []).append((steps[1:] or steps, tensor))
     if spec.kind in COMPOSITES or not any(scopes) or label.count(".") > MAX_NESTING or _is_composite(scopes):
-        yield Layer(label, spec, _variables(MODEL, (label,), weights))
+        yield KerasLayer(label, spec, _variables(MODEL, (label,), weights))
         return
     for scope, within in scopes.items():
         if scope:
             yield from _layers(f"{label}.{scope}", inner.get(scope) or (spec if spec.name == scope else None), within)
         else:
-            yield Layer(label, spec, _variables(MODEL, (label,), within))
+            yield KerasLayer(label, spec, _variables(MODEL, (label,), within))
 
 
-def _by_default_name(name: str, weights: list[_Weight]) -> Spec:
+def _by_default_name(name: str, weights: list[_Weight]) -> LayerSpec:
     """The class that a name such as `dense_2` stands for, unless the weights show that a user chose the name."""
-    spec = Spec(class_called(name))
+    spec = LayerSpec(class_of_default_name(name))
     expected = variable_names(spec, [tensor for _, tensor in weights])
     fits = all(steps[-1].endswith(own) for (steps, _), own in zip(weights, expected, strict=True))
-    return spec if fits and (spec.kind != "Embedding" or any(expected)) else Spec()
+    return spec if fits and (spec.kind != "Embedding" or any(expected)) else LayerSpec()
 
 
 def _is_composite(scopes: Iterable[str]) -> bool:

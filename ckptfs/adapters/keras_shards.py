@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ckptfs.adapters import keras_weights, registry
 from ckptfs.adapters.arrays import nbytes
-from ckptfs.adapters.keras_layers import FORMAT, Spec
+from ckptfs.adapters.keras_layers import FORMAT, LayerSpec
 from ckptfs.adapters.layout import Checkpoint, Layout, Member, Tensor
 from ckptfs.adapters.metadata import read_json
 from ckptfs.errors import FormatError
@@ -53,7 +53,7 @@ def describe(shards: Mapping[str, Layout]) -> Layout:
         names |= {path: names.get(path) or name for path, name in layout.detail["names"].items()}
         for path, tensor in zip(layout.detail["paths"], layout.tensors, strict=True):
             tensors[path] = replace(registry.in_file(tensor, file), name=path)
-    return keras_weights.describe(list(tensors.values()), names, Spec())
+    return keras_weights.describe(list(tensors.values()), names, LayerSpec())
 
 
 def detail(checkpoint: Checkpoint, layout_of: Callable[[str], Layout]) -> Any:

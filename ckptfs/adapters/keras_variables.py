@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from ckptfs.adapters.keras_layers import Spec
+from ckptfs.adapters.keras_layers import LayerSpec
 from ckptfs.adapters.layout import Tensor
 
 _RANKS = ("1D", "2D", "3D")
@@ -43,12 +43,12 @@ def unnumbered(name: str) -> str:
     return stem if stem and number.isdecimal() else name
 
 
-def class_called(name: str) -> str:
+def class_of_default_name(name: str) -> str:
     """The built-in class that `dense_2` and the like stand for, or nothing."""
     return _CLASSES.get(unnumbered(name), "")
 
 
-def variable_names(spec: Spec, tensors: Sequence[Tensor]) -> Sequence[str]:
+def variable_names(spec: LayerSpec, tensors: Sequence[Tensor]) -> Sequence[str]:
     """A name for each of all a layer's own tensors: empty where the file does not settle it."""
     unknown = [""] * len(tensors)
     if spec.custom or not tensors:
@@ -65,7 +65,7 @@ def variable_names(spec: Spec, tensors: Sequence[Tensor]) -> Sequence[str]:
     return names[: len(tensors)] if len(tensors) in (len(names), len(names) - (names[-1] == "bias")) else unknown
 
 
-def _norm_names(spec: Spec, tensors: Sequence[Tensor]) -> Sequence[str]:
+def _norm_names(spec: LayerSpec, tensors: Sequence[Tensor]) -> Sequence[str]:
     statistics = _NORMS[spec.kind]
     learned = len(tensors) - len(statistics)
     if not 0 <= learned <= 2 or len({tensor.shape for tensor in tensors}) > 1:

@@ -10,9 +10,16 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from ckptfs.adapters.hdf5_contents import Contents
-from ckptfs.adapters.keras_layers import Layer, Spec, Variable, assemble
-from ckptfs.adapters.keras_variables import ATTENTION, CELLS, COMPOSITES, class_called, snake_case, variable_names
+from ckptfs.adapters.hdf5_contents import Hdf5Contents
+from ckptfs.adapters.keras_layers import KerasLayer, LayerSpec, Variable, assemble
+from ckptfs.adapters.keras_variables import (
+    ATTENTION,
+    CELLS,
+    COMPOSITES,
+    class_of_default_name,
+    snake_case,
+    variable_names,
+)
 from ckptfs.adapters.layout import MODEL, OPTIMIZER, Layout, Tensor
 from ckptfs.adapters.optimizers import KERAS_NAME, is_optimizer
 
@@ -29,7 +36,7 @@ class _Node:
     children: dict[str, "_Node"] = field(default_factory=dict)
 
 
-def object_names(contents: Contents) -> dict[str, str]:
+def object_names(contents: Hdf5Contents) -> dict[str, str]:
     """The name on each `vars` group, by its path. Empty for a file that is not laid out as Keras' are."""
     names = {path: "".join(found.get("name", ())) for path, found in contents.groups.items() if _last(path) == "vars"}
     places = [tensor.name.rpartition("/") for tensor in contents.tensors]
@@ -37,7 +44,7 @@ def object_names(contents: Contents) -> dict[str, str]:
     return names if marked and all(owner in names for owner, _, _ in places) else {}
 
 
-def describe(tensors: Sequence[Tensor], names: Mapping[str, str], model: Spec) -> Layout:
+def describe(tensors: Sequence[Tensor], names: Mapping[str, str], model: LayerSpec) -> Layout:
     root = _Node()
 
     def owner(path: str) -> _Node:
@@ -64,8 +71,8 @@ def _last(path: str) -> str:
 
 
 def _layers(
-    node: _Node, spec: Spec, label: tuple[str, ...], path: tuple[str, ...], group: str
-) -> Iterator[tuple[str, Layer]]:
+    node: _Node, spec: LayerSpec, label: tuple[str, ...], path: tuple[str, ...], group: str
+) -> Iterator[tuple[str, KerasLayer]]:
     """The layers at and below `node`, each with its group. A recurrent or attention layer includes its parts."""
     variables = _variables(node, spec, label, group)
     whole = not spec.custom and spec.kind in COMPOSITES
@@ -73,7 +80,7 @@ def _layers(
     if whole:
         rank = {part: number for number, part in enumerate(_PART_ORDER)}
         children.sort(key=lambda child: rank.get(child[0][-1].lstrip("_"), len(rank)))
-    below: list[tuple[str, Layer]] = []
+    below: list[tuple[str, KerasLayer]] = []
     for steps, child, child_spec in children:
         name = child.name or (child_spec.name if len(steps) > 1 else "") or ".".join(steps)
         is_cell = steps == ("cell",) and child_spec.kind in CELLS.values() and not variables
@@ -84,11 +91,11 @@ def _layers(
         variables += [variable for _, layer in below for variable in layer.variables]
         below = []
     if variables or (label and not below):
-        yield group, Layer(".".join(label), spec, variables)
+        yield group, KerasLayer(".".join(label), spec, variables)
     yield from below
 
 
-def _children(node: _Node, spec: Spec) -> Iterator[tuple[tuple[str, ...], _Node, Spec]]:
+def _children(node: _Node, spec: LayerSpec) -> Iterator[tuple[tuple[str, ...], _Node, LayerSpec]]:
     """The objects that `node` holds, directly or in lists, with the steps that lead to each."""
     counts: Counter[str] = Counter()
     configured = {}
@@ -101,7 +108,11 @@ def _children(node: _Node, spec: Spec) -> Iterator[tuple[tuple[str, ...], _Node,
             yield steps, child, _attribute_spec(spec, steps[0], child)
             continue
         known = configured.get(steps[1]) if len(steps) == 2 and steps[0] in _LAYER_LISTS else None
-        yield steps, child, known if known and child.name in ("", known.name) else Spec(class_called(steps[-1]))
+        yield (
+            steps,
+            child,
+            known if known and child.name in ("", known.name) else LayerSpec(class_of_default_name(steps[-1])),
+        )
 
 
 def _objects(node: _Node, steps: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], _Node]]:
@@ -112,24 +123,24 @@ def _objects(node: _Node, steps: tuple[str, ...]) -> Iterator[tuple[tuple[str, .
             yield (*steps, step), child
 
 
-def _attribute_spec(parent: Spec, attribute: str, node: _Node) -> Spec:
+def _attribute_spec(parent: LayerSpec, attribute: str, node: _Node) -> LayerSpec:
     if not parent.custom:
         if attribute == "cell" and parent.kind in CELLS:
-            return Spec(CELLS[parent.kind])
+            return LayerSpec(CELLS[parent.kind])
         if parent.kind in ATTENTION and attribute.lstrip("_") in _PART_ORDER:
-            return Spec("EinsumDense")
+            return LayerSpec("EinsumDense")
         if parent.kind in ("Bidirectional", "TimeDistributed", "RNN"):
             inner = parent.inner(attribute)
             if inner.kind or (attribute.endswith("ward_layer") and (inner := parent.inner("layer")).kind):
                 return inner
     # Only a default name tells the class here, and people also call a Dense layer "embedding".
     name = (node.name or "").removeprefix("forward_").removeprefix("backward_")
-    kind = class_called(name) if name != "embedding" else ""
+    kind = class_of_default_name(name) if name != "embedding" else ""
     cell = node.children.get("cell")
     if cell and not kind:
-        kind = next((layer for layer, own in CELLS.items() if own == class_called(cell.name or "")), "")
+        kind = next((layer for layer, own in CELLS.items() if own == class_of_default_name(cell.name or "")), "")
         kind = "" if kind.startswith("Conv") else kind
-    return Spec(kind)
+    return LayerSpec(kind)
 
 
 def _group(node: _Node, path: tuple[str, ...], inherited: str) -> str:
@@ -146,7 +157,7 @@ def _counts_steps(node: _Node) -> bool:
     return first is not None and not first.shape and "int" in first.dtype
 
 
-def _variables(node: _Node, spec: Spec, label: tuple[str, ...], group: str) -> list[Variable]:
+def _variables(node: _Node, spec: LayerSpec, label: tuple[str, ...], group: str) -> list[Variable]:
     keys = [str(number) for number in range(len(node.tensors))]
     names: Sequence[str] = [""] * len(keys)
     if node.tensors.keys() != set(keys):

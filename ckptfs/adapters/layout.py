@@ -68,8 +68,8 @@ class Layout(Struct, frozen=True, omit_defaults=True):
     format: str = ""  # empty for a file that is no checkpoint
     tensors: tuple[Tensor, ...] = ()
     spans: tuple[Span, ...] = ()  # in order, without overlap
-    metadata: dict[str, Any] = {}  # plain JSON values; "step" and "epoch" where the file records them
-    detail: Any = None  # plain values for the adapter's own `join`
+    metadata: dict[str, Any] = {}  # JSON values; "step" and "epoch" where the file records them
+    detail: Any = None  # msgpack values for the adapter's own `join`
     problem: str = ""  # why there are no tensors, or why some are left out
     truncated: bool = False
 

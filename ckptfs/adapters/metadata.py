@@ -40,7 +40,7 @@ def storable(text: str) -> str:
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
-def plain(value: Any) -> bool | int | float | str | None:
+def small_scalar(value: Any) -> bool | int | float | str | None:
     """`value` if it is a small JSON scalar."""
     if type(value) is str:
         return storable(value) if len(value) <= MAX_TEXT else None
@@ -51,7 +51,7 @@ def plain(value: Any) -> bool | int | float | str | None:
 
 def scalars(entries: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
     """The first few entries that are small JSON scalars under a short name."""
-    pairs = ((plain(key), scalar) for key, value in entries if (scalar := plain(value)) is not None)
+    pairs = ((small_scalar(key), scalar) for key, value in entries if (scalar := small_scalar(value)) is not None)
     kept = ((key, value) for key, value in pairs if type(key) is str)
     return dict(itertools.islice(kept, MAX_VALUES))
 

@@ -44,13 +44,13 @@ _WRITABLE = {dtype: flag for flag, dtype in _DTYPES.items() if not 8 <= flag <= 
 _STORAGES = {-1: "default", 0: "default", 1: "row_sparse", 2: "csr"}  # -1 for an array with no value
 _INDEXES = {"default": (), "row_sparse": ("indices",), "csr": ("indptr", "indices")}
 # A sparse array that is both this large and this empty is shown as its components.
-_ABSURD_BYTES, _ABSURD_RATIO = 1 << 30, 100
+_MAX_DENSE_BYTES, _MAX_DENSE_RATIO = 1 << 30, 100
 _LONGEST_NAME = 64 << 10
 _EPOCH_FILE = re.compile(r"(.*)-[0-9]{4,}\.params", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
-class _Run:
+class _Component:
     """Plain elements in the file: an array's `data`, or one index of a sparse array."""
 
     role: str
@@ -60,11 +60,11 @@ class _Run:
 
 
 @dataclass(frozen=True, slots=True)
-class _Stored:
+class _ArrayRecord:
     version: int
     storage: str = "default"
     shape: tuple[int, ...] = ()
-    runs: tuple[_Run, ...] = ()  # none for an array that was never given a value
+    runs: tuple[_Component, ...] = ()  # none for an array that was never given a value
 
 
 @dataclass
@@ -92,10 +92,10 @@ class _Reader:
             raise FormatError(f"an array has the unknown {what} {flag}")
         return choices[flag]
 
-    def run(self, role: str, dtype: str, shape: tuple[int, ...]) -> _Run:
+    def run(self, role: str, dtype: str, shape: tuple[int, ...]) -> _Component:
         part = Part(self.offset, math.prod(shape) * itemsize(dtype))
         self.offset += part.length
-        return _Run(role, dtype, shape, part)
+        return _Component(role, dtype, shape, part)
 
 
 def claims(source: Source) -> bool:
@@ -169,27 +169,27 @@ def _header(array: Array, numpy_shape: bool) -> bytes:
     return struct.pack(f"<Iii{len(shape)}qiii", version, 0, len(shape), *shape, *on_first_cpu, _WRITABLE[array.dtype])
 
 
-def _arrays(reader: _Reader) -> Iterator[_Stored]:
+def _arrays(reader: _Reader) -> Iterator[_ArrayRecord]:
     if (count := reader.number("Q")) > MAX_TENSORS:
         raise too_many_tensors()
     return (_array(reader) for _ in range(count))
 
 
-def _array(reader: _Reader) -> _Stored:
+def _array(reader: _Reader) -> _ArrayRecord:
     version = reader.number("I")
     storage = reader.choice(_STORAGES, "storage type") if version in (_V2, _V3) else "default"
     data_shape = reader.shape() if _INDEXES[storage] else ()
     # The oldest files have no version: that number is the rank, and the sizes are 32 bits.
     sizes = reader.sizes(reader.number("i")) if version in (_V1, _V2, _V3) else reader.sizes(version, "I")
     if sizes == (-1,) or (-1 in sizes if version == _V3 else not sizes):
-        return _Stored(version)
+        return _ArrayRecord(version)
     shape = checked_shape(sizes)
     reader.offset += 8  # the device that it was saved from
     dtype = reader.choice(_DTYPES, "dtype")
     indexes = [(role, reader.choice(_DTYPES, "dtype"), reader.shape()) for role in _INDEXES[storage]]
     # MXNet may write the data's length before it has computed the array, so its loader goes by the indices' too.
     headers = [("data", dtype, (*indexes[-1][2][:1], *data_shape[1:]) if indexes else shape), *indexes]
-    return _Stored(version, storage, shape, tuple(reader.run(*header) for header in headers))
+    return _ArrayRecord(version, storage, shape, tuple(reader.run(*header) for header in headers))
 
 
 def _names(reader: _Reader, arrays: int) -> list[str]:
@@ -212,14 +212,14 @@ def _names(reader: _Reader, arrays: int) -> list[str]:
     return names
 
 
-def _spans(index: int, array: _Stored) -> Iterator[Span]:
-    """Keyed by position, since the names are not written until all the data is."""
+def _spans(index: int, array: _ArrayRecord) -> Iterator[Span]:
+    """An array's spans. They are keyed by position, since the names are not written until all the data is."""
     for run in array.runs:
         if run.part.length:
             yield Span(run.part.offset, run.part.length, itemsize(run.dtype), f"{index}.{run.role}")
 
 
-def _tensors(name: str, array: _Stored) -> list[Tensor]:
+def _tensors(name: str, array: _ArrayRecord) -> list[Tensor]:
     if len(array.runs) < 2:
         return [Tensor("", name, run.dtype, run.shape, (run.part,)) for run in array.runs]
     data, *indexes = array.runs
@@ -234,7 +234,7 @@ def _tensors(name: str, array: _Stored) -> list[Tensor]:
     parts = (Part(data.part.offset, stored, encoding=f"mxnet.{array.storage}"),) if data.part.length else ()
     dense = Tensor("", name, data.dtype, array.shape, parts)
     row = math.prod(array.shape[1:]) * itemsize(data.dtype)
-    if nbytes(dense) > max(_ABSURD_BYTES, _ABSURD_RATIO * stored) or row > 8 * DENSE_BLOCK_BYTES:
+    if nbytes(dense) > max(_MAX_DENSE_BYTES, _MAX_DENSE_RATIO * stored) or row > 8 * DENSE_BLOCK_BYTES:
         return [Tensor("", f"{name}.{run.role}", run.dtype, run.shape, (run.part,)) for run in array.runs]
     return [dense]
 

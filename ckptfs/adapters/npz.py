@@ -49,7 +49,7 @@ def render(arrays: Sequence[Array]) -> Source:
     return zip_writer.write(sizes, lambda at: f"{arrays[at].name}.npy", lambda at: npy.render([arrays[at]]))
 
 
-def _tensor(source: Source, entry: zips.Entry) -> Tensor:
+def _tensor(source: Source, entry: zips.ZipEntry) -> Tensor:
     if not entry.name.endswith(".npy"):
         raise FormatError("it is not an array")
     tensor = npy.read_header(zips.open_member(source, entry))

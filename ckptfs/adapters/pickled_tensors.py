@@ -1,4 +1,4 @@
-"""What the records that torch and NumPy leave in a pickle mean."""
+"""Reads tensors out of the records that torch and NumPy leave in a pickle."""
 
 import functools
 import math
@@ -96,7 +96,7 @@ class Compound(Struct, frozen=True):
     components: dict[Any, Any]
 
 
-def meaning(record: Record) -> View | Embedded | Omitted | Compound | None:
+def tensor_of(record: Record) -> View | Embedded | Omitted | Compound | None:
     """The tensor that `record` stands for, if any."""
     reader = _READERS.get(record.kind)
     try:
@@ -106,7 +106,7 @@ def meaning(record: Record) -> View | Embedded | Omitted | Compound | None:
 
 
 def fold(storages: dict[str, Storage], record: Record) -> bool:
-    """Reads a storage or a plain tensor as soon as it is unpickled, as its arguments take far more memory.
+    """Reads a storage or a dense tensor as soon as it is unpickled, as its arguments take far more memory.
 
     Each storage is added to `storages`.
     """
@@ -116,7 +116,7 @@ def fold(storages: dict[str, Storage], record: Record) -> bool:
         return found is not None
     if record.kind != "torch._utils._rebuild_tensor_v2":
         return False
-    record.maker, record.args = FOLDED, (meaning(record),)
+    record.maker, record.args = FOLDED, (tensor_of(record),)
     return True
 
 
@@ -145,7 +145,7 @@ def sizes(value: Any) -> tuple[int, ...]:
 
 
 def _sequence(value: Any) -> tuple[Any, ...]:
-    """A torch.Size, or a plain sequence with an entry for each axis."""
+    """A torch.Size, or a tuple or list with an entry for each axis."""
     if type(value) is Record and value.kind == "torch.Size" and value.args:
         value = value.args[0]
     if type(value) not in (tuple, list) or len(value) > MAX_RANK:
@@ -230,7 +230,7 @@ def _subclass(record: Record) -> Compound:
 
 
 def _numbers(value: Any, dtype: str) -> Any:
-    """`value` as an array, where torch saved it as plain numbers."""
+    """`value` as an array, where torch saved it as Python numbers."""
     if type(value) is Record:
         return value
     if not all(type(number) in (int, float) for number in (value if type(value) in (list, tuple) else [value])):

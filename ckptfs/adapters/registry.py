@@ -97,7 +97,7 @@ def in_file(tensor: Tensor, name: str) -> Tensor:
 
 @functools.lru_cache(1024)
 def _shared(group: str, dtype: str, shape: tuple[int, ...]) -> tuple[str, str, tuple[int, ...]]:
-    """A decoded layout has a copy of these for each tensor."""
+    """Interns these values, of which a decoded layout has a copy for each tensor."""
     return group, dtype, shape
 
 

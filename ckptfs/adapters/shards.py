@@ -91,5 +91,5 @@ def _checkpoint(
     )
 
 
-# An index is plain JSON, and is known by its name.
+# An index is ordinary JSON, and is known by its name.
 ADAPTER = Adapter("shards", claims=lambda source: False, inspect=lambda source: Layout(), join=join)

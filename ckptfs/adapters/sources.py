@@ -29,7 +29,7 @@ def read_exactly(stream: Stream, offset: int, length: int) -> bytes:
 
 
 def checked_file_size(size: int) -> int:
-    """A small file can describe tensors of any size, as a broadcast view or an unwritten dataset does."""
+    """Refuses a size that no file can have. A broadcast view or an unwritten dataset can describe one."""
     if size > MAX_FILE_BYTES:
         raise FormatError(f"no file can hold {size:,} bytes")
     return size

@@ -16,7 +16,7 @@ from ckptfs.adapters import tensorflow_names as naming
 from ckptfs.adapters import tensorflow_strings as strings
 from ckptfs.adapters.layout import MAX_HEADER_BYTES, MODEL, OPTIMIZER, Adapter, Checkpoint, Member, Part, Source, Tensor
 from ckptfs.adapters.sources import read_exactly
-from ckptfs.adapters.tensorflow_index import FORMAT, STRING, VARIANT, Bundle, Entry, claims, inspect
+from ckptfs.adapters.tensorflow_index import FORMAT, STRING, VARIANT, Bundle, BundleEntry, claims, inspect
 from ckptfs.adapters.tensorflow_tables import BUCKETS, OCCUPIED, decode_occupied, without_sentinels
 from ckptfs.errors import FormatError
 
@@ -84,12 +84,12 @@ def _bundle(found: Checkpoint, members: Mapping[str, Member]) -> Checkpoint:
             problem = f"weights cannot be told from optimizer state, as the object graph {error}"
     named = {key: Tensor(*places[key], tensor.dtype, tensor.shape, tensor.parts) for key, tensor in stored.items()}
     try:
-        return replace(found, tensors=_all_shown(named, open_file), problem=problem, incomplete=incomplete)
+        return replace(found, tensors=_all_as_arrays(named, open_file), problem=problem, incomplete=incomplete)
     except FormatError as error:
         return replace(found, problem=str(error), incomplete=incomplete)
 
 
-def _stored(entry: Entry, shard: Callable[[int], str], big_endian: bool) -> Tensor:
+def _stored(entry: BundleEntry, shard: Callable[[int], str], big_endian: bool) -> Tensor:
     """An entry as the index has it: under its key, and with a dtype that may be STRING or VARIANT."""
     parts = (Part(p.offset, p.length, shard(p.shard), p.start, p.shape, None, big_endian) for p in entry.pieces)
     return Tensor("", entry.key, entry.dtype, entry.shape, tuple(parts))
@@ -106,8 +106,8 @@ def _graph(tensor: Tensor | None, open_file: _Open) -> bytes:
     return read_exactly(file, start, stop - start)
 
 
-def _all_shown(tensors: Mapping[str, Tensor], open_file: _Open) -> tuple[Tensor, ...]:
-    shown = {key: _shown(tensor, open_file) for key, tensor in tensors.items()}
+def _all_as_arrays(tensors: Mapping[str, Tensor], open_file: _Open) -> tuple[Tensor, ...]:
+    shown = {key: _as_arrays(tensor, open_file) for key, tensor in tensors.items()}
     for key, tensor in tensors.items():
         if (
             key.endswith("-keys")
@@ -118,7 +118,7 @@ def _all_shown(tensors: Mapping[str, Tensor], open_file: _Open) -> tuple[Tensor,
     return tuple(itertools.chain.from_iterable(shown.values()))
 
 
-def _shown(tensor: Tensor, open_file: _Open) -> list[Tensor]:
+def _as_arrays(tensor: Tensor, open_file: _Open) -> list[Tensor]:
     """A tensor in dtypes that arrays have: variants as their bytes, and strings at one width or else as components."""
     if tensor.dtype not in (STRING, VARIANT):
         return [tensor]
@@ -157,7 +157,7 @@ def _end_to_end(group: str, name: str, runs: Sequence[tuple[Part, int]]) -> Tens
 
 
 def _dense_table(keys: list[Tensor], values: list[Tensor], open_file: _Open) -> list[list[Tensor]]:
-    """Of TensorFlow's tables, only a DenseHashTable saves its keys as a matrix."""
+    """The entries or the buckets of a DenseHashTable, the only table that saves its keys as a matrix."""
     simple = len(keys) == len(values) == 1 and keys[0].shape[:1] == values[0].shape[:1]
     if simple and (entries := without_sentinels(keys[0], values[0], open_file)):
         return [[tensor] for tensor in entries]

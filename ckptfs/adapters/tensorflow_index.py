@@ -16,7 +16,7 @@ from ckptfs.errors import FormatError
 FORMAT = "tensorflow"
 STRING, VARIANT = "string", "variant"
 
-# The quantized types (11 to 13, 15 and 16) are plain integers.
+# The quantized types (11 to 13, 15 and 16) are ordinary integers.
 _DTYPES = {
     **dict(enumerate(("float32", "float64", "int32", "uint8", "int16", "int8", STRING, "complex64", "int64"), 1)),
     **dict(enumerate(("bool", "int8", "uint8", "int32", "bfloat16", "int16", "uint16", "uint16", "complex128"), 10)),
@@ -29,7 +29,7 @@ _HEADER = re.compile(rb"\0\0[\x06-\x20]\x08[\x80-\xff]{0,4}[\x01-\x7f](\x10\x01)
 _WHOLE_AXIS = -1
 
 
-class Piece(Struct, frozen=True, array_like=True):
+class BundleSlice(Struct, frozen=True, array_like=True):
     shard: int
     offset: int
     length: int
@@ -37,17 +37,17 @@ class Piece(Struct, frozen=True, array_like=True):
     shape: tuple[int, ...] | None = None
 
 
-class Entry(Struct, frozen=True, array_like=True):
+class BundleEntry(Struct, frozen=True, array_like=True):
     key: str
     dtype: str
     shape: tuple[int, ...]
-    pieces: tuple[Piece, ...]
+    pieces: tuple[BundleSlice, ...]
 
 
 class Bundle(Struct, frozen=True, array_like=True):
     shards: int
     big_endian: bool
-    entries: tuple[Entry, ...]
+    entries: tuple[BundleEntry, ...]
 
 
 def claims(source: Source) -> bool:
@@ -65,7 +65,7 @@ def inspect(source: Source) -> Layout:
         raise FormatError("has no bundle header")
     shards = header.number(1)
     slices: dict[bytes, bytes] = {}  # their keys start with a zero, so all come before the tensors that they make up
-    entries: list[Entry] = []
+    entries: list[BundleEntry] = []
     omitted = []
     for key, value in items:
         if key.startswith(b"\0"):
@@ -80,18 +80,18 @@ def inspect(source: Source) -> Layout:
     return Layout(FORMAT, detail=to_builtins(bundle), problem=metadata.left_out(omitted))
 
 
-def _entry(name: str, record: Message, slices: dict[bytes, bytes], shards: int) -> Entry:
+def _entry(name: str, record: Message, slices: dict[bytes, bytes], shards: int) -> BundleEntry:
     if (dtype := _DTYPES.get(record.number(1))) is None:
         raise FormatError(f"its dtype {record.number(1)} is unknown")
     shape = _shape(record.blob(2))
 
-    def piece(record: Message, start: tuple[int, ...] | None = None, box: tuple[int, ...] | None = None) -> Piece:
+    def piece(record: Message, start: tuple[int, ...] | None = None, box: tuple[int, ...] | None = None) -> BundleSlice:
         shard, offset, length = record.number(3), record.number(4), record.number(5)
         count = math.prod(box or shape)
         fits = length >= count if dtype in (STRING, VARIANT) else length == count * itemsize(dtype)
         if not fits or shard >= shards or offset + length >= 1 << 56:
             raise FormatError("its place does not fit its shape")
-        return Piece(shard, offset, length, start, box)
+        return BundleSlice(shard, offset, length, start, box)
 
     pieces = []
     for part in record.messages(7):
@@ -105,7 +105,7 @@ def _entry(name: str, record: Message, slices: dict[bytes, bytes], shards: int) 
         pieces.append(piece(Message(found), start, box))
     if pieces and sum(math.prod(piece.shape or ()) for piece in pieces) != math.prod(shape):
         raise FormatError("its slices do not make up the whole")
-    return Entry(name, dtype, shape, tuple(pieces) or (piece(record),))
+    return BundleEntry(name, dtype, shape, tuple(pieces) or (piece(record),))
 
 
 @functools.lru_cache(1024)

@@ -41,12 +41,12 @@ class _Node:
 
 
 def by_key(keys: Collection[str]) -> dict[str, tuple[str, str]]:
-    """For checkpoints with no object graph, whose keys are the names of variables."""
+    """Groups and names for a checkpoint with no object graph, whose keys are the names of variables."""
     return _unique({key: (_group_by_name(key), _readable(key)) for key in keys})
 
 
 def by_graph(tensors: Mapping[str, Tensor], graph: bytes) -> dict[str, tuple[str, str]]:
-    """A key is only the first path found to a variable, and for a weight that path may lead through the optimizer."""
+    """Groups and names by the object graph, since a weight's key may be a path through the optimizer."""
     nodes = _nodes(graph)
     places = _places(nodes)
     owners = {node.owner: index for index, node in enumerate(nodes) if index in places}
@@ -138,7 +138,7 @@ def _places(nodes: Sequence[_Node]) -> dict[int, tuple[str, _Path]]:
 
 
 def _names(nodes: Sequence[_Node], places: Mapping[int, tuple[str, _Path]]) -> dict[int, str]:
-    """A scoped name, as Keras gives, says more than a path through its private lists, if no two in a group agree."""
+    """Names each object by its variable's scoped name if those are unique in its group, and otherwise by path."""
     groups: dict[str, dict[int, _Path]] = {}
     for index, (group, path) in places.items():
         if nodes[index].owner is not None:
@@ -151,8 +151,8 @@ def _names(nodes: Sequence[_Node], places: Mapping[int, tuple[str, _Path]]) -> d
             names[index] = _dotted(edge.lstrip("_") for edge in (path[1:] if one_root and len(path) > 1 else path))
             variable = nodes[index].variable
             if path and "/" in variable and not _UNNAMED.search(variable):
-                plain = one_root or _BOOKKEEPING_EDGE.fullmatch(path[0]) or variable.startswith(f"{path[0]}/")
-                scoped[index] = _dotted([variable] if plain else [path[0], variable])
+                needs_no_root = one_root or _BOOKKEEPING_EDGE.fullmatch(path[0]) or variable.startswith(f"{path[0]}/")
+                scoped[index] = _dotted([variable] if needs_no_root else [path[0], variable])
         if len(set(scoped.values())) == len(scoped):
             names |= scoped
     return names
@@ -167,7 +167,7 @@ def _dotted(words: Iterable[str]) -> str:
 
 
 def _unique(places: dict[str, tuple[str, str]]) -> dict[str, tuple[str, str]]:
-    """Keys that want one name each keep the key itself."""
+    """Makes the names unique: keys that would share one are named by the key itself."""
     while len(counts := Counter(places.values())) < len(places):
         places = {key: (place[0], key) if counts[place] > 1 else place for key, place in places.items()}
     return places

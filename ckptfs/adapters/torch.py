@@ -16,7 +16,7 @@ from ckptfs.adapters.layout import MAX_HEADER_BYTES, MAX_TENSORS, Adapter, Layou
 from ckptfs.adapters.pickled_tensors import Embedded, Omitted, Storage, View, fold
 from ckptfs.adapters.sources import Slice
 from ckptfs.adapters.torch_parts import DECODERS, embedded_part, view_part
-from ckptfs.adapters.training_state import Named, describe, name_tensors
+from ckptfs.adapters.training_state import NamedTensor, describe, name_tensors
 from ckptfs.errors import FormatError, Truncated
 
 FORMAT = "torch"
@@ -39,12 +39,12 @@ _SHARDED_CLASSES = (".DTensor", ".ShardedTensor")
 
 
 @dataclass(frozen=True)
-class _Saved:
+class _PickleContents:
     """What the pickle says, before it is known where the storages lie."""
 
-    tensors: list[Named]
+    tensors: list[NamedTensor]
     storages: dict[str, Storage]
-    owners: dict[str, Named]  # by storage: the first tensor in it
+    owners: dict[str, NamedTensor]  # by storage: the first tensor in it
     root: Any
     end: int  # of the pickle
 
@@ -109,16 +109,16 @@ def _check_tensor_count(pickled: Source) -> None:
             raise limits.too_many_tensors()
 
 
-def _read(stream: Stream, offset: int, budget: unpickle.Budget | None = None) -> _Saved:
+def _read(stream: Stream, offset: int, budget: unpickle.Budget | None = None) -> _PickleContents:
     storages: dict[str, Storage] = {}
     pickle = unpickle.load(stream, offset, functools.partial(fold, storages), budget)
     partial = any(name.endswith(_SHARDED_CLASSES) for name in pickle.globals)
     tensors = name_tensors(pickle.value, pickle.operations, partial=partial)
     owners = {named.leaf.storage.key: named for named in reversed(tensors) if type(named.leaf) is View}
-    return _Saved(tensors, storages, owners, pickle.value, pickle.end)
+    return _PickleContents(tensors, storages, owners, pickle.value, pickle.end)
 
 
-def _spans(saved: _Saved, places: Mapping[str, zips.Entry]) -> Iterator[Span]:
+def _spans(saved: _PickleContents, places: Mapping[str, zips.ZipEntry]) -> Iterator[Span]:
     return (saved.span(key, at.offset) for key, at in places.items() if at.size and at.method == zips.STORED)
 
 
@@ -126,7 +126,7 @@ def _of_archive(span: Span, index: int) -> Span:
     return replace(span, key=f"{index}:{span.key}") if index else span
 
 
-def _read_legacy(stream: Stream) -> tuple[_Saved, dict[str, zips.Entry], int]:
+def _read_legacy(stream: Stream) -> tuple[_PickleContents, dict[str, zips.ZipEntry], int]:
     """Five pickles, the last a list of keys, and then each key's storage after its 8-byte size."""
     offset, budget = 0, unpickle.Budget()
     for _ in range(3):
@@ -139,7 +139,7 @@ def _read_legacy(stream: Stream) -> tuple[_Saved, dict[str, zips.Entry], int]:
     places = {}
     for key in keys:
         length = saved.storages[key].length
-        places[key] = zips.Entry(key, offset + 8, length, length, zips.STORED)
+        places[key] = zips.ZipEntry(key, offset + 8, length, length, zips.STORED)
         offset += 8 + length
     return saved, places, offset
 
@@ -148,7 +148,7 @@ def _inspect_legacy(source: Source) -> Layout:
     saved, places, end = _read_legacy(source)
     if end > source.size:
         raise Truncated(f"is cut short: it has {source.size:,} of {end:,} bytes")
-    return _layout(source, saved, places, zips.Entry("", 0, end, end, zips.STORED), big_endian=False)
+    return _layout(source, saved, places, zips.ZipEntry("", 0, end, end, zips.STORED), big_endian=False)
 
 
 def _inspect_zip(source: Source, start: int, end: int, budget: unpickle.Budget) -> Layout:
@@ -209,7 +209,12 @@ def _outline_zip(stream: Stream, offset: int, index: int) -> Generator[Span, Non
 
 
 def _layout(
-    source: Source, saved: _Saved, places: Mapping[str, zips.Entry], pickle: zips.Entry, *, big_endian: bool
+    source: Source,
+    saved: _PickleContents,
+    places: Mapping[str, zips.ZipEntry],
+    pickle: zips.ZipEntry,
+    *,
+    big_endian: bool,
 ) -> Layout:
     def place(group: str, name: str, leaf: View | Embedded) -> Tensor:
         if isinstance(leaf, Embedded):
@@ -228,7 +233,7 @@ def _layout(
         place(group, name, leaf) for group, name, leaf in saved.tensors if isinstance(leaf, View | Embedded)
     )
     omitted = [(name, leaf.reason) for _, name, leaf in saved.tensors if isinstance(leaf, Omitted)]
-    scalar = metadata.plain(saved.root)
+    scalar = metadata.small_scalar(saved.root)
     detail = None if scalar is None else {"0": scalar}
     values = describe(saved.root, read_scalar)
     return Layout(FORMAT, tensors, tuple(_spans(saved, places)), values, detail, metadata.left_out(omitted))

@@ -17,14 +17,14 @@ from ckptfs.errors import FormatError
 _SIGNS, _TEXT, _HEX = "torch-signs", "pickle-text", "hex"
 
 
-def view_part(view: View, entry: zips.Entry, big_endian: bool) -> Part:
+def view_part(view: View, entry: zips.ZipEntry, big_endian: bool) -> Part:
     part = zips.member_part(entry, view.offset, view.length)
     if view.conjugated or view.negated:
         part = _encoded(part, _SIGNS, (view.conjugated, view.negated))
     return replace(part, strides=view.strides, big_endian=big_endian) if view.strides or big_endian else part
 
 
-def embedded_part(array: Embedded, pickle: zips.Entry) -> Part:
+def embedded_part(array: Embedded, pickle: zips.ZipEntry) -> Part:
     if isinstance(array.data, bytes):
         part = Part(0, 0, encoding=_HEX, detail=array.data.hex())
     else:
@@ -46,7 +46,7 @@ def _stored(file: Source, tensor: Tensor, part: Part) -> Source:
 
 
 def _decode_signs(file: Source, tensor: Tensor, part: Part) -> Source:
-    """torch conjugates and negates lazily, and saves the flags in place of the result."""
+    """Applies a view's flags: torch conjugates and negates lazily, and saves the flags in place of the result."""
     stored, (conjugated, negated) = _stored(file, tensor, part), part.detail[1]
     width = number_width(tensor.dtype)
     numbers = np.dtype(f"{'>' if part.big_endian else '<'}u{width}")

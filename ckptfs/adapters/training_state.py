@@ -17,8 +17,8 @@ from ckptfs.adapters.pickled_tensors import (
     Omitted,
     View,
     embedded_scalar,
-    meaning,
     numpy_scalar,
+    tensor_of,
 )
 from ckptfs.adapters.unpickle import KEY, Record, as_dict, attributes
 from ckptfs.errors import FormatError
@@ -39,7 +39,7 @@ _SEARCHED = frozenset({dict, list, tuple, Record, *_LEAVES})
 Leaf = View | Embedded | Omitted | Tensor
 
 
-class Named(NamedTuple):
+class NamedTensor(NamedTuple):
     group: str
     name: str
     leaf: Leaf
@@ -48,7 +48,7 @@ class Named(NamedTuple):
 class _Edge(Struct, frozen=True, gc=False):
     label: str | None  # None where the child goes by its parent's name
     node: "_Node"
-    incidental: bool = False  # outside a module's state dict
+    is_attribute_only: bool = False  # outside a module's state dict
 
 
 class _Node(Struct, frozen=True, gc=False):
@@ -62,19 +62,19 @@ class _Node(Struct, frozen=True, gc=False):
     height: int = 0
 
 
-def name_tensors(root: Any, size: int, *, partial: bool = False) -> list[Named]:
+def name_tensors(root: Any, size: int, *, partial: bool = False) -> list[NamedTensor]:
     """Every tensor under `root`, which took at most `size` steps to build. With `partial`, they are one rank's part."""
     node = _search(root, {}, iter(range(1, 8 * size + 100_000)), 0) if type(root) in _SEARCHED else None
     if node is None:
         return []
     found = [
         (
-            Named(ATTRIBUTES, _dotted(label, name), leaf)
-            if aside
-            else Named(group, label if name is None else name, leaf)
+            NamedTensor(ATTRIBUTES, _dotted(label, name), leaf)
+            if is_attribute
+            else NamedTensor(group, label if name is None else name, leaf)
         )
         for group, label, part in _groups(node)
-        for name, leaf, aside in _leaves(part)
+        for name, leaf, is_attribute in _leaves(part)
     ]
     del node
     if any(named.group == ATTRIBUTES for named in found):
@@ -92,7 +92,7 @@ def describe(root: Any, read_scalar: Callable[[View | Tensor], Any]) -> dict[str
 
     def value_of(value: Any) -> Any:
         if type(value) is Record:
-            value = meaning(value) or numpy_scalar(value)
+            value = tensor_of(value) or numpy_scalar(value)
         if isinstance(value, Embedded):
             return embedded_scalar(value)
         return read_scalar(value) if isinstance(value, View | Tensor) and not value.shape else value
@@ -114,7 +114,9 @@ def describe(root: Any, read_scalar: Callable[[View | Tensor], Any]) -> dict[str
     return metadata.with_counters(values)
 
 
-def _search(value: Any, nodes: dict[int, tuple[Any, _Node | None]], effort: Iterator[int], depth: int) -> _Node | None:
+def _search(
+    value: Any, nodes: dict[int, tuple[Any, _Node | None]], steps_left: Iterator[int], depth: int
+) -> _Node | None:
     """`nodes` holds each object beside its node, so that no id is used twice. Each child uses up some `effort`."""
     if type(value) is Record and value.maker is FOLDED:
         return _Node(value.args[0])
@@ -123,17 +125,17 @@ def _search(value: Any, nodes: dict[int, tuple[Any, _Node | None]], effort: Iter
     if id(value) in nodes:
         return nodes[id(value)][1]
     nodes[id(value)] = value, None  # until it is done, which ends a cycle
-    tensor = meaning(value) if type(value) is Record else value
+    tensor = tensor_of(value) if type(value) is Record else value
     node = _Node(tensor) if isinstance(tensor, _LEAVES) else None
     if node is None and not (type(value) in (list, tuple) and _SEARCHED.isdisjoint(map(type, value))):
         if depth >= MAX_NESTING:
             raise FormatError(f"is nested more than {MAX_NESTING} deep")
         edges = []
-        for position, (key, child, incidental) in enumerate(_children(tensor or value)):
-            if not next(effort, 0):
+        for position, (key, child, is_attribute_only) in enumerate(_children(tensor or value)):
+            if not next(steps_left, 0):
                 raise FormatError("has objects that share their state too many times to be searched")
-            if type(child) in _SEARCHED and (found := _search(child, nodes, effort, depth + 1)):
-                edges.append(_Edge(None if key is ... else _label(key, position), found, incidental))
+            if type(child) in _SEARCHED and (found := _search(child, nodes, steps_left, depth + 1)):
+                edges.append(_Edge(None if key is ... else _label(key, position), found, is_attribute_only))
         node = _branch(value, edges, isinstance(tensor, Compound)) if edges else None
     nodes[id(value)] = value, node
     return node
@@ -191,7 +193,7 @@ def _label(key: Any, position: int) -> str:
     if type(key) is str:
         return metadata.storable(key)
     parts = key.args[0] if type(key) is Record and key.maker is KEY and type(key.args[0]) is tuple else (key,)
-    values = [metadata.plain(part) for part in parts[:8]]
+    values = [metadata.small_scalar(part) for part in parts[:8]]
     return str(position) if None in values or len(parts) > 8 else ".".join(map(str, values))
 
 
@@ -199,16 +201,21 @@ def _dotted(prefix: str, label: str | None) -> str:
     return prefix if label is None else f"{prefix}.{label}" if prefix and label else prefix or label
 
 
-def _leaves(node: _Node, name: str | None = None, incidental: bool = False) -> Iterator[tuple[str | None, Leaf, bool]]:
+def _leaves(
+    node: _Node, name: str | None = None, is_attribute_only: bool = False
+) -> Iterator[tuple[str | None, Leaf, bool]]:
     """The name is None for a tensor that no key leads to. An empty key is a name."""
     if not node.edges:
-        yield name, node.value, incidental
+        yield name, node.value, is_attribute_only
     for edge in node.edges:
-        label, aside = edge.label if name is None else _dotted(name, edge.label), incidental or edge.incidental
+        label, is_attribute = (
+            edge.label if name is None else _dotted(name, edge.label),
+            is_attribute_only or edge.is_attribute_only,
+        )
         if edge.node.edges:
-            yield from _leaves(edge.node, label, aside)
+            yield from _leaves(edge.node, label, is_attribute)
         else:
-            yield label, edge.node.value, aside
+            yield label, edge.node.value, is_attribute
 
 
 def _has_param_groups(value: Any) -> bool:
@@ -253,8 +260,8 @@ def _groups(root: _Node) -> Iterator[tuple[str, str, _Node]]:
         yield "", "", _Node(root.value, tuple(flat))
 
 
-def _is_deepspeed_part(root: Any, found: list[Named]) -> bool:
-    """Model parallelism splits `module` among ranks, and ZeRO stage 3 leaves only empty placeholders in it."""
+def _is_deepspeed_part(root: Any, found: list[NamedTensor]) -> bool:
+    """Whether `module` is one rank's part: model parallelism splits it, and ZeRO stage 3 leaves placeholders."""
     state = as_dict(root) or {}
     if "module" not in state or not {"ds_version", "mp_world_size", "param_shapes"} & state.keys():
         return False
@@ -262,7 +269,7 @@ def _is_deepspeed_part(root: Any, found: list[Named]) -> bool:
     return state.get("mp_world_size") not in (None, 1) or any(placeholders)
 
 
-def _unique(found: list[Named]) -> Iterator[Named]:
+def _unique(found: list[NamedTensor]) -> Iterator[NamedTensor]:
     """Different paths can spell one name, as {"a.b": x, "a": {"b": y}} does. The later ones get "~2", "~3"."""
     uses: dict[str, dict[str, int]] = defaultdict(dict)  # by group and name
     for group, name, _ in found:

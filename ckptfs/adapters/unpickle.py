@@ -24,9 +24,9 @@ _SHORT = 256  # longer byte strings are left in the file
 _MARGIN = 272  # the longest operation whose length fits one byte, rounded up
 _LARGEST_READ = 64 << 10
 _RECENT = 6  # the entries of the memo that a tensor's arguments take
-_MOST_GAPS = 1 << 20  # picklers number the memo's entries in order
+_MAX_MEMO_GAPS = 1 << 20  # picklers number the memo's entries in order
 _LARGE_PICKLE = 4 << 20
-_GONE = object()  # in the memo: an entry that was let go, or never made
+_DROPPED = object()  # in the memo: an entry that was let go, or never made
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,9 +96,9 @@ def load(
     data set or a sampler may have millions of: each becomes None.
     """
     budget = budget or Budget()
-    with suppress(_Forgotten):
-        return _Machine(stream, offset, fold, _RECENT, budget).run()
-    return _Machine(stream, offset, fold, 0, budget).run()
+    with suppress(_MemoEntryDropped):
+        return _Unpickler(stream, offset, fold, _RECENT, budget).run()
+    return _Unpickler(stream, offset, fold, 0, budget).run()
 
 
 def as_dict(value: Any) -> dict[Any, Any] | None:
@@ -119,7 +119,7 @@ def attributes(value: Any) -> dict[Any, Any]:
 
 
 def _key(value: Any) -> Any:
-    """Hashing a nested tuple can take for ever, and huge integers can be made to collide."""
+    """Wraps a dict key that is unsafe to hash: a nested tuple can take for ever, and huge integers can collide."""
     kind = type(value)
     unsafe = kind in (tuple, list, dict) or (kind is int and value.bit_length() > 64)
     return Record(KEY, (value,)) if unsafe else value
@@ -151,11 +151,11 @@ def _call(maker: Any, args: Any) -> Record:
     return Record(maker, args)
 
 
-class _Forgotten(Exception):
+class _MemoEntryDropped(Exception):
     """The pickle refers again to an argument of a folded record. torch's own never do."""
 
 
-class _Machine:
+class _Unpickler:
     def __init__(
         self, stream: Stream, offset: int, fold: Callable[[Record], bool] | None, recent: int, budget: Budget
     ) -> None:
@@ -212,7 +212,7 @@ class _Machine:
                     args = pop()
                     stack[-1] = _call(stack[-1], args)
                     if args:
-                        self.settle()
+                        self.fold_newest()
                 elif code == 0x58 and (length := _U32(data, at)[0]) <= _SHORT:  # BINUNICODE
                     at += 4 + length
                     push(data[at - length : at].decode("utf-8", "surrogatepass"))
@@ -260,26 +260,26 @@ class _Machine:
         return count - self.excused
 
     def get(self, index: int) -> Any:
-        if (value := self.memo[index]) is _GONE:
-            raise _Forgotten if self.recent else KeyError
+        if (value := self.memo[index]) is _DROPPED:
+            raise _MemoEntryDropped if self.recent else KeyError
         return value
 
     def put(self, index: int) -> None:
         if (gap := index - len(self.memo)) > 0:
             self.gaps += gap
-        if self.gaps > _MOST_GAPS:
+        if self.gaps > _MAX_MEMO_GAPS:
             raise KeyError
-        self.memo += [_GONE] * (gap + 1)
+        self.memo += [_DROPPED] * (gap + 1)
         self.memo[index] = self.stack[-1]
 
-    def settle(self) -> None:
+    def fold_newest(self) -> None:
         """Folds the newest record, and takes its arguments out of the memo, which would keep them to the end."""
         memo, args = self.memo, self.stack[-1].args
         if self.fold and self.fold(self.stack[-1]):
             own = (id(args), *map(id, args))
             for index in range(max(0, len(memo) - self.recent), len(memo)):
                 if type(value := memo[index]) in (tuple, Record) and id(value) in own:
-                    memo[index] = _GONE
+                    memo[index] = _DROPPED
 
     def extend(self, values: list[Any]) -> None:
         if self.base > self.start + _LARGE_PICKLE and len(values) > MAX_RANK and {int, float} >= set(map(type, values)):
@@ -318,7 +318,7 @@ class _Machine:
         if self.storages > MAX_TENSORS:
             raise too_many_tensors()
         self.stack.append(Record(PERSISTENT, (identity,)))
-        self.settle()
+        self.fold_newest()
 
     def named(self, module: Any, name: Any) -> Global:
         if type(module) is not str or type(name) is not str or len(module) + len(name) > 4096:

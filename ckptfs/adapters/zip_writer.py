@@ -40,7 +40,7 @@ def write(sizes: Sequence[int], name: Callable[[int], str], content: Callable[[i
 
     Checksums follow their data, so reading the archive front to back reads each member once.
     """
-    archive = _Written(sizes, name, content, align)
+    archive = _ArchivePieces(sizes, name, content, align)
     return Pieces(archive.starts, archive.open)
 
 
@@ -56,7 +56,7 @@ def _narrow(value: int) -> int:
     return value if value < _ZIP64_FROM else WIDE
 
 
-class _Written:
+class _ArchivePieces:
     """An archive in pieces: each member's header, data and descriptor, then each one's record, then the end.
 
     A member's checksum grows as its bytes are read. There is no object for each member, as there may be a million.

@@ -28,7 +28,7 @@ _OTHER_MEMBERS = 100  # a checkpoint has a few besides its tensors
 _INFLATE_BLOCK = 256 << 10
 
 
-class Entry(Struct, frozen=True, gc=False):
+class ZipEntry(Struct, frozen=True, gc=False):
     """A member of an archive."""
 
     name: str
@@ -38,7 +38,7 @@ class Entry(Struct, frozen=True, gc=False):
     method: int
 
 
-class Directory(NamedTuple):
+class CentralDirectory(NamedTuple):
     """Where an archive lists its members."""
 
     base: int  # where the archive starts in the file
@@ -87,13 +87,13 @@ def directory_end(stream: Stream, offset: int) -> int:
     return offset + END.size + (END64.size + LOCATOR.size if magic == END64_MAGIC else 0)
 
 
-def last_directory(source: Source) -> Directory | None:
+def last_directory(source: Source) -> CentralDirectory | None:
     """The directory of an archive without a comment that ends where `source` does, wherever that archive starts."""
     at = source.size - END.size
     return _directory(source, at) if at >= 0 and source.read(at, 4) == END_MAGIC else None
 
 
-def members(source: Source, suffix: str = "", tensor_mark: bytes = b"") -> list[Entry]:
+def members(source: Source, suffix: str = "", tensor_mark: bytes = b"") -> list[ZipEntry]:
     """Those whose names end in `suffix`, in the order of their data. Raises Truncated where there is no end record.
 
     `tensor_mark` is in the name of each member that is a tensor, so that too many can be refused by a count.
@@ -106,7 +106,7 @@ def members(source: Source, suffix: str = "", tensor_mark: bytes = b"") -> list[
         if min(listed, marked) > MAX_TENSORS or listed > MAX_TENSORS + _OTHER_MEMBERS:
             raise FormatError(f"has more than {MAX_TENSORS:,} members")
     listing = read_exactly(source, directory.offset, directory.length)
-    entries: list[Entry] = []
+    entries: list[ZipEntry] = []
     at = 0
     while at < len(listing):
         try:
@@ -122,14 +122,14 @@ def members(source: Source, suffix: str = "", tensor_mark: bytes = b"") -> list[
     return entries
 
 
-def open_member(source: Source, entry: Entry) -> Source:
+def open_member(source: Source, entry: ZipEntry) -> Source:
     data = Slice(source, entry.offset, entry.length)
     if entry.method not in (STORED, DEFLATED):
         raise FormatError(f"the zip member {entry.name!r} has a compression method other than deflate")
     return data if entry.method == STORED else inflated(data, entry.size)
 
 
-def member_part(entry: Entry, offset: int, length: int) -> Part:
+def member_part(entry: ZipEntry, offset: int, length: int) -> Part:
     """The part that is `length` bytes at `offset` of a member, stored or deflated."""
     if entry.method == STORED:
         return Part(entry.offset + offset, length)
@@ -139,7 +139,7 @@ def member_part(entry: Entry, offset: int, length: int) -> Part:
 def decode(file: Source, tensor: Tensor, part: Part) -> Source:
     """The decoder of a compressed `member_part`."""
     method, size, offset, length = part.detail
-    return Slice(open_member(file, Entry(tensor.name, part.offset, part.length, size, method)), offset, length)
+    return Slice(open_member(file, ZipEntry(tensor.name, part.offset, part.length, size, method)), offset, length)
 
 
 def inflated(deflated: Source, size: int) -> Source:
@@ -169,7 +169,7 @@ def _name(raw: bytes, flags: int) -> str:
     return raw.decode("utf-8" if flags & UTF8 or raw.isascii() else "cp437", "replace")
 
 
-def _directory(source: Source, at: int) -> Directory | None:
+def _directory(source: Source, at: int) -> CentralDirectory | None:
     """What the end record at `at` says, if that is possible."""
     *_, length, offset, comment_length = END.unpack(read_exactly(source, at, END.size))
     if at + END.size + comment_length > source.size:
@@ -179,10 +179,10 @@ def _directory(source: Source, at: int) -> Directory | None:
         records = read_exactly(source, at64, at - at64)
         if records.startswith(END64_MAGIC) and records.startswith(LOCATOR_MAGIC, END64.size):
             at, (length, offset) = at64, END64.unpack_from(records)[-2:]
-    return Directory(at - length - offset, at - length, length) if length + offset <= at else None
+    return CentralDirectory(at - length - offset, at - length, length) if length + offset <= at else None
 
 
-def _own_directory(source: Source) -> Directory:
+def _own_directory(source: Source) -> CentralDirectory:
     """The directory of the archive that starts the file: an unfinished one may end in some other zip's bytes."""
     directory = last_directory(source)
     if directory and not directory.base:
@@ -197,7 +197,7 @@ def _own_directory(source: Source) -> Directory:
     raise Truncated("is cut short: the zip has no end record")
 
 
-def _entry(source: Source, listing: bytes, at: int, limit: int, suffix: str) -> tuple[Entry | None, int]:
+def _entry(source: Source, listing: bytes, at: int, limit: int, suffix: str) -> tuple[ZipEntry | None, int]:
     magic, flags, method, length, size, name_length, extra_length, comment_length, header = _CENTRAL_READ.unpack_from(
         listing, at
     )
@@ -216,7 +216,7 @@ def _entry(source: Source, listing: bytes, at: int, limit: int, suffix: str) -> 
     if magic != LOCAL_MAGIC or (method == STORED and size != length):
         raise FormatError(f"the zip member {name!r} is damaged")
     offset = header + LOCAL.size + local_name + local_extra
-    return Entry(name, offset, length, size, method), end
+    return ZipEntry(name, offset, length, size, method), end
 
 
 def _widened(values: list[int], extra: bytes) -> list[int]:

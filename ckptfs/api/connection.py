@@ -57,7 +57,7 @@ class Connection:
         return self._open()[1]
 
     def runs(self, below: Path) -> Directory:
-        """The newest tree, with the plain objects `below`."""
+        """The newest tree, with the external objects `below`."""
         return self.saver.store.newest_runs(below)
 
     def require_writable(self) -> None:

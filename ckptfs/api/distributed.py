@@ -126,13 +126,13 @@ class _Writer(dcp.StorageWriter):  # type: ignore[misc]
 @functools.lru_cache(1024)
 def _frame(dtype: str, shape: tuple[int, ...]) -> tuple[bytes, bytes]:
     """What torch.save writes before and after the bytes of such a tensor."""
-    file = _Skipping()
+    file = _GapRecorder()
     with torch.serialization.skip_data():
         torch.save(torch.empty(shape, dtype=getattr(torch, dtype), device="cpu"), file)
     return file.getvalue()[: file.gap], file.getvalue()[file.gap :]
 
 
-class _Skipping(io.BytesIO):
+class _GapRecorder(io.BytesIO):
     """Notes where torch seeks past the tensor's bytes."""
 
     gap = 0

@@ -38,13 +38,13 @@ class Extent(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class StoredTensor:
     """A tensor that has not been read."""
 
     array: Array
     kind: str = "numpy"  # what it is read as: also "torch", "tensorflow", or "scalar" for a NumPy scalar
-    extents: tuple[Extent, ...] = ()  # its bytes in order, where files hold them plainly
-    lengths: "Stored | None" = None  # of its strings, where the file has them
+    extents: tuple[Extent, ...] = ()  # its bytes in order, where files hold them unencoded
+    lengths: "StoredTensor | None" = None  # of its strings, where the file has them
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -54,7 +54,7 @@ class Stored:
     def dtype(self) -> str:
         return self.array.dtype
 
-    def rows(self, start: int, stop: int) -> "Stored":
+    def rows(self, start: int, stop: int) -> "StoredTensor":
         row, whole = math.prod(self.shape[1:]) * itemsize(self.dtype), self.array
         low, high, extents = start * row, stop * row, []
         array = Array(
@@ -69,7 +69,7 @@ class Stored:
         return replace(self, array=array, extents=tuple(extents), lengths=None)
 
 
-def locate(step: Step, tensor: Tensor, kind: str = "numpy") -> Stored:
+def locate(step: Step, tensor: Tensor, kind: str = "numpy") -> StoredTensor:
     array, extents, done = step.array(tensor), [], 0
     for part in sorted(tensor.parts, key=lambda part: part.start or ()):
         shape, (first, *others) = part.shape or tensor.shape, part.start or (0,)
@@ -77,11 +77,11 @@ def locate(step: Step, tensor: Tensor, kind: str = "numpy") -> Stored:
         is_plain = part.length == math.prod(shape) * itemsize(tensor.dtype)
         if part.encoding or part.strides or part.big_endian or not (is_next_rows and is_plain):
             lengths = string_lengths(tensor)
-            return Stored(array, kind, lengths=Stored(step.array(lengths)) if lengths else None)
+            return StoredTensor(array, kind, lengths=StoredTensor(step.array(lengths)) if lengths else None)
         once = is_optimizer(part.file, tensor.group, tensor.name)
         extents.append(Extent(step.files[part.file].content, part.offset, part.length, once))
         done += shape[0] if shape else 1
-    return Stored(array, kind, tuple(extents) if sum(each.length for each in extents) == nbytes(array) else ())
+    return StoredTensor(array, kind, tuple(extents) if sum(each.length for each in extents) == nbytes(array) else ())
 
 
 def raw_bytes(values: NDArray[Any]) -> NDArray[np.uint8]:
@@ -90,44 +90,44 @@ def raw_bytes(values: NDArray[Any]) -> NDArray[np.uint8]:
 
 
 class _Job(NamedTuple):
-    stored: Stored
+    stored: StoredTensor
     out: NDArray[Any] | None
     deliver: Callable[[NDArray[Any]], object] | None
 
 
-class Fetch:
+class TensorFetch:
     """Collects what is wanted. Nothing is read, and so nothing is changed, before `run`."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._jobs: list[_Job] = []
 
-    def into(self, stored: Stored, out: NDArray[Any]) -> None:
-        """`out` is C-contiguous, and has as many bytes as `stored`."""
+    def into(self, stored: StoredTensor, out: NDArray[Any]) -> None:
+        """Has `run` read into `out`, which is C-contiguous and has as many bytes as `stored`."""
         self._jobs.append(_Job(stored, out, None))
 
-    def then(self, stored: Stored, deliver: Callable[[NDArray[Any]], object]) -> None:
-        """For values that are passed on, so that only one tensor is held at a time."""
+    def then(self, stored: StoredTensor, deliver: Callable[[NDArray[Any]], object]) -> None:
+        """Has `run` pass the values to `deliver`, so that only one tensor is held at a time."""
         self._jobs.append(_Job(stored, None, deliver))
 
-    def array(self, stored: Stored) -> NDArray[Any]:
+    def array(self, stored: StoredTensor) -> NDArray[Any]:
         """An array that `run` will fill."""
         out = _empty(stored)
         self.into(stored, out)
         return out
 
-    def apart(self) -> "Fetch":
-        """For what has to be read before the rest."""
-        return Fetch(self._store)
+    def separate(self) -> "TensorFetch":
+        """A new, empty fetch, for tensors that have to be read before the rest."""
+        return TensorFetch(self._store)
 
-    def now(self, stored: Stored) -> NDArray[Any]:
+    def now(self, stored: StoredTensor) -> NDArray[Any]:
         """Reads one tensor at once, apart from the others."""
-        alone = self.apart()
+        alone = self.separate()
         out = alone.array(stored)
         alone.run()
         return out
 
-    def sliced(self, stored: Stored, rows: range) -> NDArray[Any]:
+    def sliced(self, stored: StoredTensor, rows: range) -> NDArray[Any]:
         """Reads some rows at once: one by one if they lie far apart, and otherwise with those in between."""
         if rows and stored.extents and abs(rows.step) * nbytes(stored.array) > MAX_CHUNK * stored.shape[0]:
             found = [self.array(stored.rows(row, row + 1)) for row in rows]
@@ -139,7 +139,7 @@ class Fetch:
     def run(self) -> None:
         jobs, self._jobs = self._jobs, []
         jobs.sort(key=lambda job: [(first.content.id, first.offset) for first in job.stored.extents[:1]])
-        reading = _Pass(self._store, [extent for job in jobs for extent in job.stored.extents])
+        reading = _SequentialRead(self._store, [extent for job in jobs for extent in job.stored.extents])
         for stored, given, deliver in jobs:
             out = _empty(stored) if given is None else given
             memory, done = raw_bytes(out), 0
@@ -153,11 +153,11 @@ class Fetch:
                 deliver(out)
 
 
-def _empty(stored: Stored) -> NDArray[Any]:
+def _empty(stored: StoredTensor) -> NDArray[Any]:
     return np.empty(stored.shape, numpy_dtype(stored.dtype))
 
 
-class _Pass:
+class _SequentialRead:
     """Reads extents in the order given. Adjacent ones make a run, and the next runs are fetched before one ends."""
 
     def __init__(self, store: Store, extents: list[Extent]) -> None:
@@ -165,7 +165,7 @@ class _Pass:
         self._run_of: dict[tuple[bytes, int, int], int] = {}
         for extent in extents:
             content, offset, length, _ = extent
-            if self._runs and _goes_on(last := self._runs[-1], extent):
+            if self._runs and _continues(last := self._runs[-1], extent):
                 self._runs[-1] = last._replace(length=max(last.length, offset + length - last.offset))
             else:
                 self._runs.append(extent)
@@ -193,7 +193,7 @@ class _Pass:
         self._expected = max(self._expected, stop)
 
 
-def _goes_on(run: Extent, extent: Extent) -> bool:
+def _continues(run: Extent, extent: Extent) -> bool:
     is_alike = (run.content.id, run.once) == (extent.content.id, extent.once)
     return is_alike and 0 <= extent.offset - run.offset <= run.length + _MAX_GAP
 

@@ -124,7 +124,7 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem, metaclass=_WithStore):  # type
     def cp_file(self, path1: str, path2: str, **kwargs: Any) -> None:
         """Takes no time and no space."""
         source, target = self._names(path1), self._names(path2)
-        if is_plain(plain := self._find(path1)) and isinstance(plain, File):  # but for a plain object
+        if is_plain(plain := self._find(path1)) and isinstance(plain, File):  # but for an external object
             with self._open(path2, "wb") as copy:
                 copy.writelines(blocks(self._connection.saver.contents.open_whole(plain.content)))
             return
@@ -178,7 +178,7 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem, metaclass=_WithStore):  # type
         if not any(map(is_plain, moved.values())):
             self._commit(plan, *places)
             return
-        for below in moved:  # a plain object stays at its key
+        for below in moved:  # an external object stays at its key
             self.cp_file("/".join(source + below), "/".join(target + below))
         self.rm("/".join(source), recursive=True)
 
@@ -221,7 +221,7 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem, metaclass=_WithStore):  # type
         def check(before: Entry | None, state: State) -> list[Edit]:
             _check_writable(state.root, names)
             if version_of(follow(state.root, names)) != version_of(before):
-                raise _Overtaken
+                raise _ChangedMeanwhile
             return []
 
         saver = self._connection.saver
@@ -229,7 +229,7 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem, metaclass=_WithStore):  # type
             before = follow(self._root(names), names)
             old = [saver.contents.open_whole(before.content)] if isinstance(before, File) else []
             whole = Concat((part.size, functools.partial(Slice, part, 0, part.size)) for part in (*old, added))
-            with suppress(_Overtaken):
+            with suppress(_ChangedMeanwhile):
                 saver.save({names: NewFile(whole, growing=True)}, functools.partial(check, before), merged=True)
                 return
 
@@ -254,7 +254,7 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem, metaclass=_WithStore):  # type
         return follow(self._root(names := self._names(path)), names)
 
     def _root(self, *paths: Path, deep: bool = False) -> Directory:
-        """The newest tree, with the plain objects at `paths` and in them, and if `deep` with all below them."""
+        """The newest tree, with the external objects at `paths` and in them, and if `deep` with all below them."""
         store = self._connection.saver.store
         store.log.refresh()
         for path in paths:
@@ -276,7 +276,7 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem, metaclass=_WithStore):  # type
         return split_path(self._strip_protocol(path))
 
 
-class _Overtaken(Exception):
+class _ChangedMeanwhile(Exception):
     """A file has changed since it was read."""
 
 

@@ -1,4 +1,4 @@
-"""Tells whose an object is without importing anything: it cannot be of a framework that is not loaded."""
+"""Tells which framework an object is from without importing any: it cannot be of a framework that is not loaded."""
 
 import functools
 import sys

@@ -23,7 +23,7 @@ def export(table: Any) -> tuple[NDArray[Any], NDArray[Any]]:
 
 
 def check_fit(table: Any, keys: NDArray[Any], rows: Kind, path: str) -> None:
-    """That the table takes these keys and such rows. `replace` would find out too late."""
+    """Checks that the table takes these keys and such rows. `replace` would find out too late."""
     _check_kinds(table, keys, rows, path)
     if len(keys) and keys.shape[1:] != (shape := _sentinels(table)[0].shape if _is_dense(table) else ()):
         raise UsageError(f"a key of {path!r} has the shape {shape} here, and {keys.shape[1:]} in the checkpoint")
@@ -43,7 +43,7 @@ def replace(table: Any, keys: Any, rows: Any) -> None:
 
 
 def check_buckets(table: Any, keys: NDArray[Any], rows: Kind, path: str) -> None:
-    """That `set_buckets` gives the table that was saved."""
+    """Checks that `set_buckets` gives the table that was saved."""
     if _is_dense(table):
         _check_kinds(table, keys, rows, path)
         others = keys[~_is_sentinel(table, keys)] if keys.shape[1:] == (_sentinels(table)[0].size,) else keys

@@ -61,7 +61,7 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         self._epoch, self._batch = epoch, self._resume_at or 0
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        """Here all that other callbacks do after a batch or before an epoch is done."""
+        """Saves or resumes here, where other callbacks have finished with the batch and the epoch before."""
         if self._resume_at is None:
             if self._is_unsaved:
                 is_ranked = bool(self._metrics and self._checkpoints.policy.keep_best)

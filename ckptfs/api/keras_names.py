@@ -8,8 +8,8 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from ckptfs.adapters.keras_variables import class_called, snake_case, unnumbered
-from ckptfs.api.object_graph import Node
+from ckptfs.adapters.keras_variables import class_of_default_name, snake_case, unnumbered
+from ckptfs.api.object_graph import GraphNode
 from ckptfs.errors import UsageError
 
 Saved = TypeVar("Saved", bound=Hashable)  # a weight of a checkpoint
@@ -22,20 +22,20 @@ class Naming:
         self._defaults = {snake_case(kind.__name__) for kind in set(map(type, objects))}
 
     def is_given(self, name: str) -> bool:
-        return bool(name) and not class_called(name) and unnumbered(name) not in self._defaults
+        return bool(name) and not class_of_default_name(name) and unnumbered(name) not in self._defaults
 
     def given(self, path: str) -> tuple[str, ...]:
-        """Of a variable's `path`, the given names and its own."""
+        """The parts of a variable's path that the user chose, and then the variable's own name."""
         *layers, variable = path.split("/")
         return (*filter(self.is_given, layers), variable)
 
 
 def in_file(ours: Mapping[str, Any], theirs: Mapping[str, Any], naming: Naming) -> dict[str, str]:
-    """Their name, if any, for each of our weights. Both are details of the Keras adapter."""
+    """Maps each of our weights to its name in a Keras file, if it has one. Both arguments are `Layout.detail`s."""
     if "names" not in theirs:  # a file of Keras 2
         return {name: name for name in ours["datasets"]}
 
-    theirs = _part_called(ours, theirs, naming)
+    theirs = _submodel_with_our_name(ours, theirs, naming)
 
     def key(path: str, names: Mapping[str, str]) -> tuple[str, ...]:
         steps = path.split("/")
@@ -60,10 +60,10 @@ def in_file(ours: Mapping[str, Any], theirs: Mapping[str, Any], naming: Naming) 
 
 
 def in_graph(
-    weights: Mapping[str, str], placed: Mapping[str, Node], saved: Sequence[Node], naming: Naming
-) -> dict[str, Node]:
-    """The node, if any, of each of `weights`, which has their paths. `placed` has those at the same positions."""
-    by_ending = defaultdict[tuple[str, ...], list[Node]](list)
+    weights: Mapping[str, str], placed: Mapping[str, GraphNode], saved: Sequence[GraphNode], naming: Naming
+) -> dict[str, GraphNode]:
+    """Maps `weights`, given with their paths, to nodes of a TensorFlow checkpoint. `placed` maps them by position."""
+    by_ending = defaultdict[tuple[str, ...], list[GraphNode]](list)
     for node in saved:
         names = naming.given(node.name)
         for start in range(len(names)):
@@ -115,7 +115,7 @@ def _match(
     return {weight: saved for weight, saved in by_name.items() if uses[saved] == 1}
 
 
-def _part_called(ours: Mapping[str, Any], theirs: Mapping[str, Any], naming: Naming) -> Mapping[str, Any]:
+def _submodel_with_our_name(ours: Mapping[str, Any], theirs: Mapping[str, Any], naming: Naming) -> Mapping[str, Any]:
     """The model within theirs that has our model's name, as a fine-tuned one's base does, or else all of theirs."""
     own, names = ours["names"].get("vars", ""), theirs["names"]
     others = {path.removesuffix("vars"): name for path, name in names.items() if path not in ours["names"]}

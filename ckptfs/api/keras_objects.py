@@ -12,18 +12,18 @@ from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.saving.saving_lib import _walk_saveable
 
 from ckptfs.adapters import keras_weights
-from ckptfs.adapters.keras_layers import Spec, load_spec
+from ckptfs.adapters.keras_layers import LayerSpec, load_spec
 from ckptfs.adapters.keras_variables import snake_case
 from ckptfs.adapters.layout import Tensor
 from ckptfs.api import keras_names, tensors
 from ckptfs.api.frameworks import is_keras_optimizer
-from ckptfs.api.loading import Finish, Loading, missing, origin, require_mapping
+from ckptfs.api.loading import Finish, LoadPlan, missing, origin, require_mapping
 from ckptfs.api.values import ORIGIN
 from ckptfs.errors import UsageError
 
 
 @dataclass(frozen=True)
-class _Survey:
+class _LiveModel:
     """A live model, as the Keras adapter would describe its file."""
 
     owners: dict[str, tuple[Any, dict[str, Any]]]  # by the path of their `vars`: a layer, and its values by key
@@ -32,38 +32,41 @@ class _Survey:
 
 
 def model_state(model: Any) -> dict[str, Any]:
-    survey = _survey(model)
+    described = _describe(model)
     seeds, states = ([keras.ops.convert_to_numpy(it).tolist() for it in own(model)] for own in (_seeds, _states))
     # As text, since a layer's configuration may hold anything that Keras can write as JSON.
-    about: dict[str, Any] = {"framework": "keras", "described": json.dumps(survey.detail), "seeds": seeds}
+    about: dict[str, Any] = {"framework": "keras", "described": json.dumps(described.detail), "seeds": seeds}
     if states:
         about["states"] = states
-    if adapted := {name: {it.name: it for it in layer.weights} for name, layer in _with_lora(survey).items()}:
+    if adapted := {name: {it.name: it for it in layer.weights} for name, layer in _with_lora(described).items()}:
         about["lora"] = adapted
-    if lookups := _lookups(survey):
+    if lookups := _lookups(described):
         about["vocabularies"] = {place: _vocabulary(layer) for place, layer in lookups.items()}
-    return {**survey.values, ORIGIN: about}
+    return {**described.values, ORIGIN: about}
 
 
-def restore_model(model: Any, saved: Any, path: str, loading: Loading) -> Finish:
-    saved, survey = require_mapping(saved, path, "a model"), _survey(model)
+def restore_model(model: Any, saved: Any, path: str, loading: LoadPlan) -> Finish:
+    saved, described = require_mapping(saved, path, "a model"), _describe(model)
     theirs, pairs = origin(saved), {}
     if theirs.get("framework") != "keras":
-        template = [tensors.borrow(name, tensors.value_of(value)) for name, value in survey.values.items()]
-        found: Mapping[str, Any] = loading.translated(saved, template, survey.detail)
+        template = [tensors.borrow(name, tensors.value_of(value)) for name, value in described.values.items()]
+        found: Mapping[str, Any] = loading.translated(saved, template, described.detail)
     else:
-        pairs = _match(survey.detail, theirs["detail"], model)
+        pairs = _match(described.detail, theirs["detail"], model)
         found = {name: saved[other] for name, other in pairs.items() if other in saved}
-    if lacking := [f"{path}.{name}" for name in survey.values if name not in found]:
+    if lacking := [f"{path}.{name}" for name in described.values if name not in found]:
         raise missing(lacking)
     arrays = {
-        survey.detail["datasets"][name]: loading.fetch.array(tensors.check_fit(value, found[name], f"{path}.{name}"))
-        for name, value in survey.values.items()
+        described.detail["datasets"][name]: loading.fetch.array(tensors.check_fit(value, found[name], f"{path}.{name}"))
+        for name, value in described.values.items()
     }
-    running = [*_if_alike(_seeds(model), theirs.get("seeds", ())), *_if_alike(_states(model), theirs.get("states", ()))]
-    vocabularies = _saved_vocabularies(survey, theirs, model)
+    running = [
+        *_pair_if_same_shapes(_seeds(model), theirs.get("seeds", ())),
+        *_pair_if_same_shapes(_states(model), theirs.get("states", ())),
+    ]
+    vocabularies = _saved_vocabularies(described, theirs, model)
     unmerged = []
-    for name, layer in _with_lora(survey).items():
+    for name, layer in _with_lora(described).items():
         weights = theirs.get("lora", {}).get(pairs.get(name))
         for each in layer.weights:
             if weights:
@@ -73,7 +76,7 @@ def restore_model(model: Any, saved: Any, path: str, loading: Loading) -> Finish
                 unmerged.append((each, keras.ops.convert_to_numpy(each).copy()))
 
     def finish() -> Any:
-        for place, (layer, own) in survey.owners.items():
+        for place, (layer, own) in described.owners.items():
             if own:
                 layer.load_own_variables({key: arrays.pop(f"{place}/{key}") for key in own})
         for layer, tokens in vocabularies:
@@ -91,7 +94,7 @@ def restore_model(model: Any, saved: Any, path: str, loading: Loading) -> Finish
 
 def is_reordered(model: Any, theirs: Mapping[str, Any]) -> bool:
     """Whether a file has some of the model's layers at other positions."""
-    ours = _survey(model).detail
+    ours = _describe(model).detail
     pairs = _match(ours, theirs, model).items() if "names" in theirs else ()
     return any(other and ours["datasets"][name] != theirs["datasets"][other] for name, other in pairs)
 
@@ -106,10 +109,10 @@ def running_state(model: Any) -> list[Any]:
     return [*_seeds(model), *_states(model)]
 
 
-def _lookups(survey: _Survey) -> dict[str, Any]:
+def _lookups(described: _LiveModel) -> dict[str, Any]:
     """The layers that map tokens to numbers, those inside a TextVectorization too, by the path of their `vars`."""
     kinds = keras.layers.StringLookup | keras.layers.IntegerLookup
-    return {place: layer for place, (layer, _) in survey.owners.items() if isinstance(layer, kinds)}
+    return {place: layer for place, (layer, _) in described.owners.items() if isinstance(layer, kinds)}
 
 
 def _vocabulary(layer: Any) -> list[Any]:
@@ -118,9 +121,9 @@ def _vocabulary(layer: Any) -> list[Any]:
     return [it.item() if isinstance(it, np.generic) else it for it in layer.get_vocabulary()] if is_set else []
 
 
-def _saved_vocabularies(survey: _Survey, theirs: Mapping[str, Any], model: Any) -> list[tuple[Any, list[Any]]]:
+def _saved_vocabularies(described: _LiveModel, theirs: Mapping[str, Any], model: Any) -> list[tuple[Any, list[Any]]]:
     """Each lookup layer with its saved tokens. They are matched as if each were a weight of its layer."""
-    saved, lookups = theirs.get("vocabularies"), _lookups(survey)
+    saved, lookups = theirs.get("vocabularies"), _lookups(described)
     if not (saved and lookups):
         return []
 
@@ -128,22 +131,22 @@ def _saved_vocabularies(survey: _Survey, theirs: Mapping[str, Any], model: Any) 
         datasets = {f"{detail['names'][place]}@{place}": f"{place}/vocabulary" for place in places}
         return {"names": detail["names"], "datasets": datasets}
 
-    ours, other = as_weights(survey.detail, lookups), as_weights(theirs["detail"], saved)
+    ours, other = as_weights(described.detail, lookups), as_weights(theirs["detail"], saved)
     tokens, pairs = dict(zip(other["datasets"], saved.values(), strict=True)), _match(ours, other, model)
     return [
         (layer, tokens.get(pairs[name], [])) for name, layer in zip(ours["datasets"], lookups.values(), strict=True)
     ]
 
 
-def _with_lora(survey: _Survey) -> dict[str, Any]:
+def _with_lora(described: _LiveModel) -> dict[str, Any]:
     """The layers with LoRA, each by the name of its first value.
 
     Keras saves them merged, and a load sets both factors to zero, where they get no gradient ever again.
     """
-    names = {path: name for name, path in survey.detail["datasets"].items()}
+    names = {path: name for name, path in described.detail["datasets"].items()}
     return {
         names[f"{place}/{next(iter(own))}"]: layer
-        for place, (layer, own) in survey.owners.items()
+        for place, (layer, own) in described.owners.items()
         if own and getattr(layer, "lora_enabled", False)
     }
 
@@ -160,13 +163,13 @@ def _states(model: Any) -> list[Any]:
     return [variable for layer in layers for variable in keras.tree.flatten(layer.states)]
 
 
-def _if_alike(variables: Sequence[Any], values: Sequence[Any]) -> list[tuple[Any, Any]]:
-    """A model of other layers, or for another batch size, starts afresh."""
+def _pair_if_same_shapes(variables: Sequence[Any], values: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """Pairs variables with saved values. A model of other layers, or for another batch size, gets none."""
     is_alike = [tuple(each.shape) for each in variables] == [np.shape(each) for each in values]
     return list(zip(variables, values, strict=True)) if is_alike else []
 
 
-def _survey(model: Any) -> _Survey:
+def _describe(model: Any) -> _LiveModel:
     if not model.built:
         raise UsageError(f"the Keras model {model.name!r} is not built: call it on some data first")
     owners: dict[str, tuple[Any, dict[str, Any]]] = {}
@@ -182,14 +185,14 @@ def _survey(model: Any) -> _Survey:
     names = {place: str(getattr(layer, "name", "")) for place, (layer, _) in owners.items()}
     layout = keras_weights.describe(listed, names, _spec(model))
     named = {tensor.name: path for tensor, path in zip(layout.tensors, layout.detail["paths"], strict=True)}
-    return _Survey(owners, {name: values[path] for name, path in named.items()}, layout.detail | {"datasets": named})
+    return _LiveModel(owners, {name: values[path] for name, path in named.items()}, layout.detail | {"datasets": named})
 
 
-def _spec(model: Any) -> Spec:
+def _spec(model: Any) -> LayerSpec:
     try:
         return load_spec(json.dumps(keras.saving.serialize_keras_object(model)))
     except (NotImplementedError, TypeError, ValueError):  # a subclassed model need not have a configuration
-        return Spec()
+        return LayerSpec()
 
 
 def _walk(node: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[tuple[tuple[str, ...], Any]]:

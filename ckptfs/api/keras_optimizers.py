@@ -8,10 +8,10 @@ import keras
 
 from ckptfs.adapters.keras_variables import unnumbered
 from ckptfs.api import keras_objects, tensors
-from ckptfs.api.fetching import Stored
+from ckptfs.api.fetching import StoredTensor
 from ckptfs.api.frameworks import is_a
 from ckptfs.api.keras_names import Naming, is_moved_in_list
-from ckptfs.api.loading import Finish, Loading, origin, require_mapping
+from ckptfs.api.loading import Finish, LoadPlan, origin, require_mapping
 from ckptfs.api.tracked_objects import members
 from ckptfs.api.values import ORIGIN
 from ckptfs.errors import UsageError
@@ -33,7 +33,7 @@ def optimizer_state(optimizer: Any, objects: Mapping[str, Any]) -> dict[str, Any
     return {**state, ORIGIN: about}
 
 
-def restore_optimizer(optimizer: Any, saved: Any, path: str, loading: Loading) -> Finish:
+def restore_optimizer(optimizer: Any, saved: Any, path: str, loading: LoadPlan) -> Finish:
     saved = require_mapping(saved, path, "an optimizer")
     about, models = origin(saved), dict(_models(loading.objects))
     _check_kind(optimizer, about, path)
@@ -67,12 +67,12 @@ def restore_optimizer(optimizer: Any, saved: Any, path: str, loading: Loading) -
 
 
 def nested(optimizer: Any) -> list[Any]:
-    """It, and the one that a LossScaleOptimizer holds."""
+    """The optimizer, followed by the inner one if it is a LossScaleOptimizer."""
     return [optimizer, *filter(None, [getattr(optimizer, "inner_optimizer", None)])]
 
 
 def settings(optimizer: Any) -> dict[str, Any]:
-    """The learning rate is a variable, unless it is a schedule."""
+    """Its scalar settings, but for the learning rate, which is a variable or a schedule."""
     config = optimizer.get_config().items()
     return {key: it for key, it in config if (it is None or type(it) in (bool, int, float)) and key != "learning_rate"}
 
@@ -86,7 +86,7 @@ def _set_up(optimizer: Any, about: Mapping[str, Any]) -> None:
 
 
 def _check_kind(optimizer: Any, about: Mapping[str, Any], path: str) -> None:
-    """Keras' own files have only an optimizer's name, which by default is its class's."""
+    """Refuses another class of optimizer. Keras' own files have only its name, which by default is its class's."""
     known = {name.lower(): kind for name, kind in vars(keras.optimizers).items() if isinstance(kind, type)}
     names = (about.get("detail") or {}).get("names", {})
     described = [about, *about.get("inner", ())]
@@ -98,9 +98,9 @@ def _check_kind(optimizer: Any, about: Mapping[str, Any], path: str) -> None:
             raise UsageError(f"{path!r} was not saved from a Keras {kind}, and optimizers are not translated")
 
 
-def _values(saved: Mapping[str, Any], about: Mapping[str, Any]) -> list[Stored]:
-    """Keras' own files also have the optimizers that this one or the model holds."""
-    values = {name: value for name, value in saved.items() if isinstance(value, Stored)}
+def _values(saved: Mapping[str, Any], about: Mapping[str, Any]) -> list[StoredTensor]:
+    """This optimizer's variables. Keras' own files also have those of optimizers that it or the model holds."""
+    values = {name: value for name, value in saved.items() if isinstance(value, StoredTensor)}
     label = (about.get("detail") or {}).get("names", {}).get(_IN_FILE[0])
     own = [value for name, value in values.items() if name.rpartition(".")[0] == label]
     return own or list(values.values())
@@ -125,7 +125,7 @@ def _weights(model: Any) -> Sequence[Any]:
 
 
 def _at_places(models: Mapping[str, Any], about: Mapping[str, Any]) -> list[Any]:
-    """The weights that are where those were that it trained, if all are in this call."""
+    """The live weights at the positions of those that the saved optimizer trained, if all are in this call."""
     weights = functools.cache(lambda label: _weights(models.get(label, [])))
     places = about.get("places", ())
     is_here = all(place and place[1] < len(weights(place[0])) for place in places)

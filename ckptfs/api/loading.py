@@ -13,7 +13,7 @@ from ckptfs.adapters.sources import blocks
 from ckptfs.adapters.translation.mapping import Rule
 from ckptfs.adapters.translation.translate import Unsettled, Weights, translate
 from ckptfs.api import tensors
-from ckptfs.api.fetching import Fetch, Stored
+from ckptfs.api.fetching import StoredTensor, TensorFetch
 from ckptfs.api.values import ORIGIN, Sparse, Strings, Unreadable
 from ckptfs.errors import FormatError, NotFound, UsageError
 
@@ -21,13 +21,13 @@ Finish = Callable[[], Any]  # called when the tensors have been read; gives the 
 
 
 @dataclass(frozen=True)
-class Loading:
-    fetch: Fetch
+class LoadPlan:
+    fetch: TensorFetch
     objects: Mapping[str, Any] = field(default_factory=dict)  # all that are being loaded: an optimizer needs its model
     rules: Sequence[Rule] = ()
-    _made: dict[Stored, Finish] = field(default_factory=dict)
+    _made: dict[StoredTensor, Finish] = field(default_factory=dict)
     # Each tensor is held, so that no other can take its address.
-    _filled: dict[Hashable, tuple[str, Stored, Any]] = field(default_factory=dict)
+    _filled: dict[Hashable, tuple[str, StoredTensor, Any]] = field(default_factory=dict)
 
     def fill(self, tensor: Any, saved: Any, path: str) -> None:
         """Plans to load a writable tensor. All of its names must have one value, or the last would win."""
@@ -58,7 +58,7 @@ class Loading:
 
     def rebuild(self, saved: Any, path: str, like: Any = None) -> Finish:
         """A new value. `like`, which it replaces, gives named tuples their class and tensors their place."""
-        if isinstance(saved, Stored):
+        if isinstance(saved, StoredTensor):
             if saved not in self._made:
                 self._made[saved] = tensors.make(saved, self.fetch, like)
             return self._made[saved]
@@ -79,15 +79,15 @@ class Loading:
             return lambda: collect([finish() for finish in items], saved, like)
         return lambda: saved
 
-    def translated(self, saved: Mapping[str, Any], template: Sequence[Array], detail: Any) -> dict[str, Stored]:
+    def translated(self, saved: Mapping[str, Any], template: Sequence[Array], detail: Any) -> dict[str, StoredTensor]:
         """Another framework's weights, under the names of `template`."""
-        arrays = [replace(each.array, name=name) for name, each in saved.items() if isinstance(each, Stored)]
+        arrays = [replace(each.array, name=name) for name, each in saved.items() if isinstance(each, StoredTensor)]
         try:
             done = translate(Weights(arrays, origin(saved).get("detail")), Weights(template, detail), self.rules)
         except Unsettled as error:
             hint = f"{error}: answer the questions in this error's `proposal`, and pass it as mapping="
             raise Unsettled(hint, error.proposal.replace("this file with --map", "this text as mapping=")) from None
-        return {array.name: Stored(array) for array in done.arrays}
+        return {array.name: StoredTensor(array) for array in done.arrays}
 
 
 def origin(saved: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -114,7 +114,7 @@ def missing(paths: Sequence[str]) -> NotFound:
     return NotFound(f"the checkpoint lacks {', '.join(map(repr, paths[:5]))}{more}")
 
 
-def _is_same(one: Stored, other: Stored) -> bool:
+def _is_same(one: StoredTensor, other: StoredTensor) -> bool:
     is_one_place = one is other or (bool(one.extents) and one.extents == other.extents)
     return one.dtype == other.dtype and (is_one_place or _digest(one.array) == _digest(other.array))
 

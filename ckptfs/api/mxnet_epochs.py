@@ -11,7 +11,7 @@ from ckptfs.adapters import mxnet
 from ckptfs.adapters.layout import Array
 from ckptfs.adapters.sources import BytesSource
 from ckptfs.api import step_format, tensors
-from ckptfs.api.fetching import Fetch
+from ckptfs.api.fetching import TensorFetch
 from ckptfs.api.saved_step import SavedStep
 from ckptfs.errors import FormatError, NotFound, UsageError
 from ckptfs.tree.saver import NewFile
@@ -34,7 +34,7 @@ def files(
     except (AttributeError, TypeError, ValueError, KeyError):
         raise UsageError("symbol must be an MXNet symbol, or its JSON text") from None
     arrays = [_array(f"{kind}:{name}", it) for kind, own in (("arg", args), ("aux", auxes)) for name, it in own.items()]
-    given = {"epoch": epoch, **step_format.plain_metadata(metadata)}
+    given = {"epoch": epoch, **step_format.json_metadata(metadata)}
     return {
         f"model{_SYMBOL}": NewFile(BytesSource(data)),
         f"model-{epoch:04}.params": step_format.described(mxnet.render(arrays), step_format.summary(epoch, given)),
@@ -42,7 +42,7 @@ def files(
     }
 
 
-def read(saved: SavedStep, fetch: Fetch) -> Epoch:
+def read(saved: SavedStep, fetch: TensorFetch) -> Epoch:
     found = [checkpoint for checkpoint in saved.step.grouping.checkpoints if checkpoint.format == mxnet.FORMAT]
     if len(found) != 1:
         raise NotFound(f"{saved.label} has {len(found)} files of MXNet parameters, not one")

@@ -11,7 +11,7 @@ from ckptfs.adapters.arrays import bind
 from ckptfs.adapters.layout import MODEL, Checkpoint, Layout, Source, Tensor
 from ckptfs.adapters.sources import Slice
 from ckptfs.api import object_graph, pickled_values
-from ckptfs.api.fetching import Stored, locate
+from ckptfs.api.fetching import StoredTensor, locate
 from ckptfs.api.values import ORIGIN, Unreadable
 from ckptfs.errors import NotFound
 from ckptfs.tree import steps
@@ -88,10 +88,10 @@ def _weights(step: Step, group: Group, is_model: bool) -> dict[str, Any]:
 
 
 def _extra_states(step: Step, group: Group) -> Iterator[tuple[str, Any]]:
-    """A group has only tensors, so these come from the pickled dicts that its tensors are in."""
-    own: set[Stored] = set()
+    """The modules' extra state, from the pickled dicts that hold the group's tensors."""
+    own: set[StoredTensor] = set()
 
-    def store(tensor: Tensor) -> Stored:
+    def store(tensor: Tensor) -> StoredTensor:
         stored = locate(step, tensor, "torch")
         if tensor.name in group.tensors and group.tensors[tensor.name].parts == tensor.parts:
             own.add(stored)
@@ -102,7 +102,7 @@ def _extra_states(step: Step, group: Group) -> Iterator[tuple[str, Any]]:
     for _ in range(_STATE_DICT_DEPTH):
         dicts = {id(it): it for it in level if isinstance(it, dict)}.values()
         for entries in dicts:
-            if any(isinstance(it, Stored) and it in own and key in group.tensors for key, it in entries.items()):
+            if any(isinstance(it, StoredTensor) and it in own and key in group.tensors for key, it in entries.items()):
                 yield from ((key, it) for key, it in entries.items() if str(key).endswith(EXTRA_STATE))
         level = [it for entries in dicts for it in entries.values()]
 
@@ -144,13 +144,13 @@ def _subtree(items: Mapping[tuple[str, ...], Thunk], key: str) -> Any:
     return tree[key]
 
 
-def _torch_file(step: Step, name: str, store: Callable[[Tensor], Stored]) -> Any:
+def _torch_file(step: Step, name: str, store: Callable[[Tensor], StoredTensor]) -> Any:
     return pickled_values.read(step.open_file(name), _layout(step, name), lambda it: store(registry.in_file(it, name)))
 
 
 def _embedded(archive: Source) -> Any:
     layout = registry.inspect(archive)
-    return pickled_values.read(archive, layout, lambda it: Stored(bind(it, lambda _: archive), "torch"))
+    return pickled_values.read(archive, layout, lambda it: StoredTensor(bind(it, lambda _: archive), "torch"))
 
 
 def _layout(step: Step, name: str) -> Layout:

@@ -17,13 +17,13 @@ _GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class GraphNode:
     children: dict[str, int]  # places in the list of nodes, whose first is the root
-    value: Any  # a variable's Stored, a table's keys and values, or None
+    value: Any  # a variable's StoredTensor, a table's keys and values, or None
     name: str  # that a variable had in its program
 
 
-def read(step: Step, checkpoint: Checkpoint) -> list[Node]:
+def read(step: Step, checkpoint: Checkpoint) -> list[GraphNode]:
     """No nodes for a checkpoint of TensorFlow 1, which has only names."""
     index = next(name for name in checkpoint.files if name.endswith(".index"))
     bundle = msgspec.convert(step.reader.contents.layout(step.files[index].content).detail, Bundle)
@@ -43,14 +43,14 @@ def read(step: Step, checkpoint: Checkpoint) -> list[Node]:
         tensor = placed.get((part.file, part.offset, part.length)) if (part := parts.get(key)) else None
         return tensor and locate(step, tensor)
 
-    def node(record: Message) -> Node:
+    def node(record: Message) -> GraphNode:
         key, name = next(((attribute.text(3), attribute.text(2)) for attribute in record.messages(2)), ("", ""))
         keys, values = stored(f"{key}-keys"), stored(f"{key}-values")
         children = {child.text(2): child.number(1) for child in record.messages(1)}
         if not keys:
-            return Node(children, stored(key), name)
+            return GraphNode(children, stored(key), name)
         prefix = BUCKETS if keys.array.name.endswith(f"{BUCKETS}keys") else ""
-        return Node(children, {f"{prefix}keys": keys, f"{prefix}values": values}, name)
+        return GraphNode(children, {f"{prefix}keys": keys, f"{prefix}values": values}, name)
 
     file = step.open_file(parts[_GRAPH].file)
     start, stop = tensorflow_strings.boundaries(file, parts[_GRAPH], 1).tolist()

@@ -9,9 +9,9 @@ import numpy as np
 
 from ckptfs.adapters.tensorflow_tables import BUCKETS
 from ckptfs.api import hash_tables, tensors, tracked_objects
-from ckptfs.api.fetching import Stored
+from ckptfs.api.fetching import StoredTensor
 from ckptfs.api.frameworks import is_a, is_hash_table, is_keras_optimizer, is_variable
-from ckptfs.api.loading import Finish, Loading, collect, missing, origin, require_mapping
+from ckptfs.api.loading import Finish, LoadPlan, collect, missing, origin, require_mapping
 from ckptfs.api.values import ORIGIN, Sparse, Strings
 from ckptfs.errors import UsageError
 
@@ -51,7 +51,7 @@ def is_mutable(value: Any) -> bool:
     return is_container or is_holder or tensors.is_writable(value) or _is_live(value)
 
 
-def restore(live: Any, saved: Any, path: str, loading: Loading) -> Finish:
+def restore(live: Any, saved: Any, path: str, loading: LoadPlan) -> Finish:
     """Plans to load `saved` into `live`, or in place of it where it cannot be changed."""
     if tensors.kind_of(live):
         return _restore_tensor(live, saved, path, loading)
@@ -59,7 +59,7 @@ def restore(live: Any, saved: Any, path: str, loading: Loading) -> Finish:
         from ckptfs.api import tensorflow_objects
 
         planned = _restore_members(live, *tensorflow_objects.from_bundle(live, saved, path), path, loading)
-        return _then(planned, tensorflow_objects.settle, live)
+        return _then(planned, tensorflow_objects.refresh_normalizations, live)
     if is_a(live, "keras", "layers.Layer", "optimizers.Optimizer"):
         from ckptfs.api import keras_objects, keras_optimizers
 
@@ -102,7 +102,7 @@ def unflattened(live: Any, saved: Any) -> Any:
     return {key: unflattened(present.get(key), value) for key, value in saved.items()}
 
 
-def _restore_tensor(live: Any, saved: Any, path: str, loading: Loading) -> Finish:
+def _restore_tensor(live: Any, saved: Any, path: str, loading: LoadPlan) -> Finish:
     saved = _with_exact_strings(saved, loading)
     if isinstance(saved, Strings) and is_variable(live):
         return _then(loading.rebuild(saved, path), live.assign, live)
@@ -116,7 +116,7 @@ def _restore_tensor(live: Any, saved: Any, path: str, loading: Loading) -> Finis
     return lambda: live
 
 
-def _restore_mapping(live: Mapping[Any, Any], saved: Mapping[Any, Any], path: str, loading: Loading) -> Finish:
+def _restore_mapping(live: Mapping[Any, Any], saved: Mapping[Any, Any], path: str, loading: LoadPlan) -> Finish:
     if lacking := [f"{path}.{key}" for key, value in live.items() if key not in saved and _holds_state(value)]:
         raise missing(lacking)
     planned = {key: restore(live.get(key), saved[key], f"{path}.{key}", loading) for key in saved if key != ORIGIN}
@@ -130,7 +130,7 @@ def _restore_mapping(live: Mapping[Any, Any], saved: Mapping[Any, Any], path: st
     return finish
 
 
-def _restore_sequence(live: Any, saved: Any, path: str, loading: Loading) -> Finish:
+def _restore_sequence(live: Any, saved: Any, path: str, loading: LoadPlan) -> Finish:
     if not isinstance(saved, set | frozenset if isinstance(live, set) else list | tuple | deque):
         raise UsageError(f"{path!r} is a {type(live).__name__} here, and something else in the checkpoint")
     # What a buffer holds now has nothing to do with what it held, so its arrays are not loaded in place.
@@ -152,7 +152,7 @@ def _restore_sequence(live: Any, saved: Any, path: str, loading: Loading) -> Fin
 
 
 def _restore_members(
-    live: Any, members: Mapping[str, Any], saved: Mapping[str, Any], path: str, loading: Loading
+    live: Any, members: Mapping[str, Any], saved: Mapping[str, Any], path: str, loading: LoadPlan
 ) -> Finish:
     covered = {id(member) for name, member in members.items() if name in saved}  # under any of its names
     if lacking := [f"{path}.{name}" for name, member in members.items() if id(member) not in covered]:
@@ -163,20 +163,22 @@ def _restore_members(
     return _then(lambda: [finish() for finish in planned], lambda _: None, live)
 
 
-def _restore_hash_table(live: Any, saved: Any, path: str, loading: Loading) -> Finish:
+def _restore_hash_table(live: Any, saved: Any, path: str, loading: LoadPlan) -> Finish:
     prefix = BUCKETS if isinstance(saved, Mapping) and f"{BUCKETS}keys" in saved else ""
     saved = require_mapping(saved, path, "a hash table", f"{prefix}keys", f"{prefix}values")
     keys, rows = (_with_exact_strings(saved[prefix + column], loading) for column in ("keys", "values"))
-    keys = loading.fetch.now(keys) if isinstance(keys, Stored) else np.array(getattr(keys, "values", None), object)
-    kind = (rows.dtype, rows.shape[1:]) if isinstance(rows, Stored) else hash_tables.STRINGS
+    keys = (
+        loading.fetch.now(keys) if isinstance(keys, StoredTensor) else np.array(getattr(keys, "values", None), object)
+    )
+    kind = (rows.dtype, rows.shape[1:]) if isinstance(rows, StoredTensor) else hash_tables.STRINGS
     (hash_tables.check_buckets if prefix else hash_tables.check_fit)(live, keys, kind, path)
     put = hash_tables.set_buckets if prefix else hash_tables.replace
     return _then(loading.rebuild(rows, path), lambda found: put(live, keys, np.asarray(found)), live)
 
 
-def _with_exact_strings(saved: Any, loading: Loading) -> Any:
-    """TensorFlow's files give strings filled out with zeros, and a binary key may end in zeros of its own."""
-    if not (isinstance(saved, Stored) and saved.lengths):
+def _with_exact_strings(saved: Any, loading: LoadPlan) -> Any:
+    """Cuts zero-padded strings to their saved lengths, since a binary key may end in zeros of its own."""
+    if not (isinstance(saved, StoredTensor) and saved.lengths):
         return saved
     texts, lengths = (loading.fetch.now(each).reshape(-1).tolist() for each in (saved, saved.lengths))
     exact = [text.ljust(length, b"\0") for text, length in zip(texts, lengths, strict=True)]
@@ -192,14 +194,14 @@ def _entries(table: Any) -> list[Any]:
 
 
 def _check_state(present: Any, saved: Any, path: str) -> None:
-    """An object loads its own state, so all that is known of it is what it has now. A buffer may have grown."""
+    """Checks a saved state against the object's present one. The first axis may differ, as a buffer's does."""
     if isinstance(present, Mapping):
         saved = require_mapping(saved, path, "a state dict")
         if lacking := [f"{path}.{key}" for key, it in present.items() if key not in saved and tensors.kind_of(it)]:
             raise missing(lacking)
-        for key in (key for key in present if isinstance(saved.get(key), Stored | Mapping)):
+        for key in (key for key in present if isinstance(saved.get(key), StoredTensor | Mapping)):
             _check_state(present[key], saved[key], f"{path}.{key}")
-    elif tensors.kind_of(present) and isinstance(saved, Stored):
+    elif tensors.kind_of(present) and isinstance(saved, StoredTensor):
         shape = tuple(present.shape)
         if 0 not in shape + saved.shape and shape[1:] != saved.shape[1:]:
             tensors.check_fit(present, saved, path)
@@ -230,7 +232,7 @@ def _accessors(value: Any) -> _Accessors | None:
 
 
 def _is_tracked(value: Any) -> bool:
-    """A tf.train.Checkpoint has `save` and `restore` too, but they take paths."""
+    """Whether TensorFlow tracks its state. A Checkpoint has `save` and `restore` too, but they take paths."""
     if is_a(value, "tensorflow", "train.Checkpoint", "random.Generator"):
         return True
     return is_a(value, "tensorflow", "Module") and not _accessors(value)

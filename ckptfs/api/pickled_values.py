@@ -1,4 +1,4 @@
-"""What torch.save was given, as far as that can be told without running its pickle."""
+"""Rebuilds the value that torch.save was given, as far as that can be done without running its pickle."""
 
 from collections import Counter, deque
 from collections.abc import Callable
@@ -7,15 +7,15 @@ from typing import Any
 
 from ckptfs.adapters import unpickle, zips
 from ckptfs.adapters.layout import Layout, Source, Tensor
-from ckptfs.adapters.pickled_tensors import Compound, Embedded, View, meaning, numpy_scalar
+from ckptfs.adapters.pickled_tensors import Compound, Embedded, View, numpy_scalar, tensor_of
 from ckptfs.adapters.training_state import name_tensors
 from ckptfs.adapters.unpickle import Blob, Global, Record
-from ckptfs.api.fetching import Stored
+from ckptfs.api.fetching import StoredTensor
 from ckptfs.api.values import Sparse, Unreadable
 
 _MAX_KEY_PARTS = 100
 _LEGACY_PICKLES = 4  # three short ones come before the object
-# Our own means to make each plain value that a pickle writes as a call, from arguments that are plain already.
+# Our own means to make each built-in value that a pickle writes as a call, from arguments that are converted already.
 _MAKERS: dict[str, Callable[..., Any]] = {
     "collections.OrderedDict": {}.copy,
     "collections.Counter": lambda counts: Counter(counts) if type(counts) is dict else Unreadable("a Counter"),
@@ -29,14 +29,14 @@ _MAKERS: dict[str, Callable[..., Any]] = {
 }
 
 
-def read(source: Source, layout: Layout, store: Callable[[Tensor], Stored]) -> Any:
+def read(source: Source, layout: Layout, store: Callable[[Tensor], StoredTensor]) -> Any:
     """Each tensor of `layout` becomes a Stored, and what only its class could make an Unreadable."""
     pickle = _pickle(source)
     leaves = [it.leaf for it in name_tensors(pickle.value, pickle.operations) if isinstance(it.leaf, View | Embedded)]
-    stored: dict[object, Stored] = dict(zip(leaves, map(store, layout.tensors), strict=False))
+    stored: dict[object, StoredTensor] = dict(zip(leaves, map(store, layout.tensors), strict=False))
     done: dict[int, Any] = {}
 
-    def plain(value: Any) -> Any:
+    def value_of(value: Any) -> Any:
         if not isinstance(value, Record | dict | list | tuple | Global | Blob):
             return value
         if id(value) not in done:
@@ -46,37 +46,37 @@ def read(source: Source, layout: Layout, store: Callable[[Tensor], Stored]) -> A
 
     def convert(value: Any) -> Any:
         if (entries := unpickle.as_dict(value)) is not None:
-            if all(map(_is_hashable, keys := [plain(key) for key in entries])):
-                return dict(zip(keys, map(plain, entries.values()), strict=True))
-            return Unreadable("a dict whose keys are not plain values")
+            if all(map(_is_hashable, keys := [value_of(key) for key in entries])):
+                return dict(zip(keys, map(value_of, entries.values()), strict=True))
+            return Unreadable("a dict whose keys are not built-in values")
         if isinstance(value, list | tuple):
-            return type(value)(map(plain, value))
+            return type(value)(map(value_of, value))
         if not isinstance(value, Record):
             return Unreadable(f"the class {value.name}" if isinstance(value, Global) else "a long byte string")
-        if isinstance(leaf := meaning(value), Compound):
+        if isinstance(leaf := tensor_of(value), Compound):
             if leaf.components.keys() == {"indices", "values", "size"}:
-                indices, values, size, *coalesced = map(plain, value.args[1])
+                indices, values, size, *coalesced = map(value_of, value.args[1])
                 return Sparse(indices, values, size, coalesced == [True])
             if "" in leaf.components:
-                return plain(leaf.components[""])
+                return value_of(leaf.components[""])
             return Unreadable("a quantized, nested or compressed sparse tensor")
         if leaf in stored:
-            return stored[leaf] if isinstance(leaf, View) else Stored(stored[leaf].array)
+            return stored[leaf] if isinstance(leaf, View) else StoredTensor(stored[leaf].array)
         if (number := numpy_scalar(value)) is not None:
             return number
         if make := _MAKERS.get(value.kind.replace("__builtin__.", "builtins.")):
             with suppress(TypeError, ValueError, AttributeError, OverflowError):
-                made = make(*map(plain, value.args))
+                made = make(*map(value_of, value.args))
                 if value.contents:
-                    made.extend(map(plain, value.contents))
+                    made.extend(map(value_of, value.contents))
                 return made
         return Unreadable(f"an object of the class {value.kind or 'of another object'}")
 
-    return plain(pickle.value)
+    return value_of(pickle.value)
 
 
 def _is_hashable(value: Any) -> bool:
-    """Whether it is plain, and quick to hash: a pickle of a few bytes can nest shared tuples without end."""
+    """Whether it is built in, and quick to hash: a pickle of a few bytes can nest shared tuples without end."""
     waiting, budget = [value], _MAX_KEY_PARTS
     while waiting and budget >= 0:
         if isinstance(part := waiting.pop(), tuple):

@@ -20,7 +20,7 @@ Fingerprints = dict[tuple[str, str, tuple[int, ...]], Hashable]  # by object, te
 
 
 def fingerprints(encoders: Mapping[str, Encoder]) -> Fingerprints:
-    """Of what may be another rank's too. What DDP or a sharding over all ranks answers for is not read."""
+    """Fingerprints the tensors that other ranks may have too, but for those that DDP or a full sharding covers."""
     replicated = _replicated([holder for encoder in encoders.values() for holder in encoder.holders])
     found: Fingerprints = {}
     for name, encoder in encoders.items():
@@ -37,7 +37,7 @@ def fingerprints(encoders: Mapping[str, Encoder]) -> Fingerprints:
 
 
 def state(encoders: Mapping[str, Encoder], ours: Fingerprints) -> dict[str, dict[str, Any]]:
-    """What to give torch: what differs among the ranks has a name for each. All ranks must call it.
+    """The state dict for torch to save, with a name for each rank where a tensor differs. All ranks must call it.
 
     Rank 0's buffers and other objects keep their names, and so serve any number of ranks. Its part of a weight cannot.
     """
@@ -73,7 +73,7 @@ def _trained(holders: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
 
 
 def _replicated(holders: Sequence[Any]) -> set[Hashable]:
-    """DDP itself takes rank 0's buffers where they differ."""
+    """The tensors that DDP keeps equal on all ranks. It takes rank 0's buffers where they differ."""
     kept = {
         tensor
         for holder in holders

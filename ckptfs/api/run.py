@@ -11,9 +11,9 @@ from ckptfs.adapters.translation.mapping import parse
 from ckptfs.api import mxnet_epochs, saving, serving, step_format, table
 from ckptfs.api import objects as live
 from ckptfs.api.connection import Address, Connection, split_path
-from ckptfs.api.fetching import Fetch
+from ckptfs.api.fetching import TensorFetch
 from ckptfs.api.frameworks import ranks
-from ckptfs.api.loading import Loading
+from ckptfs.api.loading import LoadPlan
 from ckptfs.api.saved_step import SavedStep, SavedTable
 from ckptfs.api.table_log import ROWS
 from ckptfs.api.values import ORIGIN
@@ -80,7 +80,7 @@ class Run:
         for name in (step_format.objects_file(), *map(step_format.tensors_file, objects)):
             if file := saved.step.files.get(name):
                 self.connection.saver.store.expect_read(file.content)
-        loading = Loading(self._fetch(), objects, parse(mapping))
+        loading = LoadPlan(self._fetch(), objects, parse(mapping))
         planned = []
         for name, value in objects.items():
             is_table = isinstance(value, table.Table)
@@ -103,7 +103,7 @@ class Run:
 
     def read(self, name: str, step: Which = None) -> Any:
         """What was saved under a name, as new values: a model's or an optimizer's state dict, a dict, a Table."""
-        state, loading = self._saved(step).state(name), Loading(self._fetch())
+        state, loading = self._saved(step).state(name), LoadPlan(self._fetch())
         if isinstance(state, SavedTable):
             finish = table.restore(table.Table(), state, name, loading)
         else:
@@ -137,7 +137,7 @@ class Run:
 
     def steps(self, **metadata: Any) -> list[int]:
         """The complete numbered steps in order, or those whose metadata has these values."""
-        wanted = step_format.plain_metadata(metadata).items()
+        wanted = step_format.json_metadata(metadata).items()
         return [
             step.number
             for step in self._steps()
@@ -185,8 +185,8 @@ class Run:
             return saving.Target(self.connection, (*self._path, serving.DIRECTORY), number, "")
         return saving.Target(self.connection, self._path, number)
 
-    def _fetch(self) -> Fetch:
-        return Fetch(self.connection.saver.store)
+    def _fetch(self) -> TensorFetch:
+        return TensorFetch(self.connection.saver.store)
 
     def _steps(self) -> list[Step]:
         try:

@@ -8,7 +8,7 @@ from typing import Any
 from ckptfs.adapters import dcp, registry
 from ckptfs.adapters.layout import MAX_HEADER_BYTES
 from ckptfs.api import native, step_format, values
-from ckptfs.api.fetching import Stored, locate
+from ckptfs.api.fetching import StoredTensor, locate
 from ckptfs.errors import FormatError, NotFound, UsageError
 from ckptfs.store.entries import Content
 from ckptfs.tree.step import Step
@@ -18,7 +18,7 @@ from ckptfs.tree.step import Step
 class SavedTable:
     """The files of an embedding table: the tensors of each rank's part."""
 
-    parts: list[dict[str, Stored]]
+    parts: list[dict[str, StoredTensor]]
 
 
 class SavedStep:
@@ -47,7 +47,7 @@ class SavedStep:
             return SavedTable([self.file(step_format.tensors_file(name, rank)) for rank in range(tree["table"])])
         own = functools.cache(lambda: self.file(step_format.tensors_file(name)))
 
-        def find(tensor: str) -> Stored:
+        def find(tensor: str) -> StoredTensor:
             if (world := self._description["world"]) > 1:
                 read = self._items.get((step_format.RANKS, f"{self._description['rank']}.{name}.{tensor}"))
                 if read and world != self._world:
@@ -58,7 +58,7 @@ class SavedStep:
                 found = (read or self._items.get((name, tensor), lambda: None))()
             else:
                 found = own().get(tensor)
-            if not isinstance(found, Stored):
+            if not isinstance(found, StoredTensor):
                 raise FormatError(f"the files of {self.label} lack the tensor {f'{name}.{tensor}'!r}")
             return found
 
@@ -67,7 +67,7 @@ class SavedStep:
         except (LookupError, TypeError, ValueError, AttributeError, StopIteration, RecursionError):
             raise FormatError(f"{self.label} has a damaged description of {name!r}") from None
 
-    def tensor(self, group: str, name: str) -> Stored:
+    def tensor(self, group: str, name: str) -> StoredTensor:
         """A tensor that models/ shows, in its own dtype where its file holds it as bytes."""
         tensor = self.step.grouping.groups[group].tensors[name]
         stored = locate(self.step, tensor)
@@ -75,9 +75,9 @@ class SavedStep:
             return stored
         trees = self._description["objects"]
         owner = tensor.parts[0].file.removesuffix(step_format.TENSORS)
-        return values.as_it_was(stored, name, trees.get(owner if owner in trees else group))
+        return values.with_saved_dtype(stored, name, trees.get(owner if owner in trees else group))
 
-    def file(self, name: str) -> dict[str, Stored]:
+    def file(self, name: str) -> dict[str, StoredTensor]:
         """The tensors of one file."""
         layout = self.step.reader.contents.layout(self._content(name))
         return {tensor.name: locate(self.step, registry.in_file(tensor, name)) for tensor in layout.tensors}

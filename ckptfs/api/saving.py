@@ -12,7 +12,7 @@ from ckptfs.adapters.layout import MAX_HEADER_BYTES, MODEL, Array
 from ckptfs.api import objects as live
 from ckptfs.api import step_format, table, table_log, tensors
 from ckptfs.api.connection import Connection
-from ckptfs.api.fetching import Fetch, Stored
+from ckptfs.api.fetching import StoredTensor, TensorFetch
 from ckptfs.api.frameworks import is_a, is_sharded, shards
 from ckptfs.api.saved_step import SavedStep
 from ckptfs.api.values import Encoder
@@ -70,7 +70,7 @@ class Capture:
     token: str = ""
 
     def store(self) -> bool:
-        """Whether the step is now there. Of several ranks, the last to finish puts it in place."""
+        """Uploads this rank's files, and tells whether the step is in place. The last rank to finish puts it there."""
         files = {**self.files, **{name: self._table_file(name) for name in self.tables}}
         if self.world == 1:
             self.target.save(files)
@@ -93,8 +93,8 @@ class Capture:
         return placed
 
     def _table_file(self, name: str) -> NewFile:
-        def build(earlier: Mapping[str, Stored]) -> NewFile:
-            fetch = Fetch(self.target.connection.saver.store)
+        def build(earlier: Mapping[str, StoredTensor]) -> NewFile:
+            fetch = TensorFetch(self.target.connection.saver.store)
             return table_log.file(name.partition(".")[0], self.tables[name], earlier, fetch, self.about)
 
         connection = self.target.connection
@@ -118,7 +118,7 @@ def capture(
     stage = buffers.copy if buffers else tensors.borrow
     with together(world):
         check_names(objects)
-        given = step_format.plain_metadata(metadata)
+        given = step_format.json_metadata(metadata)
         encoders = {name: Encoder(name, lambda value: live.state_of(value, objects)) for name in objects}
         trees, tables = {}, {}
         for name, value in objects.items():
@@ -137,7 +137,9 @@ def capture(
             {"version": step_format.VERSION, "world": world, "rank": rank, "objects": trees}
         )
         if description.source.size > MAX_HEADER_BYTES:
-            raise UsageError(f"cannot save more than {MAX_HEADER_BYTES >> 20} MiB of plain values: put them in arrays")
+            raise UsageError(
+                f"cannot save more than {MAX_HEADER_BYTES >> 20} MiB of built-in values: put them in arrays"
+            )
         if world > 1:
             from ckptfs.api import distributed, replicas
 
@@ -205,14 +207,14 @@ def _check_copies(ranks: Sequence[Mapping[str, object]]) -> None:
 
 
 def _staged(found: Mapping[str, Any], stage: tensors.Stage) -> list[Array]:
-    """Tied weights are copied once."""
+    """The tensors as Arrays. Tied weights are copied once."""
     distinct = {id(tensor): tensor for tensor in found.values()}
     arrays = {key: stage("", tensor) for key, tensor in distinct.items()}
     return [replace(arrays[id(tensor)], name=name) for name, tensor in found.items()]
 
 
 def _prepare_tensors(encoder: Encoder, world: int) -> None:
-    """One process saves whole tensors, and several save torch's."""
+    """Makes the tensors whole for a save by one process, and torch's for a save by several."""
     for name, tensor in encoder.tensors.items():
         if world == 1 and is_sharded(tensor):
             whole = [local for local, _ in shards(tensor) if local.shape == tensor.shape]

@@ -39,7 +39,7 @@ def directory_name(step: int, prefix: str = "step-") -> str:
     return name if steps.numbered(name, directory=True) else f"{prefix}0{step}"
 
 
-def plain_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+def json_metadata(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
     """`metadata` as JSON gives it back. Tensors, such as a loss, become numbers."""
 
     def number(value: Any) -> Any:
@@ -74,14 +74,14 @@ def json_file(value: Any) -> NewFile:
 
 
 def safetensors_file(arrays: Sequence[Array], about: Mapping[str, Any]) -> NewFile:
-    plain = registry.renderers()[TENSORS]([_as_bytes(array) for array in arrays])
-    start = 8 + int.from_bytes(plain.read(0, 8), "little")
-    header = msgspec.json.decode(plain.read(8, start - 8))
+    rendered = registry.renderers()[TENSORS]([_as_bytes(array) for array in arrays])
+    start = 8 + int.from_bytes(rendered.read(0, 8), "little")
+    header = msgspec.json.decode(rendered.read(8, start - 8))
     header["__metadata__"] |= {key: it if isinstance(it, str) else json.dumps(it) for key, it in about.items()}
     header["__metadata__"]["format"] = "pt"
     text = msgspec.json.encode(header)
     text += b" " * (-len(text) % 8)
-    data: Source = Slice(plain, start, plain.size - start)
+    data: Source = Slice(rendered, start, rendered.size - start)
     return described(Concat([struct.pack("<Q", len(text)) + text, (data.size, lambda: data)]), about)
 
 

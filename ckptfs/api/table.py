@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from ckptfs.adapters.dtypes import numpy_dtype
 from ckptfs.api import hash_tables
-from ckptfs.api.fetching import Fetch, Stored, raw_bytes
+from ckptfs.api.fetching import StoredTensor, TensorFetch, raw_bytes
 from ckptfs.api.frameworks import is_a, is_hash_table
-from ckptfs.api.loading import Finish, Loading, missing
+from ckptfs.api.loading import Finish, LoadPlan, missing
 from ckptfs.api.saved_step import SavedTable
 from ckptfs.api.table_log import KEYS, LIVE, ROWS, SEGMENTS, Column, find
 from ckptfs.api.tensors import dtype_of, is_kept_as_bytes, torch_bytes
@@ -82,21 +82,21 @@ def _array(values: Any, copy: bool) -> NDArray[Any]:
 
 
 @dataclass(frozen=True)
-class _Part:
+class _StoredColumn:
     """One column in one file."""
 
-    keys: Stored
-    rows: Stored
-    live: Stored | None = None
+    keys: StoredTensor
+    rows: StoredTensor
+    live: StoredTensor | None = None
 
-    def entries(self, fetch: Fetch) -> tuple[NDArray[Any], NDArray[np.intp]]:
+    def entries(self, fetch: TensorFetch) -> tuple[NDArray[Any], NDArray[np.intp]]:
         """Its keys, and the position of each one's row."""
         keys = fetch.now(self.keys)
         at = np.flatnonzero(fetch.now(self.live)) if self.live else np.arange(len(keys))
         return keys[at], at
 
 
-def restore(table: Table, saved: Any, path: str, loading: Loading) -> Finish:
+def restore(table: Table, saved: Any, path: str, loading: LoadPlan) -> Finish:
     stored = _columns(saved, path)
     if lacking := [f"{path}.{name}" for name in table.columns if name not in stored]:
         raise missing(lacking)
@@ -128,7 +128,7 @@ def restore(table: Table, saved: Any, path: str, loading: Loading) -> Finish:
     return finish
 
 
-def look_up(saved: Any, path: str, slot: str, wanted: Any, fetch: Fetch) -> NDArray[Any]:
+def look_up(saved: Any, path: str, slot: str, wanted: Any, fetch: TensorFetch) -> NDArray[Any]:
     """The rows of some keys. It reads all keys, and only the chunks that hold these rows."""
     stored = _columns(saved, path)
     if slot not in stored:
@@ -158,21 +158,28 @@ def _is_own(table: Table, keys: NDArray[Any]) -> NDArray[np.bool_]:
     return own
 
 
-def _columns(saved: Any, path: str) -> dict[str, list[_Part]]:
+def _columns(saved: Any, path: str) -> dict[str, list[_StoredColumn]]:
     if isinstance(saved, SavedTable):
         names = [name.removesuffix(LIVE) for name in saved.parts[0] if name.endswith(LIVE)]
-        return {name: [_Part(it[KEYS], it[name], it[name + LIVE]) for it in saved.parts] for name in names}
+        return {name: [_StoredColumn(it[KEYS], it[name], it[name + LIVE]) for it in saved.parts] for name in names}
     keys, rows = (saved.get(KEYS), saved.get("values")) if isinstance(saved, Mapping) else (None, None)
-    if isinstance(keys, Stored) and isinstance(rows, Stored) and "int" in keys.dtype and keys.shape == rows.shape[:1]:
-        return {ROWS: [_Part(keys, rows)]}
+    if (
+        isinstance(keys, StoredTensor)
+        and isinstance(rows, StoredTensor)
+        and "int" in keys.dtype
+        and keys.shape == rows.shape[:1]
+    ):
+        return {ROWS: [_StoredColumn(keys, rows)]}
     raise UsageError(f"{path!r} is not a table with integer keys in the checkpoint")
 
 
-def _empty_rows(part: _Part, count: int) -> NDArray[Any]:
+def _empty_rows(part: _StoredColumn, count: int) -> NDArray[Any]:
     return np.empty((count, *part.rows.shape[1:]), numpy_dtype(part.rows.dtype))
 
 
-def _gather(rows: Stored, at: NDArray[Any], out: NDArray[Any], places: NDArray[Any], fetch: Fetch, span: int) -> None:
+def _gather(
+    rows: StoredTensor, at: NDArray[Any], out: NDArray[Any], places: NDArray[Any], fetch: TensorFetch, span: int
+) -> None:
     """Has `fetch` put the rows `at`, which ascend, into `places` of `out`."""
     batch = max(1, span // max(1, out[:1].nbytes))
     edges = np.flatnonzero(np.diff(at // batch)) + 1

@@ -21,7 +21,7 @@ from ckptfs.adapters.dtypes import dtype_name, itemsize, number_width
 from ckptfs.adapters.layout import Array, Layout, Source, Span
 from ckptfs.adapters.sources import Concat
 from ckptfs.api import step_format
-from ckptfs.api.fetching import Fetch, Stored, raw_bytes
+from ckptfs.api.fetching import StoredTensor, TensorFetch, raw_bytes
 from ckptfs.api.tensors import borrow
 from ckptfs.errors import UsageError
 from ckptfs.tree.saver import NewFile
@@ -58,7 +58,11 @@ def find(ordered: NDArray[Any], keys: NDArray[Any]) -> NDArray[np.intp]:
 
 
 def file(
-    path: str, columns: Mapping[str, Column], earlier: Mapping[str, Stored], fetch: Fetch, about: Mapping[str, Any]
+    path: str,
+    columns: Mapping[str, Column],
+    earlier: Mapping[str, StoredTensor],
+    fetch: TensorFetch,
+    about: Mapping[str, Any],
 ) -> NewFile:
     """`earlier` has the tensors of the table's file in another step, if there is one."""
     keys, places = _align(columns, path)
@@ -114,7 +118,7 @@ def _align(columns: Mapping[str, Column], path: str) -> tuple[NDArray[Any], dict
     return keys, places
 
 
-def _is_like(earlier: Mapping[str, Stored], values: Mapping[str, NDArray[Any]]) -> bool:
+def _is_like(earlier: Mapping[str, StoredTensor], values: Mapping[str, NDArray[Any]]) -> bool:
     ours = {name: (dtype_name(each.dtype), each.shape[1:]) for name, each in values.items()}
     theirs = {name: (it.dtype, it.shape[1:]) for name, it in earlier.items() if not name.endswith(LIVE)}
     return bool(theirs.pop(SEGMENTS, None)) and ours == theirs and ROWS + LIVE in earlier
@@ -123,9 +127,9 @@ def _is_like(earlier: Mapping[str, Stored], values: Mapping[str, NDArray[Any]]) 
 def _unchanged(
     keys: NDArray[Any],
     values: Mapping[str, NDArray[Any]],
-    earlier: Mapping[str, Stored],
+    earlier: Mapping[str, StoredTensor],
     take: Callable[[str, NDArray[np.intp]], NDArray[Any]],
-    fetch: Fetch,
+    fetch: TensorFetch,
 ) -> list[_Segment]:
     """The earlier segments, in which a row is live if it was, and is still the same in every column."""
     held = np.where(_was_live(earlier, fetch), find(keys, fetch.now(earlier[KEYS])), -1)
@@ -144,13 +148,13 @@ def _unchanged(
     return [_Segment(held[start:stop], start) for start, stop in bounds]
 
 
-def _was_live(earlier: Mapping[str, Stored], fetch: Fetch) -> NDArray[np.bool_]:
+def _was_live(earlier: Mapping[str, StoredTensor], fetch: TensorFetch) -> NDArray[np.bool_]:
     masks = (fetch.now(mask) for name, mask in earlier.items() if name.endswith(LIVE))
     return functools.reduce(np.logical_or, masks)
 
 
 def _cleaned(
-    segments: list[_Segment], earlier: Mapping[str, Stored], count: int, size: int, fetch: Fetch
+    segments: list[_Segment], earlier: Mapping[str, StoredTensor], count: int, size: int, fetch: TensorFetch
 ) -> list[_Segment]:
     """The segments that are worth repeating."""
     died = int(_was_live(earlier, fetch).sum()) - sum(segment.live for segment in segments)

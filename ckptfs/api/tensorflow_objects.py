@@ -10,12 +10,12 @@ from ckptfs.adapters.layout import MODEL
 from ckptfs.api import keras_names
 from ckptfs.api.frameworks import is_a, is_keras_optimizer
 from ckptfs.api.loading import origin
-from ckptfs.api.object_graph import Node
+from ckptfs.api.object_graph import GraphNode
 from ckptfs.api.tracked_objects import members
 from ckptfs.errors import NotFound, UsageError
 from ckptfs.tree.escapes import free_name
 
-_Reached = dict[int, tuple[Any, Node]]  # each object, by its id, with the node that the same edges lead to
+_Reached = dict[int, tuple[Any, GraphNode]]  # each object, by its id, with the node that the same edges lead to
 
 
 def from_bundle(module: Any, saved: Mapping[str, Any], name: str) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -44,8 +44,8 @@ def from_bundle(module: Any, saved: Mapping[str, Any], name: str) -> tuple[dict[
     return live, {path: node.value for path, node in found.items() if node.value is not None}
 
 
-def settle(module: Any) -> None:
-    """Keras' Normalization computes with copies of its variables."""
+def refresh_normalizations(module: Any) -> None:
+    """Updates each Keras Normalization after a load, since it computes with copies of its variables."""
     layers = (it for it in members(module).values() if is_a(it, "keras", "layers.Layer"))
     for layer in (each for whole in layers for each in whole._flatten_layers()):
         if is_a(layer, "keras", "layers.Normalization"):
@@ -53,12 +53,12 @@ def settle(module: Any) -> None:
 
 
 def _place_keras_weights(
-    live: dict[str, Any], found: dict[str, Node], reached: _Reached, saved: Sequence[Node], model: str
+    live: dict[str, Any], found: dict[str, GraphNode], reached: _Reached, saved: Sequence[GraphNode], model: str
 ) -> None:
     """The edges to a Keras layer are its position, which differs in a model that has only some of the layers."""
     layers = [ours for ours, _ in reached.values() if is_a(ours, "keras", "layers.Layer")]
     weights = {id(each): each for layer in layers for each in layer.weights}
-    for untracked in weights.keys() - set(map(id, live.values())):  # TensorFlow does not see a layer's plain lists
+    for untracked in weights.keys() - set(map(id, live.values())):  # TensorFlow does not see a layer's Python lists
         live[free_name(weights[untracked].path, live)] = weights[untracked]
     paths = {at: it.path.removeprefix(f"{model}/") for at, it in live.items() if id(it) in weights}
     placed = {at: found.pop(at) for at in paths if at in found}
@@ -70,8 +70,10 @@ def _place_keras_weights(
     found |= named
 
 
-def _by_graph(module: Any, root: Node, nodes: Sequence[Node]) -> tuple[_Reached, list[tuple[str, Any, Node]]]:
-    """Also gives the variables that a further edge leads to another node."""
+def _by_graph(
+    module: Any, root: GraphNode, nodes: Sequence[GraphNode]
+) -> tuple[_Reached, list[tuple[str, Any, GraphNode]]]:
+    """Walks the live and the saved graph together. Also gives shared variables that were saved apart."""
     reached, again = {id(module): (module, root)}, []
     queue = deque(reached.values())
     while queue:
@@ -87,7 +89,7 @@ def _by_graph(module: Any, root: Node, nodes: Sequence[Node]) -> tuple[_Reached,
     return reached, again
 
 
-def _below(root: Node, nodes: Sequence[Node]) -> list[Node]:
+def _below(root: GraphNode, nodes: Sequence[GraphNode]) -> list[GraphNode]:
     seen, queue = set(root.children.values()), deque(root.children.values())
     while queue:
         new = set(nodes[queue.popleft()].children.values()) - seen

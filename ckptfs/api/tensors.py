@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ckptfs.adapters.arrays import nbytes
 from ckptfs.adapters.dtypes import dtype_name, numpy_dtype
 from ckptfs.adapters.layout import Array, Source
-from ckptfs.api.fetching import Fetch, Stored, raw_bytes
+from ckptfs.api.fetching import StoredTensor, TensorFetch, raw_bytes
 from ckptfs.api.frameworks import is_a, is_sharded, is_variable, shards
 from ckptfs.errors import FormatError, UsageError
 
@@ -19,7 +19,7 @@ Stage = Callable[[str, Any], Array]  # gives a tensor's bytes, under a name
 
 
 def kind_of(value: object) -> str:
-    """What a tensor comes back as, and nothing for any other value."""
+    """The kind of tensor that `value` is restored as. Empty for a value that is no tensor."""
     if isinstance(value, np.generic):
         return "scalar"
     if is_a(value, "torch", "Tensor"):
@@ -60,7 +60,7 @@ def _torch_dtype(dtype: object) -> str:
 
 
 def identity(tensor: Any) -> Hashable:
-    """Equal for tied weights."""
+    """A key for a tensor's memory, which is equal for tied weights."""
     if isinstance(tensor, np.ndarray) and tensor.size:
         return tensor.ctypes.data, tensor.dtype, tensor.shape, tensor.strides
     if kind_of(tensor) != "torch":
@@ -86,7 +86,7 @@ def span(tensor: Any) -> tuple[int, int]:
 
 
 def borrow(name: str, tensor: Any) -> Array:
-    """The bytes where they are. The tensor must not change until they are stored."""
+    """The tensor as an Array, without a copy. The tensor must not change until they are stored."""
     array = Array(name, dtype_of(tensor), tuple(tensor.shape), lambda: _open(tensor, array))
     if getattr(tensor, "is_cuda", False):  # other threads read it, and they are not on the caller's stream
         _synchronize(tensor.device)
@@ -102,7 +102,7 @@ class Buffers:
         self._devices: set[Any] = set()
 
     def begin(self) -> None:
-        """What was copied before is no longer needed."""
+        """Starts a round, and frees the buffers of the one before for reuse."""
         for key, buffer in self._used:
             self._free.setdefault(key, []).append(buffer)
         self._used = []
@@ -137,9 +137,9 @@ class Buffers:
         return buffer
 
 
-def check_fit(tensor: Any, stored: object, path: str) -> Stored:
+def check_fit(tensor: Any, stored: object, path: str) -> StoredTensor:
     """`stored`, if it can be loaded into `tensor`."""
-    if not isinstance(stored, Stored):
+    if not isinstance(stored, StoredTensor):
         raise UsageError(f"{path!r} is a tensor here, and not a dense one in the checkpoint")
     is_open_shaped = is_a(tensor, "tensorflow", "Variable") and tensor.shape.is_compatible_with(stored.shape)
     if not is_open_shaped and tuple(tensor.shape) != stored.shape:
@@ -162,7 +162,7 @@ def is_writable(tensor: Any) -> bool:
     return is_variable(tensor) or is_a(tensor, "torch", "Tensor")
 
 
-def fill(tensor: Any, stored: Stored, fetch: Fetch) -> None:
+def fill(tensor: Any, stored: StoredTensor, fetch: TensorFetch) -> None:
     """Has `fetch` load a writable tensor in place."""
     dtype = dtype_of(value_of(tensor))
     if is_variable(tensor):
@@ -181,7 +181,7 @@ def fill(tensor: Any, stored: Stored, fetch: Fetch) -> None:
         fetch.then(stored, lambda values: tensor.detach().copy_(_to_torch(values)))
 
 
-def make(stored: Stored, fetch: Fetch, like: Any = None) -> Callable[[], Any]:
+def make(stored: StoredTensor, fetch: TensorFetch, like: Any = None) -> Callable[[], Any]:
     """A new tensor, to be asked for once `fetch` has run. It is placed as a torch tensor `like` of its shape is."""
     if is_a(like, "torch", "Tensor") and tuple(like.shape) == stored.shape:
         import torch
@@ -211,7 +211,7 @@ def _is_expanded(tensor: Any) -> bool:
     return any(count > 1 and not stride for count, stride in zip(tensor.shape, strides, strict=True))
 
 
-def _fill_shard(local: Any, corner: Sequence[int], stored: Stored, fetch: Fetch) -> None:
+def _fill_shard(local: Any, corner: Sequence[int], stored: StoredTensor, fetch: TensorFetch) -> None:
     """Reads the rows that this rank's part lies in."""
     box = [slice(start, start + size) for start, size in zip(corner, local.shape, strict=True)]
     rows = stored.rows(box[0].start, box[0].stop) if box else stored

@@ -20,14 +20,14 @@ def adapting(module: Any, misfits: list[str]) -> dict[str, Any]:
     return {} if None in prefixes else {prefix: it for prefix, it in able.items() if prefix in prefixes}
 
 
-def rehearse(modules: Mapping[str, Any], state: Mapping[str, Any]) -> list[str]:
+def trial_load(modules: Mapping[str, Any], state: Mapping[str, Any]) -> list[str]:
     """Loads `state` into a copy of the modules, whose parameters take no memory. Gives the names that they miss."""
     holder = torch.nn.Module()
     holder._modules = {prefix[:-1]: module for prefix, module in modules.items()}
     root = modules.get("", holder)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns of each copy into such a parameter
-        return list(copy.deepcopy(root, dict(_stand_ins(root))).load_state_dict(state, strict=False).missing_keys)
+        return list(copy.deepcopy(root, dict(_placeholders(root))).load_state_dict(state, strict=False).missing_keys)
 
 
 def _adapts(module: Any) -> bool:
@@ -35,8 +35,8 @@ def _adapts(module: Any) -> bool:
     return bool(has_own or module._load_state_dict_pre_hooks) and not any(map(is_sharded, module.parameters()))
 
 
-def _stand_ins(root: Any) -> Iterator[tuple[int, Any]]:
-    """For parameters, and for what deepcopy refuses: lazy tensors, and those that are computed from others."""
+def _placeholders(root: Any) -> Iterator[tuple[int, Any]]:
+    """Cheap substitutes for parameters, and for the lazy and the computed tensors that deepcopy refuses."""
     for module in root.modules():
         for each in (*module._parameters.values(), *module._buffers.values(), *vars(module).values()):
             if torch.nn.parameter.is_lazy(each):

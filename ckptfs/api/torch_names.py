@@ -78,7 +78,7 @@ def match(optimizer: Any, groups: list[Any], path: str, found: Mapping[str, Any]
 
 
 def check_groups(optimizer: Any, groups: list[Any], names: list[str], saved_names: list[str], path: str) -> None:
-    """Settings could follow their parameters to another group, but what a scheduler keeps for each group could not."""
+    """Refuses a parameter in another group than it was, since a scheduler's state goes by a group's position."""
     saved_numbers = dict(zip(saved_names, _group_numbers(groups), strict=True))
     for name, number in zip(names, _group_numbers(optimizer.param_groups), strict=True):
         if saved_numbers.get(name, number) != number:

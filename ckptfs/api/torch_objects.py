@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from ckptfs.api import fsdp_wrapper, tensors, torch_hooks, torch_names
-from ckptfs.api.fetching import Stored
+from ckptfs.api.fetching import StoredTensor
 from ckptfs.api.frameworks import is_sharded
-from ckptfs.api.loading import Finish, Loading, missing, origin, require_mapping
+from ckptfs.api.loading import Finish, LoadPlan, missing, origin, require_mapping
 from ckptfs.api.native import EXTRA_STATE
 from ckptfs.api.torch_names import WRAPPER_PREFIXES, bare, listed, unwrapped
 from ckptfs.errors import UsageError
@@ -47,7 +47,7 @@ def optimizer_state(optimizer: Any, objects: Mapping[str, Any]) -> dict[str, Any
     }
 
 
-def restore_module(wrapper: Any, saved: Any, path: str, loading: Loading) -> Finish:
+def restore_module(wrapper: Any, saved: Any, path: str, loading: LoadPlan) -> Finish:
     module, saved = unwrapped(wrapper), require_mapping(saved, path, "a model")
     state = _state_dict(module)
     weights = {name: value for name, value in state.items() if _is_weight(name, value)}
@@ -78,7 +78,7 @@ def restore_module(wrapper: Any, saved: Any, path: str, loading: Loading) -> Fin
     for name in lacking:
         del state[name]
     if adapting:
-        _rehearse(adapting, state, given, path, loading)
+        _trial_load(adapting, state, given, path, loading)
     others = loading.rebuild(given, path)
 
     def finish() -> Any:
@@ -91,7 +91,7 @@ def restore_module(wrapper: Any, saved: Any, path: str, loading: Loading) -> Fin
     return finish
 
 
-def restore_optimizer(optimizer: Any, saved: Any, path: str, loading: Loading) -> Finish:
+def restore_optimizer(optimizer: Any, saved: Any, path: str, loading: LoadPlan) -> Finish:
     saved = require_mapping(saved, path, "an optimizer", "param_groups")
     groups = saved["param_groups"]
     if len(groups) != len(optimizer.param_groups):
@@ -133,18 +133,18 @@ def restore_optimizer(optimizer: Any, saved: Any, path: str, loading: Loading) -
 
 
 def _as_torch(name: str, value: Any) -> Any:
-    """Only extra state can be an array of another kind."""
-    return replace(value, kind="torch") if isinstance(value, Stored) and not name.endswith(EXTRA_STATE) else value
+    """Marks a saved tensor to be read as torch's. Only extra state can be an array of another kind."""
+    return replace(value, kind="torch") if isinstance(value, StoredTensor) and not name.endswith(EXTRA_STATE) else value
 
 
-def _rehearse(modules: Mapping[str, Any], state: Any, given: dict[str, Any], path: str, loading: Loading) -> None:
-    """Only running the modules' own code tells whether they take what does not fit."""
-    trial, state = Loading(loading.fetch.apart()), copy.copy(state)
+def _trial_load(modules: Mapping[str, Any], state: Any, given: dict[str, Any], path: str, loading: LoadPlan) -> None:
+    """Loads into a copy first: only the modules' own code can tell whether they accept entries that do not fit."""
+    trial, state = LoadPlan(loading.fetch.separate()), copy.copy(state)
     entries = trial.rebuild(given, path)
     trial.run()
     state.update(entries())
     try:
-        lacking = torch_hooks.rehearse(modules, state)
+        lacking = torch_hooks.trial_load(modules, state)
     except Exception as error:
         reason = " ".join(str(error).removeprefix("Error(s) in loading state_dict for Module:").split())
         raise UsageError(f"{path!r} does not fit the checkpoint, and does not adapt it: {reason[:500]}") from error
@@ -153,7 +153,7 @@ def _rehearse(modules: Mapping[str, Any], state: Any, given: dict[str, Any], pat
 
 
 def _check_kind(optimizer: Any, saved: Mapping[Any, Any], path: str) -> None:
-    """torch takes any optimizer's state, and fails at the next step. Flags come and go with its versions."""
+    """Refuses another kind of optimizer's state, which torch would take. Flags vary by version, so none counts."""
     settings = [key for key, it in optimizer.defaults.items() if isinstance(it, float | tuple) or type(it) is int]
     if lacking := [key for key in settings if any(key not in group for group in saved["param_groups"])]:
         raise UsageError(f"{path!r} was saved from another kind of optimizer: it lacks the setting {lacking[0]!r}")
@@ -175,11 +175,11 @@ def _state_dict(module: Any) -> Any:
         return module.state_dict()
 
 
-def _restore_state(ours: Any, theirs: Any, parameter: Any, path: str, loading: Loading) -> dict[str, Finish]:
+def _restore_state(ours: Any, theirs: Any, parameter: Any, path: str, loading: LoadPlan) -> dict[str, Finish]:
     """One parameter's state. What the optimizer has already is loaded in place, so that memory does not double."""
     planned: dict[str, Finish] = {}
     for key, value in require_mapping(theirs, path, "a parameter's state").items():
-        present, is_dense = ours.get(key), isinstance(value, Stored)
+        present, is_dense = ours.get(key), isinstance(value, StoredTensor)
         if is_dense and value.shape and _is_weight(key, present):
             loading.fill(present, value, f"{path}.{key}")
             planned[key] = loading.rebuild(present, path)

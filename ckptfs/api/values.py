@@ -16,7 +16,7 @@ from ckptfs.adapters.layout import MAX_NESTING, MAX_TENSORS, Array
 from ckptfs.adapters.metadata import storable
 from ckptfs.adapters.sources import BytesSource
 from ckptfs.api import tensors
-from ckptfs.api.fetching import Stored
+from ckptfs.api.fetching import StoredTensor
 from ckptfs.api.frameworks import is_a, is_sharded
 from ckptfs.errors import FormatError, UsageError
 from ckptfs.tree.escapes import free_name
@@ -134,15 +134,17 @@ class Strings:
     values: Any
 
 
-def decode(tree: Any, find: Callable[[str], Stored]) -> Any:
-    """The state, with a Stored for each tensor. Tied weights are one Stored."""
-    found: dict[str, Stored] = {}
+def decode(tree: Any, find: Callable[[str], StoredTensor]) -> Any:
+    """The state, with a StoredTensor for each tensor. Tied weights are one StoredTensor."""
+    found: dict[str, StoredTensor] = {}
 
-    def tensor(kind: str, node: dict[str, Any]) -> Stored:
+    def tensor(kind: str, node: dict[str, Any]) -> StoredTensor:
         name = node.get("tied", node[kind])
         if name not in found:
             if 0 in node.get("shape", ()):
-                found[name] = Stored(Array(name, node["dtype"], tuple(node["shape"]), lambda: BytesSource(b"")), kind)
+                found[name] = StoredTensor(
+                    Array(name, node["dtype"], tuple(node["shape"]), lambda: BytesSource(b"")), kind
+                )
             else:
                 found[name] = replace(_retyped(find(name), node), kind=kind)
         return found[name]
@@ -180,7 +182,7 @@ def decode(tree: Any, find: Callable[[str], Stored]) -> Any:
     return value(tree)
 
 
-def as_it_was(stored: Stored, name: str, tree: Any) -> Stored:
+def with_saved_dtype(stored: StoredTensor, name: str, tree: Any) -> StoredTensor:
     """The tensor `name` of an encoded object, with the dtype and shape that its file could not give it."""
     nodes = [tree]
     for node in nodes:
@@ -190,7 +192,7 @@ def as_it_was(stored: Stored, name: str, tree: Any) -> Stored:
     return stored
 
 
-def _retyped(stored: Stored, node: dict[str, Any]) -> Stored:
+def _retyped(stored: StoredTensor, node: dict[str, Any]) -> StoredTensor:
     array = replace(stored.array, dtype=node.get("dtype", stored.dtype), shape=tuple(node.get("shape", stored.shape)))
     return replace(stored, array=array)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ckptfs.adapters.translation.layers import Layer, Reading
+from ckptfs.adapters.translation.layers import CommonLayer, Interpretation
 
 CONVOLUTIONS = ("convolution", "depthwise", "transposed")
 _NORMS = ("batch-norm", "no-scale", "no-center", "layer-norm")
@@ -16,16 +16,16 @@ _REARRANGING = {"reshape", "permute", "concatenate", "lambda", "timedistributed"
 
 
 @dataclass(frozen=True)
-class Finding:
-    layer: Layer
+class FlattenSite:
+    layer: CommonLayer
     option: str  # "flatten" for the layer's inputs, "unflatten" for its outputs
     channels: tuple[int, ...]  # those that would fit
     certain: bool = False
 
 
-def find(layers: Mapping[Layer, Reading], classes: Sequence[str]) -> list[Finding]:
+def find(layers: Mapping[CommonLayer, Interpretation], classes: Sequence[str]) -> list[FlattenSite]:
     """Where the channel order may matter in a Keras model. `classes` is as `keras_classes` gives it."""
-    widths = {layer: found for layer, reading in layers.items() if (found := _widths(reading))}
+    widths = {layer: found for layer, interpretation in layers.items() if (found := _widths(interpretation))}
     convolutions = [found for layer, found in widths.items() if layers[layer].kind in CONVOLUTIONS]
     norms = {layer: found[0] for layer, found in widths.items() if layers[layer].kind in _NORMS}
     flat = {layer: found for layer, found in widths.items() if layers[layer].kind not in CONVOLUTIONS + _NORMS}
@@ -35,7 +35,7 @@ def find(layers: Mapping[Layer, Reading], classes: Sequence[str]) -> list[Findin
     last = made - taken
     entries, exits = _unexplained(flat, 0), _unexplained(flat, 1)
     flattens = classes.count("flatten")
-    decodes = "upsampling" in classes or any(reading.kind == "transposed" for reading in layers.values())
+    decodes = "upsampling" in classes or any(interpretation.kind == "transposed" for interpretation in layers.values())
 
     findings = []
     entry_widths = {flat[layer][0] for layer in entries}
@@ -43,35 +43,35 @@ def find(layers: Mapping[Layer, Reading], classes: Sequence[str]) -> list[Findin
     if one_chain and min(entry_widths) % min(last) == 0:
         fed = [layer for layer, (width, _) in flat.items() if width in entry_widths]
         if channels := _divisors(min(entry_widths), last):
-            findings = [Finding(layer, "flatten", channels, len(fed) == len(entries)) for layer in fed]
+            findings = [FlattenSite(layer, "flatten", channels, len(fed) == len(entries)) for layer in fed]
     else:
         for layer, (width, _) in flat.items():
             channels = _divisors(width, made if flattens or decodes or not last else last)
             unexplained = layer in entries and bool(channels or (flattens and width not in made))
             if unexplained or (channels and (flattens or decodes)):
-                findings.append(Finding(layer, "flatten", channels))
+                findings.append(FlattenSite(layer, "flatten", channels))
         for layer, (_, width) in flat.items():
             leads_on = decodes or ("reshape" in classes and (layer in exits or not exits))
             if leads_on and layers[layer].kind == "dense" and (channels := _divisors(width, taken)):
-                findings.append(Finding(layer, "unflatten", channels))
+                findings.append(FlattenSite(layer, "unflatten", channels))
 
     by_width = {flat[found.layer][found.option == "unflatten"]: found for found in findings}
     counts = Counter(norms.values())
     for layer, width in norms.items():
         if (beside := by_width.get(width)) and counts[width] > made[width]:
-            findings.append(Finding(layer, "flatten", beside.channels, beside.certain and not made[width]))
+            findings.append(FlattenSite(layer, "flatten", beside.channels, beside.certain and not made[width]))
     return findings
 
 
-def axes(reading: Reading, option: str) -> dict[str, int]:
+def axes(interpretation: Interpretation, option: str) -> dict[str, int]:
     """The parameters that `option` reorders, and along which axis."""
-    if reading.kind in _NORMS:
-        return {role: 0 for role, slot in reading.slots.items() if len(slot.shape) == 1 and option == "flatten"}
-    if reading.kind in CONVOLUTIONS or reading.kind == "embedding":
+    if interpretation.kind in _NORMS:
+        return {role: 0 for role, slot in interpretation.slots.items() if len(slot.shape) == 1 and option == "flatten"}
+    if interpretation.kind in CONVOLUTIONS or interpretation.kind == "embedding":
         return {}
     if option == "flatten":
-        return {role: 1 for role in ("weight", "weight_ih", "weight_ih_reverse") if role in reading.slots}
-    return {role: 0 for role in ("weight", "bias") if role in reading.slots}
+        return {role: 1 for role in ("weight", "weight_ih", "weight_ih_reverse") if role in interpretation.slots}
+    return {role: 0 for role in ("weight", "bias") if role in interpretation.slots}
 
 
 def reorder(values: NDArray[Any], axis: int, channels: int, to_last: bool) -> NDArray[Any]:
@@ -80,22 +80,22 @@ def reorder(values: NDArray[Any], axis: int, channels: int, to_last: bool) -> ND
     return unfolded.swapaxes(axis, axis + 1).reshape(values.shape)
 
 
-def _widths(reading: Reading) -> tuple[int, int] | None:
+def _widths(interpretation: Interpretation) -> tuple[int, int] | None:
     """The features that a layer takes and gives."""
-    shapes = {role: slot.shape for role, slot in reading.slots.items()}
+    shapes = {role: slot.shape for role, slot in interpretation.slots.items()}
     weight = shapes.get("running_mean") or shapes.get("weight", ())
     if "weight_ih" in shapes:
         return shapes["weight_ih"][-1], shapes["weight_hh"][1] * (1 + ("weight_hh_reverse" in shapes))
-    if len(weight) < 2 or reading.kind in _NORMS:
+    if len(weight) < 2 or interpretation.kind in _NORMS:
         return (weight[0], weight[0]) if len(weight) == 1 else None
-    if reading.kind == "depthwise":
-        return reading.slots["weight"].array.shape[-2], weight[0]
-    if reading.kind == "embedding":
+    if interpretation.kind == "depthwise":
+        return interpretation.slots["weight"].array.shape[-2], weight[0]
+    if interpretation.kind == "embedding":
         return 0, weight[1]
-    return (weight[0], weight[1]) if reading.kind == "transposed" else (weight[1], weight[0])
+    return (weight[0], weight[1]) if interpretation.kind == "transposed" else (weight[1], weight[0])
 
 
-def _unexplained(widths: Mapping[Layer, tuple[int, int]], end: int) -> set[Layer]:
+def _unexplained(widths: Mapping[CommonLayer, tuple[int, int]], end: int) -> set[CommonLayer]:
     """The layers whose input (`end` 0) or output (1) fits the opposite end of no other layer."""
     opposite = Counter(pair[1 - end] for pair in widths.values())
     return {layer for layer, pair in widths.items() if pair[end] and opposite[pair[end]] == (pair[0] == pair[1])}

@@ -9,14 +9,14 @@ from typing import Any
 from ckptfs.adapters.keras_layers import parse_spec
 from ckptfs.adapters.layout import Array
 from ckptfs.adapters.translation.layers import (
-    Layer,
-    Reading,
+    CommonLayer,
+    Interpretation,
     Slot,
     dotted,
-    loose,
-    plain,
+    identity_slot,
     recurrent_kind,
-    transposed,
+    standalone_layer,
+    transposed_slot,
 )
 
 _KINDS = {
@@ -35,7 +35,7 @@ _DIRECTION = re.compile(r"(.*)/(forward|backward)_\w+(?:/\w*cell\w*)?")
 
 
 @dataclass(frozen=True)
-class _Owner:
+class _VariableOwner:
     """One Keras object that has variables: a layer, a cell, or a projection of an attention layer."""
 
     name: str
@@ -48,9 +48,9 @@ class _Owner:
     def variables(self) -> list[str]:
         return [array.name.rpartition(".")[2] for array in self.arrays]
 
-    def layer(self, readings: Sequence[Reading], part: str = "") -> Layer:
+    def layer(self, interpretations: Sequence[Interpretation], part: str = "") -> CommonLayer:
         label = dotted(self.name.rpartition(".")[2], part)
-        return Layer(dotted(self.name, part), tuple(readings), f"{self.path}/{part}".rstrip("/"), label)
+        return CommonLayer(dotted(self.name, part), tuple(interpretations), f"{self.path}/{part}".rstrip("/"), label)
 
 
 def is_keras(detail: Any) -> bool:
@@ -66,8 +66,8 @@ def keras_classes(detail: Any) -> list[str]:
     return [_word(entry["class"]) for entry in entries] + sorted(words | layouts)
 
 
-def keras_layers(arrays: Sequence[Array], detail: Any) -> list[Layer]:
-    layers: list[Layer] = []
+def keras_layers(arrays: Sequence[Array], detail: Any) -> list[CommonLayer]:
+    layers: list[CommonLayer] = []
     forward: dict[str, int] = {}
     for owner in _owners(arrays, detail):
         found = _recurrent(owner) or _projection(owner) or _separable(owner)
@@ -79,9 +79,9 @@ def keras_layers(arrays: Sequence[Array], detail: Any) -> list[Layer]:
             continue
         if found and direction:
             forward[direction[1]] = len(layers)
-        if not found and (readings := _readings(owner)):
-            found = [owner.layer(readings)]
-        layers += found or map(loose, owner.arrays)
+        if not found and (interpretations := _interpretations(owner)):
+            found = [owner.layer(interpretations)]
+        layers += found or map(standalone_layer, owner.arrays)
     if not detail["ordered"]:
         # A subclassed model lists some of its attributes as "layers", in an order that need not be that of their use.
         return [replace(layer, branch="".join(re.findall(r"^layers/[^/]*", layer.path))) for layer in layers]
@@ -95,7 +95,7 @@ def _word(text: str) -> str:
     return re.sub(r"(\dd)?(_\d+)?$|_", "", text.lower())
 
 
-def _owners(arrays: Sequence[Array], detail: Any) -> Iterator[_Owner]:
+def _owners(arrays: Sequence[Array], detail: Any) -> Iterator[_VariableOwner]:
     by_name = {array.name: array for array in arrays}
     for index, entry in enumerate(detail["layers"]):
         held: dict[str, list[Array]] = {}
@@ -106,23 +106,25 @@ def _owners(arrays: Sequence[Array], detail: Any) -> Iterator[_Owner]:
             if "names" not in detail:  # Keras 2 files are arranged by name, and list their layers in order
                 top = entry["name"] if "." in entry["name"] else f"layers/{index}"
                 path = (top + name.removeprefix(entry["name"])).replace(".", "/")
-            yield _Owner(name, path, entry["class"], entry.get("config", {}), own)
+            yield _VariableOwner(name, path, entry["class"], entry.get("config", {}), own)
 
 
-def _readings(owner: _Owner) -> list[Reading]:
-    """All that a layer of one kernel, or a norm, can be."""
+def _interpretations(owner: _VariableOwner) -> list[Interpretation]:
+    """Every interpretation that fits a norm, or a layer of one kernel."""
     if all(name in _NORM_ROLES for name in owner.variables):
-        slots = {_NORM_ROLES[name]: plain(array) for name, array in zip(owner.variables, owner.arrays, strict=True)}
-        return [Reading("batch-norm" if "running_mean" in slots else "layer-norm", slots)]
-    readings = [*_norms(owner.arrays), *_kernels(owner.arrays)]
+        slots = {
+            _NORM_ROLES[name]: identity_slot(array) for name, array in zip(owner.variables, owner.arrays, strict=True)
+        }
+        return [Interpretation("batch-norm" if "running_mean" in slots else "layer-norm", slots)]
+    interpretations = [*_norms(owner.arrays), *_kernels(owner.arrays)]
     if owner.kind in _KINDS:
-        return [reading for reading in readings if reading.kind == _KINDS[owner.kind]]
+        return [interpretation for interpretation in interpretations if interpretation.kind == _KINDS[owner.kind]]
     if len(owner.arrays) == 1:
-        readings.append(Reading("tensor", {"value": plain(owner.arrays[0])}))
-    return readings
+        interpretations.append(Interpretation("tensor", {"value": identity_slot(owner.arrays[0])}))
+    return interpretations
 
 
-def _norms(arrays: Sequence[Array]) -> Iterator[Reading]:
+def _norms(arrays: Sequence[Array]) -> Iterator[Interpretation]:
     statistics = ["running_mean", "running_var"]
     kinds = {
         1: {"layer-norm": ["weight"]},
@@ -132,38 +134,38 @@ def _norms(arrays: Sequence[Array]) -> Iterator[Reading]:
     }
     if len({array.shape for array in arrays}) == 1 == len(arrays[0].shape):
         for kind, roles in kinds.get(len(arrays), {}).items():
-            yield Reading(kind, dict(zip(roles, map(plain, arrays), strict=True)))
+            yield Interpretation(kind, dict(zip(roles, map(identity_slot, arrays), strict=True)))
 
 
-def _kernels(arrays: Sequence[Array]) -> Iterator[Reading]:
+def _kernels(arrays: Sequence[Array]) -> Iterator[Interpretation]:
     kernel, *rest = arrays
     if len(kernel.shape) < 2:
         return
     *window, inputs, outputs = kernel.shape
     axes = (len(window) + 1, len(window), *range(len(window)))
-    # A transposed kernel has its channel axes the other way round in every framework, so it moves as a plain one.
+    # A transposed kernel has its channel axes the other way round in every framework, so it moves as an ordinary one.
     ways = [
         ("convolution", Slot(kernel, kernel.shape, axes), outputs),
         ("transposed", Slot(kernel, kernel.shape, axes), inputs),
         ("depthwise", Slot(kernel, (*window, 1, inputs * outputs), axes), inputs * outputs),
     ]
-    for kind, slot, biases in ways if window else [("dense", transposed(kernel), outputs)]:
+    for kind, slot, biases in ways if window else [("dense", transposed_slot(kernel), outputs)]:
         if [array.shape for array in rest] in ([], [(biases,)]):
-            yield Reading(kind, {"weight": slot} | ({"bias": plain(rest[0])} if rest else {}))
+            yield Interpretation(kind, {"weight": slot} | ({"bias": identity_slot(rest[0])} if rest else {}))
     if not window and not rest:
-        yield Reading("embedding", {"weight": plain(kernel)})
+        yield Interpretation("embedding", {"weight": identity_slot(kernel)})
 
 
-def _separable(owner: _Owner) -> list[Layer]:
+def _separable(owner: _VariableOwner) -> list[CommonLayer]:
     """The two convolutions that the other frameworks would have."""
     if owner.variables[:2] != ["depthwise_kernel", "pointwise_kernel"]:
         return []
-    first = [reading for reading in _kernels(owner.arrays[:1]) if reading.kind == "depthwise"]
-    second = [reading for reading in _kernels(owner.arrays[1:]) if reading.kind == "convolution"]
+    first = [interpretation for interpretation in _kernels(owner.arrays[:1]) if interpretation.kind == "depthwise"]
+    second = [interpretation for interpretation in _kernels(owner.arrays[1:]) if interpretation.kind == "convolution"]
     return [owner.layer(first, "depthwise"), owner.layer(second, "pointwise")] if first and second else []
 
 
-def _projection(owner: _Owner) -> list[Layer]:
+def _projection(owner: _VariableOwner) -> list[CommonLayer]:
     """A part of an attention layer, as a dense layer: Keras gives the heads an axis of their own."""
     found = _PROJECTION.fullmatch(owner.path)
     kernel, *rest = owner.arrays
@@ -175,29 +177,40 @@ def _projection(owner: _Owner) -> list[Layer]:
     if [array.shape for array in rest] not in ([], [kernel.shape[split:]]):
         return []
     slots = {"weight": Slot(kernel, folded, (1, 0))} | ({"bias": Slot(rest[0], folded[1:], (0,))} if rest else {})
-    return [replace(owner, name=owner.name.rpartition(".")[0], path=found[1]).layer([Reading("dense", slots)], part)]
+    return [
+        replace(owner, name=owner.name.rpartition(".")[0], path=found[1]).layer([Interpretation("dense", slots)], part)
+    ]
 
 
-def _recurrent(owner: _Owner) -> list[Layer]:
+def _recurrent(owner: _VariableOwner) -> list[CommonLayer]:
     if owner.variables[:2] != ["kernel", "recurrent_kernel"]:
         return []
     inputs, hidden, *biases = owner.arrays
     kind = recurrent_kind(hidden.shape[::-1]) if inputs.shape[1:] == hidden.shape[1:] else None
     if not kind or [bias.shape for bias in biases] not in ([], [hidden.shape[1:]], [(2, *hidden.shape[1:])]):
         return []
-    slots = {"weight_ih": transposed(inputs), "weight_hh": transposed(hidden)}
+    slots = {"weight_ih": transposed_slot(inputs), "weight_hh": transposed_slot(hidden)}
     for bias in biases:
         roles = ("bias_ih", "bias_hh")[: len(bias.shape)]
         slots |= {role: Slot(bias, bias.shape[-1:], (0,), piece, len(roles)) for piece, role in enumerate(roles)}
     slots = {role: replace(slot, swap_gates=kind == "gru") for role, slot in slots.items()}
-    layer = replace(owner, path=owner.path.removesuffix("/cell")).layer([Reading(kind, slots)])
+    layer = replace(owner, path=owner.path.removesuffix("/cell")).layer([Interpretation(kind, slots)])
     config = parse_spec(owner.config.get("layer")).config or owner.config
     if kind == "gru" and (len(slots) == 3 or config.get("reset_after") is False):
-        return [replace(layer, obstacle="is a GRU with reset_after=False, which torch and MXNet do not have")]
+        return [replace(layer, unsupported="is a GRU with reset_after=False, which torch and MXNet do not have")]
     return [layer]
 
 
-def _bidirectional(ahead: Layer, back: Layer, path: str) -> Layer:
-    (reading,), name = ahead.readings, ahead.name.rpartition(".")[0] or ahead.name
-    slots = {**reading.slots, **{f"{role}_reverse": slot for role, slot in back.readings[0].slots.items()}}
-    return Layer(name, (Reading(reading.kind, slots),), path, name.rpartition(".")[2], ahead.obstacle or back.obstacle)
+def _bidirectional(ahead: CommonLayer, back: CommonLayer, path: str) -> CommonLayer:
+    (interpretation,), name = ahead.interpretations, ahead.name.rpartition(".")[0] or ahead.name
+    slots = {
+        **interpretation.slots,
+        **{f"{role}_reverse": slot for role, slot in back.interpretations[0].slots.items()},
+    }
+    return CommonLayer(
+        name,
+        (Interpretation(interpretation.kind, slots),),
+        path,
+        name.rpartition(".")[2],
+        ahead.unsupported or back.unsupported,
+    )

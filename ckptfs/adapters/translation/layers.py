@@ -1,4 +1,4 @@
-"""Layers apart from any framework. The common layout is torch's, and a slot says how an array differs from it."""
+"""Layers in a form common to all frameworks. Its layout is torch's, and a slot says how an array differs from it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -56,17 +56,17 @@ class Slot:
         return np.concatenate([second, first, new])
 
 
-def plain(array: Array) -> Slot:
+def identity_slot(array: Array) -> Slot:
     return Slot(array, array.shape, tuple(range(len(array.shape))))
 
 
-def transposed(array: Array) -> Slot:
+def transposed_slot(array: Array) -> Slot:
     return Slot(array, array.shape, tuple(reversed(range(len(array.shape)))))
 
 
 @dataclass(frozen=True)
-class Reading:
-    """One way to understand a layer's arrays."""
+class Interpretation:
+    """One kind of layer that some arrays could be, with the place of each parameter."""
 
     kind: str
     slots: Mapping[str, Slot]  # by torch's name for the parameter
@@ -80,38 +80,38 @@ class Reading:
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class CommonLayer:
     name: str
-    readings: tuple[Reading, ...]  # several where the file does not say what the layer is
+    interpretations: tuple[Interpretation, ...]  # several where the file does not say what the layer is
     path: str  # where it is in the model: numbers in it give its order among layers whose paths are otherwise equal
     label: str = ""  # in Keras, the name that the layer was given or made up for itself
-    obstacle: str = ""  # why no other framework can compute what it does
+    unsupported: str = ""  # why no other framework can compute what it does
     branch: str = ""  # the numbers in paths give no order between different branches
 
     @cached_property
     def arrays(self) -> list[Array]:
-        return list({slot.array.name: slot.array for slot in self.readings[0].slots.values()}.values())
+        return list({slot.array.name: slot.array for slot in self.interpretations[0].slots.values()}.values())
 
     @cached_property
     def signatures(self) -> frozenset[Signature]:
-        return frozenset(reading.signature for reading in self.readings)
+        return frozenset(interpretation.signature for interpretation in self.interpretations)
 
     def describe(self) -> str:
         """Its kind and the shape of its first array, as in "dense 10x64"."""
-        kinds = " or ".join(dict.fromkeys(reading.kind for reading in self.readings))
+        kinds = " or ".join(dict.fromkeys(interpretation.kind for interpretation in self.interpretations))
         return f"{kinds} {'x'.join(map(str, self.arrays[0].shape)) or 'scalar'}"
 
 
-def layer(name: str, kind: str, slots: Mapping[str, Slot]) -> Layer:
-    return Layer(name, (Reading(kind, slots),), name)
+def layer(name: str, kind: str, slots: Mapping[str, Slot]) -> CommonLayer:
+    return CommonLayer(name, (Interpretation(kind, slots),), name)
 
 
-def loose(array: Array) -> Layer:
+def standalone_layer(array: Array) -> CommonLayer:
     """An array that belongs to no known kind of layer."""
-    return layer(array.name, "tensor", {"value": plain(array)})
+    return layer(array.name, "tensor", {"value": identity_slot(array)})
 
 
-def projections(name: str, slots: Mapping[str, Slot]) -> list[Layer]:
+def projections(name: str, slots: Mapping[str, Slot]) -> list[CommonLayer]:
     """The three dense layers that are stacked in one."""
     return [
         layer(dotted(name, part), "dense", {role: slot.third(index) for role, slot in slots.items()})

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ckptfs.adapters.translation.layers import PROJECTIONS, Layer, Signature
+from ckptfs.adapters.translation.layers import PROJECTIONS, CommonLayer, Signature
 
 _PROJECTION = re.compile(
     r"(?:w_?|to_|proj_|linear_|dense_|fc_?|attn_)?(q|query|k|key|v|value|o|out|output|attention_output|(?:c_)?proj)"
@@ -19,23 +19,25 @@ _MADE_UP = re.compile(
 
 @dataclass(frozen=True)
 class Match:
-    source: Layer
-    target: Layer
+    source: CommonLayer
+    target: CommonLayer
     basis: str  # what settles it; empty for a mere proposal
 
 
-def match(sources: Sequence[Layer], targets: Sequence[Layer]) -> list[Match]:
+def match(sources: Sequence[CommonLayer], targets: Sequence[CommonLayer]) -> list[Match]:
     """Each layer is in at most one match. Those in none have no counterpart."""
     keys = _keys([sources, targets])
-    buckets: dict[Signature, tuple[list[Layer], list[Layer]]] = defaultdict(lambda: ([], []))
+    buckets: dict[Signature, tuple[list[CommonLayer], list[CommonLayer]]] = defaultdict(lambda: ([], []))
     for side, layers in enumerate((sources, targets)):
         for layer in layers:
-            for reading in {reading.signature: reading for reading in layer.readings}.values():
-                buckets[reading.signature][side].append(layer)
+            for interpretation in {
+                interpretation.signature: interpretation for interpretation in layer.interpretations
+            }.values():
+                buckets[interpretation.signature][side].append(layer)
     matches: list[Match] = []
-    taken: set[Layer] = set()
+    taken: set[CommonLayer] = set()
 
-    def remaining(signature: Signature) -> tuple[list[Layer], list[Layer]]:
+    def remaining(signature: Signature) -> tuple[list[CommonLayer], list[CommonLayer]]:
         ours, theirs = ([layer for layer in side if layer not in taken] for side in buckets[signature])
         return ours, theirs
 
@@ -60,10 +62,10 @@ def match(sources: Sequence[Layer], targets: Sequence[Layer]) -> list[Match]:
     return matches
 
 
-_Key = Callable[[Layer], Hashable]
+_Key = Callable[[CommonLayer], Hashable]
 
 
-def _keys(sides: Iterable[Sequence[Layer]]) -> list[_Key]:
+def _keys(sides: Iterable[Sequence[CommonLayer]]) -> list[_Key]:
     """Ways in which the names of two layers may agree, the strongest first. A false key agrees with nothing."""
     parts = {layer: part for layers in sides for layer, part in _attention_parts(layers)}
     return [
@@ -74,7 +76,9 @@ def _keys(sides: Iterable[Sequence[Layer]]) -> list[_Key]:
     ]
 
 
-def _settle(ours: list[Layer], theirs: list[Layer], keys: list[_Key], basis: str, closed: bool) -> list[Match]:
+def _settle(
+    ours: list[CommonLayer], theirs: list[CommonLayer], keys: list[_Key], basis: str, closed: bool
+) -> list[Match]:
     """Matches among layers of one shape. Unless they are `closed`, some may have their counterpart elsewhere."""
     closed = closed and len(ours) == len(theirs)
     if closed and len(ours) == 1:
@@ -100,22 +104,22 @@ def _settle(ours: list[Layer], theirs: list[Layer], keys: list[_Key], basis: str
     return []
 
 
-def _guesses(ours: list[Layer], theirs: list[Layer]) -> Iterator[Match]:
+def _guesses(ours: list[CommonLayer], theirs: list[CommonLayer]) -> Iterator[Match]:
     """First the layers with a word that as many on each side have, the rarest first. Then the rest, in order."""
-    having: dict[str, tuple[list[Layer], list[Layer]]] = defaultdict(lambda: ([], []))
+    having: dict[str, tuple[list[CommonLayer], list[CommonLayer]]] = defaultdict(lambda: ([], []))
     for side, layers in enumerate((ours, theirs)):
         for layer in layers:
             for word in dict.fromkeys(re.findall(r"[a-z]+", _given_name(layer).lower())):
                 having[word][side].append(layer)
     alike = [sides for word, sides in having.items() if len(sides[0]) == len(sides[1]) and not _MADE_UP.fullmatch(word)]
-    taken: set[Layer] = set()
+    taken: set[CommonLayer] = set()
     for sides in (*sorted(alike, key=lambda sides: len(sides[0])), (ours, theirs)):
         for source, target in zip(*([layer for layer in side if layer not in taken] for side in sides), strict=False):
             taken.update((source, target))
             yield Match(source, target, "")
 
 
-def _in_order(layers: list[Layer]) -> list[Layer]:
+def _in_order(layers: list[CommonLayer]) -> list[CommonLayer]:
     """`layers` in the order of their numbers; none where their paths differ by more, or the file says otherwise."""
     if len({(layer.branch, _words(layer.path)) for layer in layers}) != 1:
         return []
@@ -142,26 +146,26 @@ def _words(path: str) -> tuple[str, ...]:
     return tuple(word for part in re.split(r"[./]", path) if (word := re.sub(r"[\d_]", "", part).lower()))
 
 
-def _given_name(layer: Layer) -> str:
+def _given_name(layer: CommonLayer) -> str:
     """The name that a person chose: Keras makes up "dense_3" for a layer that has none."""
     return layer.label if layer.label and not _MADE_UP.fullmatch(layer.label.partition(".")[0]) else layer.path
 
 
-def _last_word(layer: Layer) -> tuple[str, ...]:
+def _last_word(layer: CommonLayer) -> tuple[str, ...]:
     last = re.split(r"[./]", _given_name(layer))[-1]
     return () if _MADE_UP.fullmatch(last) else _words(last)
 
 
-def _grouped(layers: Iterable[Layer], key: _Key) -> dict[Hashable, list[Layer]]:
-    groups: dict[Hashable, list[Layer]] = defaultdict(list)
+def _grouped(layers: Iterable[CommonLayer], key: _Key) -> dict[Hashable, list[CommonLayer]]:
+    groups: dict[Hashable, list[CommonLayer]] = defaultdict(list)
     for layer in layers:
         groups[key(layer)].append(layer)
     return groups
 
 
-def _attention_parts(layers: Sequence[Layer]) -> Iterator[tuple[Layer, str]]:
+def _attention_parts(layers: Sequence[CommonLayer]) -> Iterator[tuple[CommonLayer, str]]:
     """The part that each layer plays in an attention block: known by name, where it has the right siblings."""
-    blocks: dict[str, dict[str, list[Layer]]] = defaultdict(lambda: defaultdict(list))
+    blocks: dict[str, dict[str, list[CommonLayer]]] = defaultdict(lambda: defaultdict(list))
     for layer in layers:
         if found := _PROJECTION.fullmatch(re.split(r"[./]", _given_name(layer))[-1].lower()):
             part = next((part for part in PROJECTIONS if found[1] in (part, part[0])), "output")

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from ckptfs.adapters.layout import Array
 from ckptfs.adapters.translation.layers import (
     PROJECTIONS,
-    Layer,
+    CommonLayer,
     Slot,
     dotted,
+    identity_slot,
     layer,
-    loose,
-    plain,
     projections,
     recurrent_kind,
+    standalone_layer,
 )
 
 _ROLES = {
@@ -37,7 +37,7 @@ _EXPORTED_RECURRENT = re.compile(
 )
 
 
-def named_layers(arrays: Sequence[Array]) -> list[Layer]:
+def named_layers(arrays: Sequence[Array]) -> list[CommonLayer]:
     """The layers that `arrays` make up, in the order of the file."""
     owners: dict[tuple[str, str], dict[str, Slot]] = {}
     for array in arrays:
@@ -45,11 +45,11 @@ def named_layers(arrays: Sequence[Array]) -> list[Layer]:
         slots = owners.setdefault((family, name), {})
         if role in slots:
             slots = owners.setdefault(("loose", array.name), {})
-        slots[role] = plain(array)
-    found: list[Layer] = []
+        slots[role] = identity_slot(array)
+    found: list[CommonLayer] = []
     for (family, name), slots in owners.items():
         read = {"attention": _attention, "recurrent": _recurrent, "simple": _simple}.get(family)
-        found += (read and read(name, slots)) or [loose(slot.array) for slot in slots.values()]
+        found += (read and read(name, slots)) or [standalone_layer(slot.array) for slot in slots.values()]
     return found
 
 
@@ -72,7 +72,7 @@ def _place(full_name: str) -> tuple[str, str, str]:
     return "loose", full_name, "value"
 
 
-def _simple(name: str, slots: dict[str, Slot]) -> list[Layer]:
+def _simple(name: str, slots: dict[str, Slot]) -> list[CommonLayer]:
     if "running_mean" in slots and "running_var" in slots:
         shapes = {slot.shape for role, slot in slots.items() if role != "num_batches_tracked"}
         return [layer(name, "batch-norm", slots)] if len(shapes) == 1 else []
@@ -85,12 +85,12 @@ def _simple(name: str, slots: dict[str, Slot]) -> list[Layer]:
     return [layer(name, kind, dict(sorted(slots.items(), reverse=True)))]
 
 
-def _recurrent(name: str, slots: dict[str, Slot]) -> list[Layer]:
+def _recurrent(name: str, slots: dict[str, Slot]) -> list[CommonLayer]:
     kind = "weight_hh" in slots and "weight_ih" in slots and recurrent_kind(slots["weight_hh"].shape)
     return [layer(name, kind, slots)] if kind else []
 
 
-def _attention(name: str, slots: dict[str, Slot]) -> list[Layer]:
+def _attention(name: str, slots: dict[str, Slot]) -> list[CommonLayer]:
     """torch's MultiheadAttention, as the dense layers that others build it from. Its `out_proj` is one already."""
     stacked = {role: slots[f"in_proj_{role}"] for role in ("weight", "bias") if f"in_proj_{role}" in slots}
     if any(not slot.shape or slot.shape[0] % 3 for slot in stacked.values()):

@@ -12,7 +12,7 @@ from ckptfs.adapters.arrays import nbytes, to_numpy
 from ckptfs.adapters.dtypes import numpy_dtype
 from ckptfs.adapters.layout import Array, Source
 from ckptfs.adapters.sources import Computed
-from ckptfs.adapters.translation.layers import Reading
+from ckptfs.adapters.translation.layers import Interpretation
 from ckptfs.errors import FormatError
 
 Values = NDArray[Any]
@@ -24,8 +24,8 @@ _NEUTRAL = {"weight": 1, "bias": 0}  # what a batch norm without a scale or an o
 class Transfer:
     """One layer's way from the source to the template."""
 
-    source: Reading
-    target: Reading
+    source: Interpretation
+    target: Interpretation
     reorders: Mapping[str, Sequence[Callable[[Values], Values]]] = field(default_factory=dict)  # by role
 
     def common(self, role: str) -> Values:

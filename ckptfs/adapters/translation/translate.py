@@ -9,11 +9,18 @@ from typing import Any
 from ckptfs.adapters.layout import Array
 from ckptfs.adapters.translation import flattening
 from ckptfs.adapters.translation.keras_model import is_keras, keras_classes, keras_layers
-from ckptfs.adapters.translation.layers import PROJECTIONS, Layer, Reading, dotted, loose, projections
+from ckptfs.adapters.translation.layers import (
+    PROJECTIONS,
+    CommonLayer,
+    Interpretation,
+    dotted,
+    projections,
+    standalone_layer,
+)
 from ckptfs.adapters.translation.mapping import Rule, quoted, table
 from ckptfs.adapters.translation.matching import match
 from ckptfs.adapters.translation.named import named_layers
-from ckptfs.adapters.translation.readings import agree
+from ckptfs.adapters.translation.readings import possible_transfers
 from ckptfs.adapters.translation.transfer import Transfer, filled
 from ckptfs.errors import FormatError, UsageError
 
@@ -44,37 +51,37 @@ class Unsettled(UsageError):
 
 
 @dataclass(frozen=True)
-class _Row:
+class _MappingRow:
     """One line of the mapping."""
 
     rule: Rule
-    source: Layer | None
-    target: Layer | None
+    source: CommonLayer | None
+    target: CommonLayer | None
     transfer: Transfer | None = None
     notes: tuple[str, ...] = ()
-    doubts: tuple[str, ...] = ()
+    questions: tuple[str, ...] = ()
 
 
 def translate(source: Weights, template: Weights, rules: Sequence[Rule] = ()) -> Translation:
     """Raises Unsettled where `rules` must say more, and UsageError where they are wrong."""
     sources = _layers(source, "source", {rule.source for rule in rules})
     targets = _layers(template, "template", {rule.target for rule in rules})
-    crossing = is_keras(source.detail) != is_keras(template.detail)
-    rows = [_read(row, crossing) for row in _pair(sources, targets, rules)]
-    if crossing:
+    crosses_keras = is_keras(source.detail) != is_keras(template.detail)
+    rows = [_choose_kind(row, crosses_keras) for row in _pair(sources, targets, rules)]
+    if crosses_keras:
         to_keras = is_keras(template.detail)
         rows = _flatten(rows, keras_classes((template if to_keras else source).detail), to_keras)
     elif wrong := next((rule for rule in rules if rule.options.keys() - {"as"}), None):
         raise wrong.error("flatten= and unflatten= apply only between Keras and another framework")
-    if doubtful := [row for row in rows if row.doubts]:
-        names = [quoted(row.rule.source or row.rule.target or "") for row in doubtful]
+    if open_rows := [row for row in rows if row.questions]:
+        names = [quoted(row.rule.source or row.rule.target or "") for row in open_rows]
         listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
         raise Unsettled(f"the files do not settle how to translate {listed}", _HEADING + table(map(_line, rows)))
     transfers = [row.transfer for row in rows if row.transfer]
     return Translation(filled(template.arrays, transfers), table(map(_line, rows)))
 
 
-def _layers(weights: Weights, side: str, mentioned: set[str | None]) -> dict[str, Layer]:
+def _layers(weights: Weights, side: str, mentioned: set[str | None]) -> dict[str, CommonLayer]:
     """The layers by name, taken apart where a rule names a part of one."""
     if is_keras(weights.detail):
         whole = keras_layers(weights.arrays, weights.detail)
@@ -84,11 +91,11 @@ def _layers(weights: Weights, side: str, mentioned: set[str | None]) -> dict[str
         whole = named_layers(weights.arrays)
     mentioned = mentioned - {layer.name for layer in whole}
     broken = {each.name for layer in whole if any(a.name in mentioned for a in layer.arrays) for each in layer.arrays}
-    layers: dict[str, Layer] = {}
+    layers: dict[str, CommonLayer] = {}
     for layer in whole:
-        parts, first = [layer], layer.readings[0]
+        parts, first = [layer], layer.interpretations[0]
         if any(array.name in broken for array in layer.arrays):
-            parts = [loose(array) for array in layer.arrays if array.name not in layers]
+            parts = [standalone_layer(array) for array in layer.arrays if array.name not in layers]
         elif any(dotted(layer.name, part) in mentioned for part in PROJECTIONS) and first.kind in ("dense", "matrix"):
             stacked = all(slot.pieces == 1 and slot.shape[0] % 3 == 0 for slot in first.slots.values())
             parts = projections(layer.name, first.slots) if stacked else parts
@@ -100,10 +107,10 @@ def _layers(weights: Weights, side: str, mentioned: set[str | None]) -> dict[str
     return layers
 
 
-def _pair(sources: dict[str, Layer], targets: dict[str, Layer], rules: Sequence[Rule]) -> list[_Row]:
+def _pair(sources: dict[str, CommonLayer], targets: dict[str, CommonLayer], rules: Sequence[Rule]) -> list[_MappingRow]:
     """A row for each of the template's layers in their order, then one for each source layer that goes nowhere."""
-    rows: dict[Layer, _Row] = {}
-    used: dict[Layer | None, Rule] = {}
+    rows: dict[CommonLayer, _MappingRow] = {}
+    used: dict[CommonLayer | None, Rule] = {}
     for rule in rules:
         source, target = _find(rule, rule.source, sources, "source"), _find(rule, rule.target, targets, "template")
         subject = target or source
@@ -113,44 +120,44 @@ def _pair(sources: dict[str, Layer], targets: dict[str, Layer], rules: Sequence[
         earlier = used.setdefault(source, rule)
         if source and (earlier.target is None) != (target is None):
             raise rule.error(f"{quoted(source.name)} is both dropped and used: see line {earlier.line}")
-        rows[subject] = _Row(rule, source, target, notes=("as the mapping says",))
+        rows[subject] = _MappingRow(rule, source, target, notes=("as the mapping says",))
     left = [layer for layer in sources.values() if layer not in used]
     for found in match(left, [layer for layer in targets.values() if layer not in rows]):
-        row = _Row(Rule(found.source.name, found.target.name), found.source, found.target)
-        doubt = "other layers have this shape too: is this the right one?"
+        row = _MappingRow(Rule(found.source.name, found.target.name), found.source, found.target)
+        question = "other layers have this shape too: is this the right one?"
         rows[found.target] = (
-            replace(row, notes=(f"by {found.basis}",)) if found.basis else replace(row, doubts=(doubt,))
+            replace(row, notes=(f"by {found.basis}",)) if found.basis else replace(row, questions=(question,))
         )
         used[found.source] = row.rule
     for layer in targets.values():
-        doubt = "nothing in the source fits: name what does, or keep the template's values?"
-        rows.setdefault(layer, _Row(Rule(None, layer.name), None, layer, doubts=(doubt,)))
+        question = "nothing in the source fits: name what does, or keep the template's values?"
+        rows.setdefault(layer, _MappingRow(Rule(None, layer.name), None, layer, questions=(question,)))
     for layer in sources.values():
         if layer not in used:
-            doubt = "nothing in the template fits: name what does, or leave it out?"
-            rows[layer] = _Row(Rule(layer.name, None), layer, None, doubts=(doubt,))
+            question = "nothing in the template fits: name what does, or leave it out?"
+            rows[layer] = _MappingRow(Rule(layer.name, None), layer, None, questions=(question,))
     return [rows[layer] for layer in (*targets.values(), *sources.values()) if layer in rows]
 
 
-def _find(rule: Rule, name: str | None, layers: dict[str, Layer], side: str) -> Layer | None:
+def _find(rule: Rule, name: str | None, layers: dict[str, CommonLayer], side: str) -> CommonLayer | None:
     if name is not None and name not in layers:
         close = "".join(f"; is it {quoted(each)}?" for each in difflib.get_close_matches(name, layers, 1))
         raise rule.error(f"the {side} has no layer {quoted(name)}{close}")
     return None if name is None else layers[name]
 
 
-def _read(row: _Row, crossing: bool) -> _Row:
+def _choose_kind(row: _MappingRow, crosses_keras: bool) -> _MappingRow:
     """Decides what kind of layer a pair is."""
     if not (row.source and row.target):
         return row
-    ways = agree(row.source, row.target, row.rule, crossing)
-    obstacle = crossing and (row.source.obstacle or row.target.obstacle)
+    ways = possible_transfers(row.source, row.target, row.rule, crosses_keras)
+    unsupported = crosses_keras and (row.source.unsupported or row.target.unsupported)
     if len(ways) > 1:
-        doubt = " or ".join(f"as={kind}" for kind in ways) + "?"
-        row = replace(row, rule=_with(row.rule, "as", "?"), doubts=(*row.doubts, doubt))
+        question = " or ".join(f"as={kind}" for kind in ways) + "?"
+        row = replace(row, rule=_with(row.rule, "as", "?"), questions=(*row.questions, question))
     transfer = next(iter(ways.values()))
     casts = transfer.casts()
-    problem = obstacle or (not row.doubts and transfer.loss())
+    problem = unsupported or (not row.questions and transfer.loss())
     for ours, theirs in casts:
         if "float" not in ours or "float" not in theirs:
             problem = f"is {ours} in the source and {theirs} in the template; only floats are converted"
@@ -159,16 +166,16 @@ def _read(row: _Row, crossing: bool) -> _Row:
     return replace(row, transfer=transfer, notes=(*row.notes, *(f"{ours} to {theirs}" for ours, theirs in casts)))
 
 
-def _flatten(rows: list[_Row], classes: list[str], to_keras: bool) -> list[_Row]:
+def _flatten(rows: list[_MappingRow], classes: list[str], to_keras: bool) -> list[_MappingRow]:
     """Reorders the features of the layers that meet a flattened feature map, or asks whether they do."""
-    readings: dict[Layer, Reading] = {}
+    interpretations: dict[CommonLayer, Interpretation] = {}
     for row in rows:
         if layer := row.target if to_keras else row.source:
             chosen = row.transfer and (row.transfer.target if to_keras else row.transfer.source)
-            readings[layer] = chosen if chosen and chosen in layer.readings else layer.readings[0]
-    findings: dict[tuple[Layer | None, str], flattening.Finding]
-    findings = {(found.layer, found.option): found for found in flattening.find(readings, classes)}
-    kinds = {reading.kind for reading in readings.values()}
+            interpretations[layer] = chosen if chosen and chosen in layer.interpretations else layer.interpretations[0]
+    findings: dict[tuple[CommonLayer | None, str], flattening.FlattenSite]
+    findings = {(found.layer, found.option): found for found in flattening.find(interpretations, classes)}
+    kinds = {interpretation.kind for interpretation in interpretations.values()}
     has_convolution = not kinds.isdisjoint(flattening.CONVOLUTIONS)
     # With no convolution, nothing tells an image from a sequence, so the user's word is all that there can be.
     may_take_an_image = "flatten" in classes and not has_convolution and "embedding" not in kinds
@@ -190,28 +197,32 @@ def _flatten(rows: list[_Row], classes: list[str], to_keras: bool) -> list[_Row]
         if may_take_an_image and row.transfer and row.transfer.target.kind == "dense":
             may_take_an_image = False
             layer = row.target if to_keras else row.source
-            if layer and "flatten" not in row.rule.options and not readings[layer].slots["weight"].shape[1] % _COLOURS:
-                row = _ask(row, flattening.Finding(layer, "flatten", (_COLOURS,)))
+            if (
+                layer
+                and "flatten" not in row.rule.options
+                and not interpretations[layer].slots["weight"].shape[1] % _COLOURS
+            ):
+                row = _ask(row, flattening.FlattenSite(layer, "flatten", (_COLOURS,)))
         done.append(row)
     return done
 
 
-def _ask(row: _Row, found: flattening.Finding) -> _Row:
+def _ask(row: _MappingRow, found: flattening.FlattenSite) -> _MappingRow:
     question = "takes a flattened feature map" if found.option == "flatten" else "is reshaped into a feature map"
     channels = " or ".join(map(str, found.channels)) or "CHANNELS"
-    doubt = f"{found.option}={channels} if it {question} of so many channels, or else {found.option}=none?"
-    return replace(row, rule=_with(row.rule, found.option, "?"), doubts=(*row.doubts, doubt))
+    question = f"{found.option}={channels} if it {question} of so many channels, or else {found.option}=none?"
+    return replace(row, rule=_with(row.rule, found.option, "?"), questions=(*row.questions, question))
 
 
-def _reorder(row: _Row, option: str, to_keras: bool) -> _Row:
+def _reorder(row: _MappingRow, option: str, to_keras: bool) -> _MappingRow:
     assert row.transfer
-    channels, reading = int(row.rule.options[option]), row.transfer.target if to_keras else row.transfer.source
-    axes = flattening.axes(reading, option)
+    channels, interpretation = int(row.rule.options[option]), row.transfer.target if to_keras else row.transfer.source
+    axes = flattening.axes(interpretation, option)
     if not axes:
-        raise row.rule.error(f"{option}= does not apply to this kind of layer ({reading.kind})")
+        raise row.rule.error(f"{option}= does not apply to this kind of layer ({interpretation.kind})")
     reorders = dict(row.transfer.reorders)
     for role, axis in axes.items():
-        if (width := reading.slots[role].shape[axis]) % channels:
+        if (width := interpretation.slots[role].shape[axis]) % channels:
             raise row.rule.error(f"the layer's {width} features do not divide into {channels} channels")
         reorder = functools.partial(flattening.reorder, axis=axis, channels=channels, to_last=to_keras)
         reorders[role] = (*reorders.get(role, ()), reorder)
@@ -222,11 +233,13 @@ def _with(rule: Rule, option: str, value: str) -> Rule:
     return replace(rule, options={**rule.options, option: value})
 
 
-def _line(row: _Row) -> tuple[str, str]:
+def _line(row: _MappingRow) -> tuple[str, str]:
     layer = row.source or row.target
     assert layer
     # Losing a layer takes an edit, so that passing the proposal back unread cannot do it.
-    text = f"# {row.rule}" if row.doubts and not row.transfer else str(row.rule)
+    text = f"# {row.rule}" if row.questions and not row.transfer else str(row.rule)
     # Keras names a layer by its class and a count, which says less than the attribute that holds it.
-    paths = [each.path for each in (row.source, row.target) if each and each.label and row.doubts]
-    return text, ", ".join((layer.describe(), *(f"Keras' {quoted(path)}" for path in paths), *row.notes, *row.doubts))
+    paths = [each.path for each in (row.source, row.target) if each and each.label and row.questions]
+    return text, ", ".join(
+        (layer.describe(), *(f"Keras' {quoted(path)}" for path in paths), *row.notes, *row.questions)
+    )
