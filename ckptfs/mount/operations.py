@@ -257,7 +257,7 @@ class Operations(pyfuse3.Operations):
                 self._forget(attributes)
 
     async def fsyncdir(self, fh: int, datasync: bool) -> None:
-        await self._call(self._fs.publisher.drain)
+        await self._call(self._fs.handles.store_all)
 
     async def releasedir(self, fh: int) -> None:
         del self._directories[fh]

@@ -83,7 +83,8 @@ async def _run(filesystem: Filesystem, operations: Operations, mountpoint: str, 
         log.info("mounted %s on %s", filesystem.store.backend.url, mountpoint)
         ready()
         for load in (registry.all_adapters, codec.blosc):  # or the first save or load would wait for their import
-            await trio.to_thread.run_sync(load)
+            with suppress(OSError, ImportError):  # as with no descriptor left: its first user tries again
+                await trio.to_thread.run_sync(load)
         gc.freeze()  # or the first collection would go through all that was imported
 
     async def stop_on_signal() -> None:

@@ -4,6 +4,7 @@ A segment is a data file and a list of the chunks in it. Every read is checked a
 a lock between processes or an fsync: whatever goes wrong is a miss.
 """
 
+import io
 import itertools
 import math
 import os
@@ -15,6 +16,7 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Literal
 
 from ckptfs.store.backend import Bytes
 from ckptfs.store.records import digest_of
@@ -42,7 +44,6 @@ class _Segment:
 
 class Cache:
     def __init__(self, directory: str, limit: int = DEFAULT_CACHE_SIZE) -> None:
-        os.makedirs(directory, mode=0o700, exist_ok=True)
         self._directory = directory
         self._lock = threading.Lock()
         self._writing = threading.Lock()
@@ -74,7 +75,7 @@ class Cache:
         """Bytes of a chunk that are not checked: good for an estimate and for nothing else."""
         if place := self._places.get(digest):
             segment, offset, size = place
-            with suppress(OSError), open(segment.path, "rb", buffering=0) as file:
+            with suppress(OSError), self._opened(segment, "rb") as file:
                 if time.time() - segment.used > 1:
                     segment.used = time.time()
                     os.utime(file.fileno())
@@ -90,6 +91,8 @@ class Cache:
         data = b"".join(new.values()) if len(new) > 1 else next(iter(new.values()))
         with suppress(OSError):
             with self._lock:
+                if self._filling and not os.path.exists(self._filling.path):
+                    self._scan()
                 segment = self._filling
                 if segment is None or segment.charge + len(data) > self._segment_size:
                     self._evict(max(self._segment_size, len(data)))
@@ -97,7 +100,7 @@ class Cache:
                 offset = segment.size
                 segment.size += len(data)
             # The kernel takes one write to a file at a time, and the other writers would spin.
-            with self._writing, open(segment.path, "r+b", buffering=0) as file:
+            with self._writing, self._opened(segment, "r+b") as file:
                 if len(data) >= _WORTH_RESERVING:  # in one piece it costs ext4 less than block by block
                     os.posix_fallocate(file.fileno(), offset, len(data))
                 os.pwrite(file.fileno(), data, offset)
@@ -109,14 +112,32 @@ class Cache:
             size = os.stat(path).st_blocks * 512
             if size <= self.limit:
                 with self._lock:
+                    make_private_directory(self._directory)
                     segment = self._new_segment(path)
                     segment.size = size
                     self._evict(0)
                 self._record(segment, chunks)
 
     def clear(self) -> None:
-        with self._lock:
+        with suppress(OSError), self._lock:
             self._evict(self.limit + 1)
+
+    def make_room(self, size: int) -> bool:
+        """Free `size` bytes of the disk beyond the spool's margin. If that cannot be done, evict nothing."""
+        with self._lock:
+            self._scan()
+            possible = sum(segment.size for segment in self._segments.values()) + self._spare() >= size
+            if possible:
+                self._evict(0, size)
+            return possible
+
+    def _opened(self, segment: _Segment, mode: Literal["rb", "r+b"]) -> io.FileIO:
+        try:
+            return open(segment.path, mode, buffering=0)
+        except FileNotFoundError:
+            with self._lock:
+                self._scan()  # others may have gone with it
+            raise
 
     def _new_segment(self, existing: str | None = None) -> _Segment:
         path = os.path.join(self._directory, secrets.token_hex(12))
@@ -141,7 +162,8 @@ class Cache:
             self._places[digest] = (segment, offset, min(length, _SEGMENT_SIZE))
 
     def _scan(self) -> None:
-        """Catch up with the directory, which other processes share."""
+        """Catch up with the directory, which other processes share and a user may remove."""
+        make_private_directory(self._directory)
         present = {entry.path for entry in os.scandir(self._directory) if not entry.name.endswith(".index")}
         for path in self._segments.keys() - present:
             self._remove(self._segments[path])
@@ -156,12 +178,16 @@ class Cache:
                         rows = index.read()[len(segment.digests) * _ROW.size :]
                     self._learn(segment, _ROW.iter_unpack(rows[: len(rows) - len(rows) % _ROW.size]))
 
-    def _evict(self, room: int) -> None:
+    def _spare(self) -> int:
+        """The free bytes of the disk beyond the spool's margin. It may be negative."""
+        disk = shutil.disk_usage(self._directory)
+        return disk.free - min(_FREE_MARGIN, disk.total // 4)
+
+    def _evict(self, room: int, disk_room: int = 0) -> None:
         """Remove the segments that were used longest ago, until there is `room` under the limit and on the disk."""
         self._scan()
-        disk = shutil.disk_usage(self._directory)
         over_limit = sum(segment.charge for segment in self._segments.values()) + room - self.limit
-        excess = max(over_limit, min(_FREE_MARGIN, disk.total // 4) - disk.free)
+        excess = max(over_limit, disk_room - self._spare())
         for segment in sorted(self._segments.values(), key=lambda segment: segment.used):
             if excess <= 0:
                 break
@@ -178,3 +204,9 @@ class Cache:
         for path in (f"{segment.path}.index", segment.path):
             with suppress(FileNotFoundError):
                 os.unlink(path)
+
+
+def make_private_directory(path: str) -> None:
+    """Make a directory of the cache, and the cache's own, for this user alone."""
+    for each in (os.path.dirname(path), path):
+        os.makedirs(each, mode=0o700, exist_ok=True)

@@ -2,6 +2,7 @@
 
 import errno
 import threading
+from collections import Counter
 from dataclasses import dataclass, field
 
 from ckptfs.adapters.layout import Source
@@ -13,6 +14,8 @@ from ckptfs.tree.waiting import about_to_wait, stop_if_abandoned
 
 MAX_FILE_SIZE = 4 << 40
 _MAX_COMPARED = 1 << 20
+_MAX_FILES = 8  # of one draft
+_COPIED_AT_ONCE = 1 << 20
 
 
 @dataclass(eq=False)
@@ -63,8 +66,9 @@ class Revision:
     previous: Content | None = None
     changed: RangeMap[bool] = field(default_factory=RangeMap)  # since `previous`
     appended: bool = False  # all that changed was appended through O_APPEND
-    unfilled: RangeMap[bool] = field(default_factory=RangeMap)  # reserved by truncate, and not written yet
+    unfilled: RangeMap[bool] = field(default_factory=RangeMap)  # reserved by truncate, or its write failed
     count: int = 0  # of the draft's changes
+    failure: str = ""  # why a write failed
 
     def changes_nothing(self) -> bool:
         """HDF5 rewrites a few bytes of a file that it opens for writing, and puts them back when it closes it."""
@@ -85,6 +89,7 @@ class Draft:
         self.count = 0
         self.layers = RangeMap(start.layers)
         self.rewritten = RangeMap[bool]()  # bytes that have had more than one value
+        self.failure = ""  # why a write failed, since the file was last emptied
         self._spool = spool
         self._file: SpoolFile | None = None
         self._frozen = RangeMap[bool]()  # the bytes of `_file` that a Frozen holds
@@ -104,18 +109,40 @@ class Draft:
         with self.changed:
             stop_if_abandoned()
             if self._file is None or self._frozen.within(offset, end):
-                self._file, self._frozen = self._spool.new_file(), RangeMap()
-            try:
-                self._file.write(offset, data)
-            except OSError:
-                # Some of it may have replaced earlier bytes all the same.
-                self._note(offset, min(end, self.size), append)
-                raise
+                self._file, self._frozen = self._next_file(), RangeMap()
+            self._file.write(offset, data)
             self._note(offset, end, append and offset == self.size)
             self._unfilled.assign(offset, end, None)
             self.layers.assign(offset, end, self._file)
             self.size = max(self.size, end)
             self.changed.notify_all()
+
+    def write_failed(self, offset: int, length: int, reason: str) -> None:
+        """Note that these bytes are not what the writer meant.
+
+        A later write there does not undo that: a writer that gives up still flushes its buffer or adds its footer.
+        """
+        with self.changed:
+            self.failure = self.failure or reason
+            self._unfilled.assign(offset, offset + length, True)
+            if offset < self.size:  # some of it may have replaced earlier bytes, in the spool or the kernel's cache
+                self._note(offset, min(offset + length, self.size), append=False)
+
+    def keeps(self, size: int) -> bool:
+        """Whether the first `size` bytes are unchanged since the last save."""
+        with self.changed:
+            return not self._stamps.within(0, size)
+
+    def origins(self) -> set[Origin]:
+        with self.changed:
+            return {layer for _, _, layer in self.layers if isinstance(layer, Origin)}
+
+    def rebase(self, origin: Origin) -> None:
+        """Read the bytes that were never written from `origin`, which must be a save of this draft."""
+        with self.changed:
+            self.layers = RangeMap[Layer](
+                (start, end, origin if isinstance(layer, Origin) else layer) for start, end, layer in self.layers
+            )
 
     def truncate(self, size: int) -> None:
         _checked_size(size)
@@ -127,7 +154,7 @@ class Draft:
             self._unfilled.assign(size, self.size, None)
             self.size = size
             if size == 0:
-                self._file, self.rewritten = None, RangeMap()
+                self._file, self.rewritten, self.failure, self._unfilled = None, RangeMap(), "", RangeMap()
 
     def freeze(self) -> Revision:
         with self.changed:
@@ -139,7 +166,8 @@ class Draft:
                     self._frozen.assign(start, end, True)
             self._freezes += 1
             changed = RangeMap((start, end, True) for start, end, _ in self._stamps)
-            return Revision(data, self._previous, changed, self._last_rewrite < 0, RangeMap(self._unfilled), self.count)
+            appended, unfilled = self._last_rewrite < 0, RangeMap(self._unfilled)
+            return Revision(data, self._previous, changed, appended, unfilled, self.count, self.failure)
 
     def became(self, content: Content) -> None:
         """The last `freeze` is now the version `content`, and later changes count from it."""
@@ -148,6 +176,24 @@ class Draft:
             self._stamps = RangeMap(stamp for stamp in self._stamps if stamp[2] == self._freezes)
             if self._last_rewrite < self._freezes:
                 self._last_rewrite = -1
+
+    def _next_file(self) -> SpoolFile:
+        """A new file to write to. It takes in the smallest ones when there are too many, as each has a descriptor."""
+        sizes = Counter[Layer]()
+        for start, end, layer in self.layers:
+            if isinstance(layer, SpoolFile):
+                sizes[layer] += end - start
+        if len(sizes) < _MAX_FILES:
+            return self._spool.new_file()
+        about_to_wait()
+        file, small = self._spool.new_file(), {layer for layer, _ in sizes.most_common()[_MAX_FILES // 2 :]}
+        moved = [(start, end) for start, end, layer in self.layers if layer in small]
+        for start, end in moved:
+            for offset in range(start, end, _COPIED_AT_ONCE):
+                file.write(offset, self.read(offset, min(_COPIED_AT_ONCE, end - offset)))
+        for start, end in moved:
+            self.layers.assign(start, end, file)
+        return file
 
     def _note(self, start: int, end: int, append: bool) -> None:
         for left, right, _ in self.layers.within(start, end):

@@ -7,10 +7,11 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from ckptfs.errors import CkptfsError, Damaged
+from ckptfs.errors import CkptfsError
 from ckptfs.store.collector import DEFAULT_GRACE, UnattendedCollector
 from ckptfs.store.store import Store
 from ckptfs.tree.contents import StoredContents
+from ckptfs.tree.deleted import DeletedFiles
 from ckptfs.tree.derived import Folder, Node
 from ckptfs.tree.edited import EditedFiles
 from ckptfs.tree.freshness import Freshness
@@ -21,6 +22,7 @@ from ckptfs.tree.models import Models
 from ckptfs.tree.namespace import Namespace
 from ckptfs.tree.publisher import Publisher
 from ckptfs.tree.runs import Runs
+from ckptfs.tree.spool import is_full
 
 log = logging.getLogger(__name__)
 
@@ -66,10 +68,11 @@ class Filesystem:
         self.models = Models(contents)
         self.freshness = Freshness(store)
         self.publisher = publisher = Publisher(contents, lineage, lock, options.spool_size)
-        edited = EditedFiles(lock, inodes, contents, lineage, publisher, options.write_back)
+        self._edited = edited = EditedFiles(lock, inodes, contents, lineage, publisher, options.write_back)
         self.names = names = Namespace(lock, inodes, publisher, edited, self.freshness)
         self.runs = Runs(lock, inodes, names, store, publisher, edited, self.freshness, options.read_only)
         self.handles = Handles(lock, inodes, names, self.runs, contents, lineage, publisher, edited, self.freshness)
+        self._deleted = DeletedFiles(store, self.handles, names, edited, publisher)
         self._closed = threading.Event()
 
     def start(self) -> None:
@@ -82,7 +85,8 @@ class Filesystem:
         self.every(POLL_SECONDS, self.freshness.poll)
         self.every(_PROBE_SECONDS, self.freshness.probe_plain)
         self.every(1, self.handles.save_lazy)
-        self.every(1, self.handles.hold_deleted)
+        self.every(1, self._deleted.keep)
+        self.every(0.5, self.publisher.spool.sweep_if_due)
         self.every(1, lambda: self.publisher.sync_journal(self.publisher.pending()))
 
     def every(self, seconds: float, job: Callable[[], object]) -> None:
@@ -103,14 +107,25 @@ class Filesystem:
 
     def flush(self) -> None:
         """Return when all that has been closed is in the store."""
-        self.handles.save_lazy(now=True)
-        self.publisher.drain()
-        if self.publisher.lost:
-            raise Damaged(self.publisher.lost[0])
+        try:
+            self.handles.save_lazy(now=True)
+        except OSError as error:
+            raise CkptfsError(self._disk_message(error)) from error
+        finally:
+            self.publisher.drain()
+        self.publisher.losses.raise_and_clear()
 
     def status(self) -> Status:
         store, publisher = self.store, self.publisher
-        problems = dict.fromkeys(str(error) for error in (publisher.failure, self.freshness.problem) if error)
+        problems = [
+            self._disk_problem(),
+            publisher.failure,
+            self.freshness.problem,
+            publisher.sync_error if publisher.pending() else "",
+            *(edited.problem for edited in self._edited.stuck()),
+            *publisher.losses.messages(),
+            *self._deleted.problems(),
+        ]
         return Status(
             store=store.backend.url,
             endpoint=store.backend.endpoint,
@@ -122,18 +137,36 @@ class Filesystem:
             cache_limit=store.cache.limit,
             fetched_bytes=store.fetched_bytes,
             sent_bytes=store.sender.sent_bytes,
-            errors=[*problems, *publisher.lost],
+            errors=list(dict.fromkeys(str(problem) for problem in problems if problem)),
         )
 
     def statfs(self) -> os.statvfs_result:
         """A store has no size, but a file has to fit into the spool."""
-        return os.statvfs(self.publisher.spool.path)
+        return self.publisher.spool.statfs()
 
     def close(self) -> None:
         """Stop at once. What `flush` has not stored stays in the spool."""
         self._closed.set()
         self.publisher.close()
         self.store.close()
+
+    def _disk_problem(self) -> str:
+        """Why a save would fail on the local disk now, if it would."""
+        if self.options.read_only:
+            return ""
+        try:
+            try:
+                self.publisher.spool.probe()
+            except OSError as error:
+                if is_full(error):
+                    self.store.cache.clear()  # as a save would
+                self.publisher.spool.probe()
+        except OSError as error:
+            return self._disk_message(error)
+        return ""
+
+    def _disk_message(self, error: OSError) -> str:
+        return f"cannot write to the spool in {self.store.cache_dir}: {error.strerror}"
 
     def _models_root(self) -> Folder:
         """models/ needs every plain object."""

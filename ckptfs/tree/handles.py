@@ -5,29 +5,27 @@ import logging
 import os
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
 from ckptfs.adapters.layout import Source
-from ckptfs.adapters.sources import blocks
 from ckptfs.errors import CkptfsError
 from ckptfs.store.backend import Bytes
-from ckptfs.store.entries import File, is_plain, version_of
-from ckptfs.store.plain_blocks import Changed
+from ckptfs.store.entries import Directory, File, is_plain
 from ckptfs.store.reader import Reader
 from ckptfs.tree.conflicts import is_pinned
 from ckptfs.tree.contents import StoredContents
 from ckptfs.tree.derived import Blob
-from ckptfs.tree.draft import Frozen, Layer, Origin
-from ckptfs.tree.edited import Edited, EditedFiles
+from ckptfs.tree.edited import Edited, EditedFiles, is_checkpoint
 from ckptfs.tree.freshness import Freshness
 from ckptfs.tree.inodes import Inode, InodeTable
 from ckptfs.tree.lineage import Lineage
 from ckptfs.tree.namespace import Namespace, failure
 from ckptfs.tree.publisher import Publisher
-from ckptfs.tree.ranges import RangeMap
 from ckptfs.tree.runs import Runs
-from ckptfs.tree.waiting import about_to_wait
+from ckptfs.tree.spool import is_full
+from ckptfs.tree.waiting import WouldWait, about_to_wait
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +39,7 @@ class Handle:
     source: Source | None  # None if the file had a draft when it was opened
     fresh: bool = False  # it began with an empty file that nobody else had open
     released: bool = False
+    tree: Directory | None = None  # runs/ as it was when a file in models/ was opened
 
     @property
     def writable(self) -> bool:
@@ -50,10 +49,13 @@ class Handle:
     def append(self) -> bool:
         return bool(self.flags & os.O_APPEND)
 
-    @property
-    def saves_on_close(self) -> bool:
+    def is_logging(self, edited: Edited) -> bool:
+        """Appends are saved in the background, unless they are a checkpoint's data."""
+        return self.append and not edited.is_checkpoint
+
+    def saves_on_close(self, edited: Edited) -> bool:
         """A reader's close is no moment to save, unless opening it made the file."""
-        return not self.append and (self.fresh or self.flags & os.O_ACCMODE != os.O_RDONLY)
+        return not self.is_logging(edited) and (self.fresh or self.flags & os.O_ACCMODE != os.O_RDONLY)
 
 
 class Handles:
@@ -89,7 +91,8 @@ class Handles:
     def open(self, number: int, flags: int, insist: bool = False) -> Handle:
         """Raises ESTALE if the name now leads to another inode, unless the caller has just looked and `insist`s."""
         inode = self._inodes[number]
-        writable, append = flags & os.O_ACCMODE != os.O_RDONLY, bool(flags & os.O_APPEND)
+        writable = flags & os.O_ACCMODE != os.O_RDONLY
+        append = bool(flags & os.O_APPEND) and not is_checkpoint(inode)  # to a log, which waits for nothing
         if writable or flags & os.O_TRUNC:
             self._runs.check_writable(inode, may_wait=not append)
         if not (append or insist or inode.is_control or self._edited.unsaved(inode)):
@@ -102,9 +105,11 @@ class Handles:
             raise failure(errno.ESTALE)
         if isinstance(inode.entry, Blob):
             about_to_wait()
-            source = inode.entry.open()
+            tree, source = self._publisher.view, inode.entry.open()
             with self._lock:
-                return self._add(inode, flags, source)
+                handle = self._add(inode, flags, source)
+                handle.tree = None if inode.is_control else tree
+                return handle
         with self._lock:
             assert isinstance(inode.entry, File) and inode.parent
             if inode.entry.pinned and (writable or flags & os.O_TRUNC):
@@ -136,21 +141,26 @@ class Handles:
         return source.view(offset, length) if isinstance(source, Reader) else source.read(offset, length)
 
     def write(self, handle: Handle, offset: int, data: bytes) -> None:
-        if not handle.append:
-            self._publisher.make_room()
         with self._lock:
             edited = self._edited.start(handle.inode)
-            edited.mtime_ns, edited.lazy = time.time_ns(), handle.append
-        try:
-            edited.draft.write(offset, data, handle.append)
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            about_to_wait()
-            self._free_disk()
-            edited.draft.write(offset, data, handle.append)
-        if not handle.append:
-            self._edited.upload_early(edited)
+            edited.mtime_ns = time.time_ns()
+        with _noting_failure(edited, offset, len(data)):
+            if not handle.is_logging(edited):
+                edited.lazy = False
+                self._publisher.make_room()
+            try:
+                edited.draft.write(offset, data, handle.append)
+            except OSError as error:
+                if not is_full(error):
+                    raise
+                about_to_wait()
+                self._free_disk()
+                edited.draft.write(offset, data, handle.append)
+            if handle.append:
+                edited.sniff()
+                edited.lazy = handle.is_logging(edited)
+            else:
+                self._edited.upload_early(edited)
 
     def truncate(self, number: int, size: int, by_handle: bool) -> None:
         inode = self._inodes[number]
@@ -163,25 +173,37 @@ class Handles:
             if is_pinned(inode.entry):
                 raise failure(errno.EPERM)
         with self._lock:
-            edited = self._truncate(inode, size)
+            edited = self._truncate(inode, size, by_handle)
         if not by_handle:  # no close will follow
             try:
                 self._edited.save(edited, unfinished_too=True, wait=not self._edited.write_back)
+            except (CkptfsError, OSError):
+                edited.lazy |= not self._has_writers(inode)  # it is tried again in the background
+                raise
             finally:
                 self._end_if_closed(edited)
 
     def flush(self, handle: Handle) -> None:
         """Each `close` of each duplicate comes here, so this is not the end of the file."""
         edited = self._edited.get(handle.inode)
-        if edited and handle.saves_on_close:
+        if edited and handle.saves_on_close(edited):
             self._edited.save(edited, unfinished_too=False, wait=not self._edited.write_back)
 
     def fsync(self, handle: Handle) -> None:
         about_to_wait()
-        if edited := self._edited.get(handle.inode):
-            self._edited.save(edited, unfinished_too=True, wait=True)
-        elif not handle.inode.derived:
-            self._publisher.drain()
+        if not handle.inode.derived:
+            self.store_all(self._edited.get(handle.inode))
+
+    def store_all(self, edited: Edited | None = None) -> None:
+        """Return when all that was closed, renamed or logged so far is stored, and `edited` as it is now."""
+        about_to_wait()
+        try:
+            self.save_lazy(now=True, but=edited)  # first, so that they share a commit
+        finally:
+            if edited:
+                self._edited.save(edited, unfinished_too=True, wait=True)
+        self._publisher.drain()
+        self._publisher.losses.raise_unheard()
 
     def release(self, handle: Handle) -> None:
         """The last duplicate and the last mapping are gone. Nobody hears of an error here."""
@@ -189,9 +211,10 @@ class Handles:
         edited = self._edited.get(inode)
         handle.released = True
         try:
-            if edited and edited.dirty and not self._has_writers(inode):
+            if edited and not self._has_writers(inode):
                 edited.lazy = True  # from here on, a flush does not miss it
-                if handle.saves_on_close:
+                self._edited.discard(edited)
+                if edited.dirty and handle.saves_on_close(edited):
                     self._edited.save(edited, unfinished_too=True, wait=False)
         except (CkptfsError, OSError) as error:
             log.error("runs/%r is not saved yet: %s", "/".join(inode.path), error)
@@ -203,14 +226,18 @@ class Handles:
                 self._end_if_closed(edited)
             self._inodes.release(inode)
 
-    def save_lazy(self, now: bool = False) -> None:
+    def save_lazy(self, now: bool = False, but: Edited | None = None) -> None:
         """Queue the logs that have grown, and whatever else no `close` is going to save."""
         failures: list[Exception] = []
         for edited in self._edited.all():
             behind = edited.ticket and not edited.ticket.done and time.monotonic() - edited.saved_at < _LOG_BACKLOG
             try:
-                if edited.dirty and edited.lazy and (now or not behind):
-                    self._edited.save(edited, unfinished_too=not self._has_writers(edited.inode), wait=False)
+                self._edited.rebase(edited)
+                with self._lock:
+                    if is_closed := edited.lazy and not self._has_writers(edited.inode):
+                        self._edited.discard(edited)
+                if edited.dirty and edited.lazy and (now or not behind) and edited is not but and not edited.would_harm:
+                    self._edited.save(edited, unfinished_too=is_closed, wait=False)
             except (CkptfsError, OSError) as error:
                 failures.append(error)
             self._end_if_closed(edited)
@@ -220,50 +247,27 @@ class Handles:
     def being_written(self) -> list[str]:
         return ["/".join(e.inode.path) for e in self._edited.all() if e.dirty and not e.lazy and not e.inode.unlinked]
 
-    def hold_deleted(self) -> None:
-        """Copy to the spool what is open here and no longer in the tree, before the collector can take it."""
+    def opened(self) -> list[tuple[Inode, list[Handle]]]:
         with self._lock:
-            opened = [(inode, list(handles)) for inode, handles in self._open.items()]
-        for inode, handles in opened:
-            edited = self._edited.get(inode)
-            layers = list(edited.draft.layers) if edited else []
-            users = [*(() if edited else handles), *{layer for _, _, layer in layers if isinstance(layer, Origin)}]
-            users = [user for user in users if user.source and not isinstance(user.source, Frozen)]
-            if users and self._is_gone(inode):
-                assert users[0].source
-                with suppress(Changed):  # it is too late, as its reader will hear
-                    copy = self._copy(users[0].source)
-                    for user in users:
-                        user.source = copy
+            return [(inode, list(handles)) for inode, handles in self._open.items()]
 
     def _has_writers(self, inode: Inode) -> bool:
         with self._lock:
             return any(handle.writable for handle in self._open.get(inode, ()))
-
-    def _is_gone(self, inode: Inode) -> bool:
-        if inode.derived or not self._edited.unsaved(inode):
-            return not self._names.is_current(inode)
-        return version_of(self._names.entry(inode)) != inode.seen
-
-    def _copy(self, source: Source) -> Frozen:
-        file, size = self._publisher.spool.new_file(), 0
-        for block in blocks(source):
-            file.write(size, block)
-            size += len(block)
-        return Frozen(size, RangeMap[Layer]([(0, size, file)]))
 
     def _add(self, inode: Inode, flags: int, source: Source | None, fresh: bool = False) -> Handle:
         handle = Handle(inode, flags, source, fresh)
         self._open.setdefault(inode, set()).add(handle)
         inode.holds += 1
         if fresh and (edited := self._edited.get(inode)):
-            edited.lazy = handle.append
+            edited.lazy = handle.is_logging(edited)
         return handle
 
-    def _truncate(self, inode: Inode, size: int) -> Edited:
+    def _truncate(self, inode: Inode, size: int, by_handle: bool = True) -> Edited:
         edited = self._edited.start(inode)
-        edited.draft.truncate(size)
-        edited.mtime_ns = time.time_ns()
+        with _noting_failure(edited, 0, 0) if by_handle else nullcontext():
+            edited.draft.truncate(size)
+        edited.mtime_ns, edited.lazy = time.time_ns(), False
         if size == 0:
             edited.stop_early_upload()
             edited.may_upload_early = True
@@ -278,4 +282,15 @@ class Handles:
         with suppress(CkptfsError):
             self._publisher.drain()
         self._contents.store.cache.clear()
-        self._publisher.spool.wait_for_jobs()  # files that were released may still hold their room
+        self._publisher.spool.sweep()
+
+
+@contextmanager
+def _noting_failure(edited: Edited, offset: int, length: int) -> Iterator[None]:
+    try:
+        yield
+    except WouldWait:
+        raise
+    except Exception as error:
+        edited.draft.write_failed(offset, length, getattr(error, "strerror", None) or str(error) or repr(error))
+        raise

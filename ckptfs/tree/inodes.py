@@ -5,6 +5,8 @@ old one open or mapped keeps its bytes.
 """
 
 import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -100,13 +102,24 @@ class InodeTable:
         if inode := parent.children.pop(name, None):
             inode.unlinked = unlinked
 
-    def move(self, inode: Inode, parent: Inode, name: str) -> None:
-        old_parent = inode.parent
+    @contextmanager
+    def moving(self, inode: Inode, parent: Inode, name: str, seen: bytes) -> Iterator[None]:
+        """Rename an inode, and undo that if the block fails."""
+        old_parent, old_name, old_seen, occupant = inode.parent, inode.name, inode.seen, parent.children.get(name)
         assert old_parent
-        del old_parent.children[inode.name]
+        del old_parent.children[old_name]
         self.unname(parent, name, unlinked=True)
-        inode.parent, inode.name = parent, name
+        inode.parent, inode.name, inode.seen = parent, name, seen
         parent.children[name] = inode
+        try:
+            yield
+        except BaseException:
+            del parent.children[name]
+            if occupant:
+                parent.children[name], occupant.unlinked = occupant, False
+            inode.parent, inode.name, inode.seen = old_parent, old_name, old_seen
+            old_parent.children[old_name] = inode
+            raise
 
     def release(self, inode: Inode, holds: int = 1) -> None:
         """Drop holds. An inode with none goes, once no child needs it for its path."""

@@ -21,7 +21,7 @@ from ckptfs.tree.conflicts import Change
 from ckptfs.tree.draft import Frozen, Layer, Origin, Revision
 from ckptfs.tree.ranges import RangeMap
 from ckptfs.tree.save import Save
-from ckptfs.tree.spool import Spool, SpoolFile
+from ckptfs.tree.spool import Spool, SpoolFile, is_full, write_at
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +39,7 @@ class Ticket:
     delayed: bool  # nobody is waiting for it
     done: bool = False
     error: Exception | None = field(default=None, repr=False)
+    unreadable_since: float | None = None  # when the disk first failed to give its bytes back
 
     @property
     def saves(self) -> list[Save]:
@@ -77,11 +78,13 @@ class Journal:
         self.writer = spool.name.encode()
         self._store = store
         self._boot = _boot_id()
-        self._fd = os.open(os.path.join(spool.path, "journal"), os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
+        self._path = os.path.join(spool.path, "journal")
+        self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+        self._end = 0  # of the last whole record
         # Room that is given up when the disk is full, so that a close or a delete can still be recorded.
-        self._reserve = os.open(os.path.join(spool.path, "reserve"), os.O_RDWR | os.O_CREAT, 0o600)
+        self._reserve = os.path.join(spool.path, "reserve")
         self._fill_reserve()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._sequence = self._synced = 0
 
     def accept(self, changes: list[Change], delayed: bool) -> Ticket:
@@ -89,19 +92,22 @@ class Journal:
         record = _Accepted(self._sequence + 1, self._address(), self._boot, rows)
         try:
             self._append(record)
-        except OSError:
+        except OSError as error:
+            if not is_full(error):
+                raise
             self._store.cache.clear()
-            os.ftruncate(self._reserve, 0)
+            with suppress(OSError):
+                os.truncate(self._reserve, 0)
             self._append(record)
         self._sequence += 1
         return Ticket(self, self._sequence, changes, delayed)
 
     def sync(self, tickets: list[Ticket]) -> None:
         """Put these tickets' bytes on the disk. They are all of this journal's that are pending, up to the last."""
+        self.restore(tickets)
         tickets = [ticket for ticket in tickets if ticket.sequence > self._synced]
         if tickets:
-            saves = [save for ticket in tickets for save in ticket.saves]
-            for file in {file for save in saves for file in save.revision.data.spool_files()}:
+            for file in spool_files(tickets):
                 os.fdatasync(file.fd)
             sync_directory(self.spool.path)
             sync_directory(os.path.dirname(self.spool.path))
@@ -109,15 +115,27 @@ class Journal:
             os.fdatasync(self._fd)
             self._synced = tickets[-1].sequence
 
+    def restore(self, tickets: list[Ticket]) -> None:
+        """Put back what these tickets need of a spool that was removed."""
+        for file in spool_files(tickets):
+            file.restore()
+        if tickets:
+            with self._lock:
+                self.spool.restore_file(self._path, self._fd)
+
     def clear(self) -> None:
-        with self._lock:
+        """Forget the records, which are all committed. If the disk refuses, they stay and do no harm."""
+        with suppress(OSError), self._lock:
             os.ftruncate(self._fd, 0)
+            self._end = 0
         self._fill_reserve()
 
     def close(self, keep: bool) -> None:
-        os.close(self._fd)
-        os.close(self._reserve)
-        self.spool.close(keep)
+        with self._lock:
+            fd, self._fd = self._fd, -1  # a late `sync` must not write to the number's next owner
+            self.spool.close(keep)
+            with suppress(OSError):
+                os.close(fd)
 
     def recover(self) -> list[Ticket] | None:
         """What a dead daemon left uncommitted. None if it was meant for another store."""
@@ -145,8 +163,9 @@ class Journal:
 
     def _fill_reserve(self) -> None:
         with suppress(OSError):
-            if os.fstat(self._reserve).st_size < _RESERVE:
-                os.posix_fallocate(self._reserve, 0, _RESERVE)
+            if not os.path.exists(self._reserve) or os.path.getsize(self._reserve) < _RESERVE:
+                with open(self._reserve, "ab") as file:
+                    os.posix_fallocate(file.fileno(), 0, _RESERVE)
 
     def _address(self) -> tuple[str, str]:
         return self._store.id, f"{self._store.backend.endpoint} {self._store.backend.url}"
@@ -155,13 +174,9 @@ class Journal:
         sealed = records.seal([record])
         data = _LENGTH.pack(len(sealed)) + sealed
         with self._lock:
-            end = os.fstat(self._fd).st_size
-            try:
-                while data:
-                    data = data[os.write(self._fd, data) :]
-            except OSError:
-                os.ftruncate(self._fd, end)  # half a record would hide the later ones
-                raise
+            self.spool.restore_file(self._path, self._fd)
+            write_at(self._fd, self._end, data)  # over what a failed write left, which would hide the later records
+            self._end += len(data)
 
     def _read(self) -> Iterator[_Accepted | _Synced]:
         data = memoryview(os.pread(self._fd, os.fstat(self._fd).st_size, 0))
@@ -174,7 +189,7 @@ class Journal:
                     break
                 yield from records.unseal(sealed, list[_Accepted | _Synced])
                 position = end
-        os.ftruncate(self._fd, position)
+        self._end = position
 
     def _revive(
         self,
@@ -201,6 +216,10 @@ class Journal:
             saves[content.id] = Save(revision, spooled.layout, content)
         save = saves[content.id]
         return Change(replace(edit, entry=replace(edit.entry, content=save.content)), seen, seen_target, save)
+
+
+def spool_files(tickets: list[Ticket]) -> set[SpoolFile]:
+    return {file for ticket in tickets for save in ticket.saves for file in save.revision.data.spool_files()}
 
 
 def _describe(save: Save) -> _Spooled:

@@ -4,14 +4,15 @@ import errno
 import itertools
 import logging
 import os
+import resource
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from msgspec.structs import replace
 
-from ckptfs.errors import CkptfsError, Damaged, StoreError
+from ckptfs.errors import CkptfsError, Damaged, StoreError, UsageError
 from ckptfs.store.edits import Edit, Mark, Move, Put, Remove, apply
 from ckptfs.store.entries import Content, Directory, File, Path, find, unpack_path, version_of
 from ckptfs.store.marks import NO_MARKS, Marks
@@ -20,8 +21,9 @@ from ckptfs.store.state import Commit, State
 from ckptfs.store.upload import Stale, Upload
 from ckptfs.tree.conflicts import Change, resolve
 from ckptfs.tree.contents import StoredContents
-from ckptfs.tree.journal import Journal, Ticket
+from ckptfs.tree.journal import Journal, Ticket, spool_files
 from ckptfs.tree.lineage import Lineage
+from ckptfs.tree.losses import Losses
 from ckptfs.tree.save import Save
 from ckptfs.tree.spool import Spool
 from ckptfs.tree.waiting import about_to_wait
@@ -32,7 +34,7 @@ _GATHER = 0.2  # seconds that background changes wait for company
 _RETRY = 1.0
 _BATCH_TICKETS = 2000
 _BATCH_BYTES = 64 << 20
-_MAX_PENDING_SAVES = 2000  # each holds a file descriptor
+_MAX_PENDING_SAVES = 2000
 
 
 class _Unsendable(Exception):
@@ -51,15 +53,22 @@ class Publisher:
         self._changed = threading.Condition(lock)
         self._pending: list[Ticket] = []
         self._pending_saves = 0
+        # Each holds a file descriptor.
+        self._max_pending_saves = min(_MAX_PENDING_SAVES, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
         self._hurry = self._closing = False
         self._failures = 0
         self._view: tuple[State | None, tuple[Directory, Marks]] = (None, (Directory(), NO_MARKS))
         self._overlay = Overlay()
         self.pending_bytes = 0
         self.failure: CkptfsError | None = None  # of the last attempt
-        self.lost: list[str] = []  # what could not be published at all
-        self.spool = Spool.create(self._store.cache_dir)
-        self._journal = Journal(self.spool, self._store)
+        self.losses = Losses(self._store.cache_dir)
+        self.sync_error = ""  # why the pending changes are not safe on the local disk
+        try:
+            self.spool = Spool.create(self._store.cache_dir)
+            self._journal = Journal(self.spool, self._store)
+        except OSError as error:
+            problem = f"cannot use the cache {self._store.cache_dir}: {error.strerror}"
+            raise UsageError(f"{problem}; choose another --cache-dir") from error
         self._thread = threading.Thread(target=self._run, name="publish", daemon=True)
         self._thread.start()
 
@@ -116,8 +125,12 @@ class Publisher:
     def recover(self) -> None:
         """Take up what dead daemons left for this store."""
         for spool in self.spool.abandoned():
-            journal = Journal(spool, self._store)
-            tickets = journal.recover()
+            with ExitStack() as unlock:  # after a failure, so that the next try can take it
+                unlock.callback(spool.close, keep=True)
+                journal = Journal(spool, self._store)
+                unlock.callback(journal.close, keep=True)
+                tickets = journal.recover()
+                unlock.pop_all()
             if not tickets:
                 journal.close(keep=tickets is None)
                 continue
@@ -133,9 +146,10 @@ class Publisher:
             raise ticket.error
 
     def drain(self) -> None:
+        """Return when all that is in the queue now has left it."""
         if tickets := self.pending():
             about_to_wait()
-            self._wait_until(lambda: tickets[-1].done)
+            self._wait_until(lambda: all(ticket.done for ticket in reversed(tickets)))
 
     def fail(self, error: CkptfsError) -> None:
         """The store let somebody down: release all who wait, and go on trying in the background."""
@@ -161,7 +175,7 @@ class Publisher:
         """Hold a writer back while the spool is full."""
 
         def has_room() -> bool:
-            return self.pending_bytes <= self._spool_size and self._pending_saves < _MAX_PENDING_SAVES
+            return self.pending_bytes <= self._spool_size and self._pending_saves < self._max_pending_saves
 
         if not has_room():
             about_to_wait()
@@ -172,9 +186,15 @@ class Publisher:
                 raise OSError(errno.ENOSPC, "the spool is full, and the store takes nothing")
 
     def sync_journal(self, tickets: list[Ticket]) -> None:
-        for journal, own in itertools.groupby(tickets, lambda ticket: ticket.journal):
-            with suppress(OSError):  # a recovered journal closes when it is done
-                journal.sync([ticket for ticket in own if not ticket.done])
+        problem = ""
+        for journal, group in itertools.groupby(tickets, lambda ticket: ticket.journal):
+            own = [ticket for ticket in group if not ticket.done]
+            try:
+                journal.sync(own)
+            except OSError as error:
+                if not all(ticket.done for ticket in own):  # a recovered journal closes when it is done
+                    problem = f"pending changes would not survive a crash: {self.spool.path}: {error.strerror}"
+        self.sync_error = problem
 
     def close(self) -> None:
         """Stop. What is still pending stays in the spool for the next daemon."""
@@ -213,19 +233,25 @@ class Publisher:
 
     def _run(self) -> None:
         while batch := self._next_batch():
+            had_failed = self.failure is not None
             try:
-                self._publish(batch)
-            except Stale:
-                _unstage(batch)
-            except _Unsendable as problem:
-                _unstage(batch)
-                self._abandon(problem.ticket, problem.cause)
+                self._attempt(batch)
             except Exception as error:
-                if not isinstance(error, CkptfsError) and not self._closing:
+                if not isinstance(error, CkptfsError | OSError) and not self._closing:
                     log.exception("publishing failed")
-                self.fail(error if isinstance(error, CkptfsError) else StoreError(f"publishing failed: {error!r}"))
+                self.fail(error if isinstance(error, CkptfsError) else StoreError(f"publishing failed: {error}"))
                 time.sleep(_RETRY)
             del batch  # its spool files go with it
+            self.spool.sweep_due |= had_failed and not self.failure
+
+    def _attempt(self, batch: list[Ticket]) -> None:
+        try:
+            self._publish(batch)
+        except Stale:
+            _unstage(batch)
+        except _Unsendable as problem:
+            _unstage(batch)
+            self._abandon(problem.ticket, problem.cause)
 
     def _next_batch(self) -> list[Ticket]:
         with self._changed:
@@ -270,6 +296,7 @@ class Publisher:
                     change.save.unstage()
                 if change.save or isinstance(change.edit, Move):
                     path = _destination(change.edit)
+                    self.losses.forget(path)
                     if isinstance(file := find(root, path), File):
                         self._lineage.note(path, file.content)
         with self._changed:
@@ -301,26 +328,30 @@ class Publisher:
                 return replace(edit, entry=replace(edit.entry, content=content))
             else:
                 uploads.add(save.stage(self._store, self._lineage, path, shared))
-        except (Damaged, OSError) as error:
+        except Damaged as error:
             raise _Unsendable(ticket, error) from error
+        except OSError as error:
+            # A local fault passes, and the save waits. But a bad sector must not hold up the queue for ever.
+            if error.errno == errno.EIO:
+                ticket.unreadable_since = ticket.unreadable_since or time.monotonic()
+                if time.monotonic() - ticket.unreadable_since > self._store.backend.deadline:
+                    raise _Unsendable(ticket, error) from error
+            raise
         return edit
 
     def _abandon(self, ticket: Ticket, cause: Exception) -> None:
         """Keep the new bytes, and publish none of the deletes that counted on this save."""
-        rescued = os.path.join(self._store.cache_dir, "rescued")
-        os.makedirs(rescued, mode=0o700, exist_ok=True)
-        for file in {file for save in ticket.saves for file in save.revision.data.spool_files()}:
-            with suppress(OSError):
-                os.link(file.path, os.path.join(rescued, file.name))
-        path = os.fsdecode(ticket.changes[-1].edit.path)
-        self.lost.append(f"runs/{path!r} could not be stored ({cause}); what was written to it is in {rescued}")
-        log.error("%s", self.lost[-1])
+        path = _destination(ticket.changes[-1].edit)
+        message = self.losses.add(path, cause, spool_files([ticket]), is_awaited=not ticket.delayed)
         with self._changed:
-            ticket.error = Damaged(self.lost[-1])
+            ticket.error = Damaged(message)
             for later in self._pending:
                 later.changes = [change for change in later.changes if not _deletes(change.edit)]
             self._view = (None, self._view[1])
             self._retire([ticket])
+            if not self._pending:
+                self.failure = None
+        self.spool.sweep_due = True
 
     def _retire(self, tickets: list[Ticket]) -> None:
         if self._closing:

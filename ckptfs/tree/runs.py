@@ -4,7 +4,8 @@ import errno
 import stat
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
 
@@ -112,6 +113,7 @@ class Runs:
             if is_pinned(entry):
                 raise failure(errno.EPERM)
             if entry is not None:
+                self._edited.check_none_stuck(but=inode)
                 self._submit(Remove(pack_path(inode.path), time.time_ns()), inode.seen)
             directory.touched_ns = time.time_ns()
             self._inodes.unname(directory, name, unlinked=True)
@@ -133,10 +135,8 @@ class Runs:
                 if log.lazy:
                     self._edited.save(log, unfinished_too=False, wait=False)
 
-            def move() -> list[Change]:
-                return self._move(inode, target, new_name, replacing)
-
             self._check_move(inode, target, new_name, replacing)
+            move = self._moving(inode, target, new_name, replacing)
             self._edited.save_with(self._edited.get(inode), move, unfinished_too=False, wait=wait)
         finally:
             self._names.forget(inode.number, 1)
@@ -171,27 +171,29 @@ class Runs:
                 problem = move_problem(inode.entry, occupant.entry) if replacing else errno.EEXIST
                 if problem or self._edited.unsaved_below(occupant):
                     raise failure(problem or errno.ENOTEMPTY)
+                self._edited.check_may_replace(inode)
             # A plain object stays at its key, so it has to be copied, which is what `mv` does on EXDEV.
             entry = self._names.entry(inode)
             if entry is not find(self._publisher.own_view, inode.path) and not _is_placeholder(inode):
                 raise failure(errno.EXDEV)
 
-    def _move(self, inode: Inode, target: Inode, name: str, replacing: bool) -> list[Change]:
+    @contextmanager
+    def _moving(self, inode: Inode, target: Inode, name: str, replacing: bool) -> Iterator[list[Change]]:
         self._check_move(inode, target, name, replacing)
         assert inode.parent
         entry, path, now = self._names.entry(inode), pack_path(inode.path), time.time_ns()
         occupant = version_of(find(self._publisher.view, (*target.path, name)))
-        changes = []
+        changes, seen = [], inode.seen
         if entry is not None and version_of(entry) == inode.seen and not _is_placeholder(inode):
             changes.append(Change(Move(path, now, _path(target, name)), inode.seen, occupant))
         else:
             # It was never saved. What it hid under its old name goes; what it hides now stays until it is saved.
             if entry is not None:
                 changes.append(Change(Remove(path, now), inode.seen))
-            inode.seen = occupant if isinstance(inode.entry, File) else inode.seen
+            seen = occupant if isinstance(inode.entry, File) else seen
         inode.parent.touched_ns = target.touched_ns = now
-        self._inodes.move(inode, target, name)
-        return changes
+        with self._inodes.moving(inode, target, name, seen):
+            yield changes
 
     def _put(self, parent: int, name: str, entry: File | Symlink) -> Attributes:
         self.check_writable(self._inodes[parent])

@@ -1,13 +1,14 @@
 """A daemon that dies, a machine that stops, and a disk that fills."""
 
-import errno
 import os
 import random
+import shutil
 import signal
-import subprocess
 import threading
 from contextlib import suppress
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from ckptfs.store.verification import verify
@@ -126,22 +127,39 @@ def test_sigterm_stores_what_is_pending_and_unmounts(mount, proxy, connect):
     wait_until(lambda: read_all(connect()) == {"a": b"data"})
 
 
-@pytest.fixture
-def small_disk(tmp_path):
-    (tmp_path / "small").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", tmp_path / "small"], check=True)
-    yield tmp_path / "small"
-    subprocess.run(["umount", "-l", tmp_path / "small"], check=True)
+@pytest.mark.parametrize("synced", ["the renamed file", "another file", "a reader", "the directory"])
+def test_any_fsync_stores_all_that_came_before_it(mount, proxy, connect, synced):
+    here = mount("--write-back", endpoint=proxy.endpoint)
+    with open(here.runs / "tmp", "wb", buffering=0) as file, open(here.runs / "other", "wb", buffering=0) as other:
+        file.write(b"first")
+        os.fsync(file.fileno())
+        os.fsync(other.fileno())
+        reader, directory = os.open(here.runs / "other", os.O_RDONLY), os.open(here.runs, os.O_RDONLY)
+        fds = {"the renamed file": file.fileno(), "another file": other.fileno(), "a reader": reader}
+        proxy.fault = lambda request: "503" if request.kind == "PUT log" else None
+        os.rename(here.runs / "tmp", here.runs / "last")
+        (here.runs / "closed").write_bytes(b"second")
+        with open(here.runs / "log", "ab") as log:
+            log.write(b"line")
+        threading.Timer(0.3, proxy.recover).start()
+        os.fsync(fds.get(synced, directory))
+        here.kill()
+        for close in (file.close, other.close, lambda: os.close(reader), lambda: os.close(directory)):
+            with suppress(OSError):
+                close()
+    assert read_all(connect()) == {"last": b"first", "other": b"", "closed": b"second", "log": b"line"}
 
 
-def test_a_full_disk_empties_the_cache_then_fails_the_write_and_loses_nothing_earlier(small_disk, mount, connect):
-    here, files = mount(home=small_disk), {name: os.urandom(20 << 20) for name in "ab"}
-    for name, data in files.items():
-        (here.runs / name).write_bytes(data)
-    with pytest.raises(OSError) as raised:
-        (here.runs / "too large").write_bytes(os.urandom(40 << 20))
-    assert raised.value.errno == errno.ENOSPC
-    (here.runs / "too large").unlink()
-    (here.runs / "after").write_bytes(b"after")
-    assert (here.runs / "a").read_bytes() == files["a"]
-    assert read_all(connect()) == {**files, "after": b"after"}
+def test_a_spool_that_the_first_release_left_is_published(mount, connect, tmp_path):
+    """The archive has a store, and the cache of a `--write-back` daemon that was killed while that store refused."""
+    shutil.unpack_archive(Path(__file__).with_name("first_release_spool.tar.gz"), tmp_path / "old", filter="data")
+    store = str(tmp_path / "old/store")
+    assert read_all(connect(store)) == {"edited": b"0123456789", "log": b"one\n", "deleted": b"old", "moved": b"moved"}
+    here = mount(store=store, home=tmp_path / "old")
+    assert here.index("m/1")["complete"]
+    assert np.load(here.models / "m/1/layers/w.npy").tolist() == [0, 1, 2]
+    here.unmount()
+    found = read_all(connect(store))
+    assert found.pop("m/step-1.safetensors") == found.pop("linked")
+    assert found == {"edited": b"012abc6789", "log": b"one\ntwo\n", "m/moved": b"moved"}
+    assert os.listdir(here.cache / "spool") == []

@@ -292,6 +292,21 @@ def test_tensorboard_appends_reach_another_mount_in_few_commits_while_training_s
     assert server.stored_bytes(bucket) < 5 * size + os.path.getsize(here.runs / "m.pt")
 
 
+def test_a_checkpoint_that_is_appended_is_stored_by_each_close_and_never_before(mount):
+    """As SOK writes a table: a header, then rounds of rows, each through a new descriptor, from any machine."""
+    machines, rows = [mount(), mount()], np.arange(2000, dtype=np.float32).tobytes()
+    written = b"table".ljust(256) + (1).to_bytes(4, "big") + b" " * 32 + (5).to_bytes(4, "big")
+    with open(machines[0].runs / "table-weight", "ab") as file:
+        file.write(written)
+    for here, there in (machines, machines[::-1], machines):
+        with open(here.runs / "table-weight", "ab", buffering=0) as file:
+            file.write(rows)
+            here.flush()
+            assert (there.runs / "table-weight").read_bytes() == written
+        written += rows
+        assert (there.runs / "table-weight").read_bytes() == written
+
+
 def test_a_shared_mapping_is_stored_by_msync_and_in_the_background_without_it(mount):
     here, there = mount(), mount()
     (here.runs / "table").write_bytes(bytes(MIB))
