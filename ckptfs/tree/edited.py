@@ -211,12 +211,23 @@ class EditedFiles:
         about_to_wait()
         self.save_with(edited, nullcontext([]), unfinished_too=unfinished_too, wait=wait)
 
+    def save_if_lazy(self, edited: Edited, *, unfinished_too: bool) -> None:
+        """As `save` with no wait, unless a writer whose `close` will save it has begun meanwhile."""
+        about_to_wait()
+        self.save_with(edited, nullcontext([]), unfinished_too=unfinished_too, wait=False, if_lazy=True)
+
     def save_with(
-        self, edited: Edited | None, first: AbstractContextManager[list[Change]], *, unfinished_too: bool, wait: bool
+        self,
+        edited: Edited | None,
+        first: AbstractContextManager[list[Change]],
+        *,
+        unfinished_too: bool,
+        wait: bool,
+        if_lazy: bool = False,
     ) -> None:
         """As `save`, in one commit with the changes that `first` makes under the lock, and undoes after a failure."""
         with edited.saving if edited else threading.Lock(), _noting_problem(edited):
-            sealed = self._seal(edited, unfinished_too, wait) if edited else None
+            sealed = self._seal(edited, unfinished_too, wait, if_lazy) if edited else None
             with self._lock, first as changes:
                 if edited and sealed and not (edited.inode.unlinked or edited.discarded):
                     changes.append(self._change(edited.inode, edited.mtime_ns, sealed.save))
@@ -231,10 +242,12 @@ class EditedFiles:
         if wait and (ticket := ticket or (edited.ticket if edited else None)):
             self._publisher.wait(ticket)
 
-    def _seal(self, edited: Edited, unfinished_too: bool, upload_now: bool) -> Sealed | None:
+    def _seal(self, edited: Edited, unfinished_too: bool, upload_now: bool, if_lazy: bool) -> Sealed | None:
         if not edited.dirty or edited.inode.unlinked:
             return None
         with edited.draft.changed:
+            if if_lazy and (not edited.lazy or edited.would_harm):
+                return None
             if edited.would_harm:
                 raise CkptfsError(_not_replaced(edited.inode, edited.draft.failure))
             revision = edited.draft.freeze()

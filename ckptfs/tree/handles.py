@@ -215,7 +215,7 @@ class Handles:
                 edited.lazy = True  # from here on, a flush does not miss it
                 self._edited.discard(edited)
                 if edited.dirty and handle.saves_on_close(edited):
-                    self._edited.save(edited, unfinished_too=True, wait=False)
+                    self._edited.save_if_lazy(edited, unfinished_too=True)
         except (CkptfsError, OSError) as error:
             log.error("runs/%r is not saved yet: %s", "/".join(inode.path), error)
         with self._lock:
@@ -236,8 +236,8 @@ class Handles:
                 with self._lock:
                     if is_closed := edited.lazy and not self._has_writers(edited.inode):
                         self._edited.discard(edited)
-                if edited.dirty and edited.lazy and (now or not behind) and edited is not but and not edited.would_harm:
-                    self._edited.save(edited, unfinished_too=is_closed, wait=False)
+                if edited.dirty and edited.lazy and (now or not behind) and edited is not but:
+                    self._edited.save_if_lazy(edited, unfinished_too=is_closed)
             except (CkptfsError, OSError) as error:
                 failures.append(error)
             self._end_if_closed(edited)
@@ -265,9 +265,10 @@ class Handles:
 
     def _truncate(self, inode: Inode, size: int, by_handle: bool = True) -> Edited:
         edited = self._edited.start(inode)
+        edited.lazy = False
         with _noting_failure(edited, 0, 0) if by_handle else nullcontext():
             edited.draft.truncate(size)
-        edited.mtime_ns, edited.lazy = time.time_ns(), False
+        edited.mtime_ns = time.time_ns()
         if size == 0:
             edited.stop_early_upload()
             edited.may_upload_early = True

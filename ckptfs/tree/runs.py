@@ -133,7 +133,7 @@ class Runs:
         try:
             for log in self._edited.unsaved_below(inode):
                 if log.lazy:
-                    self._edited.save(log, unfinished_too=False, wait=False)
+                    self._edited.save_if_lazy(log, unfinished_too=False)
 
             self._check_move(inode, target, new_name, replacing)
             move = self._moving(inode, target, new_name, replacing)

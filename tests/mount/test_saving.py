@@ -298,6 +298,7 @@ def test_a_checkpoint_that_is_appended_is_stored_by_each_close_and_never_before(
     written = b"table".ljust(256) + (1).to_bytes(4, "big") + b" " * 32 + (5).to_bytes(4, "big")
     with open(machines[0].runs / "table-weight", "ab") as file:
         file.write(written)
+    wait_until(lambda: os.listdir(machines[1].runs))  # a header alone is unfinished, so no close waits for it
     for here, there in (machines, machines[::-1], machines):
         with open(here.runs / "table-weight", "ab", buffering=0) as file:
             file.write(rows)
