@@ -13,9 +13,10 @@ from benchmarks import contenders, measuring
 from benchmarks.workloads import workloads
 from ckptfs.store import records, snapshots
 from ckptfs.store.chunk_index import PACKS
-from ckptfs.store.commit_log import SNAPSHOT_EVERY, key_of
+from ckptfs.store.commit_log import SNAPSHOT_EVERY
 from ckptfs.store.edits import Put
 from ckptfs.store.entries import Content, File
+from ckptfs.store.replay import key_of
 from ckptfs.store.state import Commit
 from ckptfs.store.store import open_store
 from tests.mounting import ckptfs

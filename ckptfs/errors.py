@@ -33,6 +33,12 @@ class Refused(StoreError):
     """The store answered no: credentials, permissions, a missing bucket, or settings that would lose data."""
 
 
+class BrokenLog(Refused):
+    """The store has lost commits, so a new one might never be read. Unpublished work is kept until it is mended."""
+
+    exit_code = 5
+
+
 class Damaged(CkptfsError):
     """Stored bytes are missing or do not match their hash."""
 

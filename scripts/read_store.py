@@ -30,16 +30,24 @@ def unpack(frame: bytes) -> Any:
     return msgspec.msgpack.decode(zstandard.decompress(frame))
 
 
+def commits(store: Path) -> Iterator[Any]:
+    """In order, without those that a repair went without."""
+    sealed = {int(path.name): path.read_bytes() for path in store.glob("log/" + "[0-9]" * 12)}
+    sound = {number: unpack(data[32:]) for number, data in sealed.items() if blake3(data[32:]).digest() == data[:32]}
+    skipped = {number for commit in sound.values() if "repair" in commit for number in commit["repair"][1]}
+    for number in range(1, max(sealed, default=0) + 1):
+        if number not in skipped:
+            if number not in sound:
+                raise Unreadable(f"commit {number} is damaged or missing")
+            yield sound[number]
+
+
 def replay(store: Path) -> tuple[Tree, Copies]:
-    if json.loads((store / "format.json").read_bytes())["version"] != 1:
-        raise Unreadable("this script reads format 1 only")
+    if json.loads((store / "format.json").read_bytes())["version"] > 2:
+        raise Unreadable("this script reads formats 1 and 2 only")
     root: Tree = {}
     copies: Copies = defaultdict(list)
-    for number in range(1, max((int(path.name) for path in store.glob("log/" + "[0-9]" * 12)), default=0) + 1):
-        sealed = (store / f"log/{number:012}").read_bytes()
-        if blake3(sealed[32:]).digest() != sealed[:32]:
-            raise Unreadable(f"commit {number} is damaged")
-        commit = unpack(sealed[32:])
+    for commit in commits(store):
         for name, chunks in commit.get("packs", ()):
             offset = 0
             for digest, length, base in chunks:

@@ -80,11 +80,14 @@ class Server:
 
 
 @contextmanager
-def minio_server(directory):
+def minio_server(directory, disks=("data",)):
+    """Several `disks`, such as "a/d{1...4}" and "b/d{1...4}", are a pool each."""
     directory.mkdir(parents=True, exist_ok=True)
     port = free_port()
     settings = {**OFFLINE, "MINIO_ROOT_USER": USER, "MINIO_ROOT_PASSWORD": PASSWORD, "MINIO_BROWSER": "off"}
-    command = [TOOLS / "minio", "server", "--quiet", "--address", f"127.0.0.1:{port}", directory / "data"]
+    command = [TOOLS / "minio", "server", "--quiet", "--address", f"127.0.0.1:{port}"]
+    command += [directory / each for each in disks]
+    settings["MINIO_CI_CD"] = "on"  # or it refuses pools on the system's own disk
     with open(directory / "log", "w") as log:
         process = subprocess.Popen(command, env={**settings, "HOME": str(directory)}, stdout=log, stderr=log)
     try:

@@ -16,7 +16,7 @@ from ckptfs.api.run import Run, is_restorable
 from ckptfs.api.sigterm import Sigterm
 from ckptfs.api.tensors import Buffers
 from ckptfs.errors import UsageError
-from ckptfs.store.collector import DEFAULT_GRACE, UnattendedCollector
+from ckptfs.store.collector import UnattendedCollector
 from ckptfs.tree import pruning
 from ckptfs.tree.retention import Policy
 
@@ -90,7 +90,7 @@ class Checkpointer:
             if step is not None:
                 self.run.load(step, **self.objects)
                 self._last_step, self.next_step, self.metadata = step, step + 1, self.run.metadata(step)
-            self._collect = UnattendedCollector(self.run.connection.saver.store, DEFAULT_GRACE)
+            self._collect = UnattendedCollector(self.run.connection.saver.store)
             self._saves.restart()
             self._exports.restart()
             self.sigterm.catch()

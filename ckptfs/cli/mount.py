@@ -20,6 +20,7 @@ from ckptfs.cli.tables import print_json, print_lines
 from ckptfs.errors import StoreError, UsageError
 from ckptfs.mount import mountpoint
 from ckptfs.mount.sharing import Sharing
+from ckptfs.store.settings import GRACE
 
 
 def _id_of(context: click.Context, option: click.Parameter, name: str | None) -> int | None:
@@ -68,7 +69,7 @@ def mount(
     allow_other: bool,
     kernel_options: tuple[str, ...],
     spool_size: float,
-    grace: float,
+    grace: float | None,
     metrics_port: int | None,
 ) -> None:
     """Mount a store, and return when it is ready.
@@ -104,10 +105,12 @@ def mount(
         server.tune_process()
         service.start_logging()
         opened = access.open(store)
+        if grace is not None and not read_only:
+            opened.configure(GRACE, grace)
         if notice:
             logging.getLogger("ckptfs").info("%s", notice)
         os.chdir("/")
-        filesystem = Filesystem(opened, Options(read_only, write_back, int(spool_size), grace))
+        filesystem = Filesystem(opened, Options(read_only, write_back, int(spool_size)))
         if metrics_port:
             from ckptfs.cli import metrics
 

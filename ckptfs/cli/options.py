@@ -38,7 +38,9 @@ def _only_one(_: click.Context, option: click.Parameter, values: tuple[Any, ...]
 # For an option whose repeats would seem to add up. click would keep the last.
 single_option = functools.partial(click.option, multiple=True, callback=_only_one)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-grace_option = click.option("--grace", type=DURATION, default="1h", help="How long deleted and replaced files stay.")
+grace_option = click.option(
+    "--grace", type=DURATION, help="Set, for the whole store, how long deleted and replaced files stay.  [at first: 1d]"
+)
 
 
 def store_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -13,6 +13,7 @@ from ckptfs.cli.options import DURATION, grace_option, single_option, store_opti
 from ckptfs.cli.retention import retention_options
 from ckptfs.cli.tables import print_lines
 from ckptfs.errors import NotFound, UsageError
+from ckptfs.store.settings import GRACE
 from ckptfs.tree.retention import Policy
 
 _FORMS = ("safetensors", "pt", "npz", "h5", "params", "layers")
@@ -44,7 +45,7 @@ def sync(
     step: str | None,
     form: str | None,
     settle: float,
-    grace: float,
+    grace: float | None,
     metrics_port: int | None,
 ) -> None:
     """Mirror a local directory to a model in the store, or with --pull the other way.
@@ -79,12 +80,14 @@ def sync(
             return syncing.pull_once(puller) if once else syncing.keep_pulling(puller, directory, metrics_port)
     from ckptfs.daemon.push import Options, Push
 
-    options, notice = Options(delete, policy, settle, grace), novelty(store)
+    options, notice = Options(delete, policy, settle), novelty(store)
     with (
         access.writing(store, existing=False) as opened,
         closing(Push(opened, directory, model_directory(opened, model), options)) as pusher,
     ):
         print_lines(filter(None, [notice]), err=True)
+        if grace is not None:
+            opened.configure(GRACE, grace)
         return syncing.push_once(pusher) if once else syncing.keep_pushing(pusher, metrics_port)
 
 

@@ -11,6 +11,7 @@ from ckptfs.errors import UsageError
 
 _EPOCH = datetime.fromtimestamp(0, timezone.utc)
 _MILLISECOND = timedelta(milliseconds=1)
+_UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 _ISO = re.compile(
     r"(\d{4}-\d\d-\d\d)(?:[T ](\d\d:\d\d)(?:(:\d\d)(?:[.,](\d+))?)? ?(?:(Z|UTC)|([+-]\d\d):?(\d\d)?)?)?", re.I
 )
@@ -24,6 +25,12 @@ def exact(milliseconds: int) -> str:
 
 def brief(exact_time: str) -> str:
     return exact_time[:16].replace("T", " ")
+
+
+def duration(seconds: float) -> str:
+    """In the largest unit that gives a whole number, as the options take it."""
+    unit, size = next(each for each in _UNITS if each[1] == 1 or (seconds and not seconds % each[1]))
+    return f"{seconds / size:.15g}{unit}"
 
 
 def parse(text: str, now: float) -> int:

@@ -35,8 +35,7 @@ def log(access: Access, store: str, path: str, as_json: bool) -> None:
     found = [_describe(version) for _, line in lines for version in reversed(line)]
     if as_json:
         return print_json(found)
-    rows = [[each["saved"] or "earlier", text.size(each["size"]), _state(each), each["path"]] for each in found]
-    print_table("SAVED >SIZE STATE ~PATH", rows)
+    print_table("SAVED >SIZE STATE ~BY ~PATH", map(_row, found))
 
 
 @click.command()
@@ -76,11 +75,19 @@ def _describe(version: "Version") -> dict[str, Any]:
         "size": version.file.content.size,
         "saved": None if version.since is None else times.exact(version.since),
         "until": None if version.until is None else times.exact(version.until),
+        "saved_by": version.file.saved_by or None,
+        "removed_by": version.removed_by or None,
         "state": "current" if version.until is None else "deleted" if version.deleted else "replaced",
         "cut_short": is_cut_short(version.file),
         "last_whole": version.last_whole,
         "pinned": version.file.pinned,
     }
+
+
+def _row(version: dict[str, Any]) -> list[str]:
+    author, remover = version["saved_by"] or "-", version["removed_by"]
+    by = f"{author}, {version['state']} by {remover}" if remover and remover != author else author
+    return [version["saved"] or "earlier", text.size(version["size"]), _state(version), by, version["path"]]
 
 
 def _state(version: dict[str, Any]) -> str:

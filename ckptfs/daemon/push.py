@@ -18,7 +18,6 @@ from ckptfs.daemon.schedule import PATIENCE, Batch, Schedule
 from ckptfs.daemon.transfer import Transfer
 from ckptfs.daemon.upkeep import Upkeep
 from ckptfs.errors import StoreError
-from ckptfs.store.collector import DEFAULT_GRACE
 from ckptfs.store.edits import Put, apply
 from ckptfs.store.entries import Directory, Path, find, pack_path
 from ckptfs.store.store import Store
@@ -44,7 +43,6 @@ class Options:
     delete: bool = False
     policy: Policy = field(default_factory=Policy)
     settle: float = 5.0  # a file whose writer cannot be seen is finished when it has not changed for this long
-    grace: float = DEFAULT_GRACE
 
 
 class Push:
@@ -63,7 +61,7 @@ class Push:
         contents = MixedContents(self.scanner, self._saver.contents)
         self._models, reader = Models(contents), Reader(contents)
         self._local, self._stored = StepFinder(reader), StepFinder(reader)
-        self._upkeep = Upkeep(store, self._models, self.model, options.policy, options.grace)
+        self._upkeep = Upkeep(store, self._models, self.model, options.policy)
         self._uploader = futures.ThreadPoolExecutor(1)
         self._started = self._finishing = False
         self._delete_at = 0.0

@@ -16,9 +16,9 @@ _PRUNE_SECONDS = 60.0  # steps age without any save
 
 
 class Upkeep:
-    def __init__(self, store: Store, models: Models, model: str, policy: Policy, grace: float) -> None:
+    def __init__(self, store: Store, models: Models, model: str, policy: Policy) -> None:
         self._store, self._models, self._model, self._policy = store, models, model, policy
-        self._collector = UnattendedCollector(store, grace)
+        self._collector = UnattendedCollector(store)
         self._thread = futures.ThreadPoolExecutor(1)
         self._collecting: futures.Future[None] | None = None
         self._prune_at = self._collect_at = 0.0
@@ -40,7 +40,7 @@ class Upkeep:
         """In the background."""
         done = self._collecting
         if time.monotonic() >= self._collect_at and (done is None or done.done()):
-            self._collect_at = time.monotonic() + self._collector.interval / 6
+            self._collect_at = time.monotonic() + 1
             self._collecting = self._thread.submit(self._collector)
             if done and (error := done.exception()):
                 log.warning("%s", error)

@@ -12,6 +12,7 @@ from ckptfs.store.places import is_local
 Bytes = bytes | memoryview
 
 ROOT = ".ckptfs/"
+SCRATCH = f"{ROOT}scratch/"
 DEFAULT_DEADLINE = 120.0
 BUCKET_NAME = re.compile(r"[\w.-]{3,255}", re.ASCII)
 
@@ -48,7 +49,7 @@ class Backend(Protocol):
 
     def delete(self, key: str) -> None: ...
 
-    def list(self, prefix: str, after: str = "") -> Iterator[Listed]:
+    def list(self, prefix: str, after: str = "", deadline: float | None = None) -> Iterator[Listed]:
         """The objects in the folder `prefix`, which ends in a slash, in order of key."""
 
     def list_plain(self, prefix: str, deep: bool) -> Iterator[Listed]:
@@ -65,6 +66,9 @@ class Backend(Protocol):
 
     def check_retention(self) -> None:
         """Raise Refused if the store is set to delete or archive what ckptfs writes."""
+
+    def may_have_pools(self, empty_key: str) -> bool:
+        """Whether the server answers, for this empty object, as a MinIO with several pools does."""
 
 
 def connect(store: str, endpoint: str | None = None, deadline: float = DEFAULT_DEADLINE) -> Backend:

@@ -1,6 +1,7 @@
 """Where each chunk is stored. Most of it is one sorted array: 84 bytes a chunk, and nothing to build at start."""
 
 import bisect
+import re
 import struct
 import threading
 from collections.abc import Iterable, Iterator
@@ -12,6 +13,7 @@ from msgspec import Struct
 from ckptfs.store.backend import ROOT
 
 PACKS = f"{ROOT}packs/"
+PACK_NAME = re.compile(r"\d+-[0-9a-f]{32}")
 
 _ROW = struct.Struct("<32sIII32s")  # digest, pack number, offset, length, base
 _ROWS = np.dtype([("key", ">u8"), ("rest", "V24"), ("pack", "<u4"), ("where", "V40")])

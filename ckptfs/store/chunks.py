@@ -105,6 +105,10 @@ class Chunks:
             return self._checked(location.digest, stored, self._load(location.base, whole=True))
         return None
 
+    def remember(self, digest: bytes, data: Bytes) -> None:
+        """Serve a chunk that the log does not list yet."""
+        self._keep({digest: data}, caching=True)
+
     def close(self) -> None:
         self._base_downloads.shutdown(wait=False)
 

@@ -7,6 +7,7 @@ Blosc joins planes several times as fast as NumPy. Its own encoder would spend m
 
 import functools
 import struct
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,14 @@ def decode(stored: Bytes, base: Bytes | None = None) -> Bytes:
 
 def plain_size(stored: Bytes) -> int:
     return int(_HEADER.unpack_from(stored)[4])
+
+
+def frames(pack: Bytes) -> Iterator[Bytes]:
+    """The chunks of a pack in their stored form, as far as their headers tell where each one ends."""
+    rest = memoryview(pack)
+    while len(rest) >= _HEADER.size and (length := _HEADER.unpack_from(rest)[6]) >= _HEADER.size:
+        yield rest[:length]
+        rest = rest[length:]
 
 
 @functools.cache

@@ -6,39 +6,38 @@ that no commit names is deleted only once the epoch in its name is over, and no 
 
 import itertools
 import logging
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from ckptfs.errors import Damaged
-from ckptfs.store.chunk_index import PACKS, Location, epoch_of
+from ckptfs.store.backend import SCRATCH
+from ckptfs.store.chunk_index import PACK_NAME, PACKS, Location, epoch_of
 from ckptfs.store.chunks import neighbours
-from ckptfs.store.directory import SCRATCH
 from ckptfs.store.entries import Content, Directory, File
+from ckptfs.store.settings import grace_of
 from ckptfs.store.state import Commit, State, contents_of
 from ckptfs.store.store import Store
 from ckptfs.store.upload import Stale, Upload
 
 log = logging.getLogger(__name__)
 
-DEFAULT_GRACE = 3600.0
-
 _TOLERATED_WASTE = 0.1  # dead bytes for each live one
 _SCRATCH_AGE = 3600.0
+_MIN_INTERVAL, _MAX_INTERVAL = 2.0, 3600.0  # between unattended collections
 _UNATTENDED_ORPHAN_AGE = 86400.0  # a sweep makes the uploads under way start again, so it should find none
-_PACK_NAME = re.compile(r"\d+-[0-9a-f]{32}")
 
 
 @dataclass(frozen=True)
 class Collected:
     freed_bytes: int
     stored_bytes: int
+    held_until: float = 0.0  # nothing is collected before this time, because the log was repaired
 
 
 class _Overtaken(Exception):
-    """Another collector, or `verify`, changed which copies count."""
+    """Another collector, `verify` or a new setting changed what is to be kept."""
 
 
 class _Marks:
@@ -79,43 +78,59 @@ class _Marks:
                 self._keep(copy.base, whole=True)
 
 
-def collect(store: Store, grace: float = DEFAULT_GRACE, orphan_age: float | None = None) -> Collected:
+def collect(store: Store, grace: float | None = None, orphan_age: float = 0.0) -> Collected:
+    """`grace` holds for this run in place of the store's. A pack that no commit names stays for `orphan_age` too."""
     store.prepare_to_write()
     freed = 0
     for last in (False, False, True):
+        state = store.log.refresh()
+        if problem := store.log.problem:
+            raise problem
+        period = grace_of(state.settings) if grace is None else grace
+        # What a lost commit held or relied on may still be wanted back.
+        held_until = state.repaired + max(period, grace_of(state.settings))
+        if state.repaired and store.backend.now() < held_until:
+            return Collected(0, sum(store.log.index.pack_sizes().values()), held_until)
         try:
-            freed = _drop_dead(store, grace)
+            freed += _drop_dead(store, state, period)
+            freed += _sweep_orphans(store, state, max(period, orphan_age))
             break
         except (_Overtaken, Stale):
             continue
         except Damaged as error:
             if last:  # before that, another collector may just have taken a file that is no longer needed
                 raise Damaged(f"nothing was collected, because {error}") from error
-    freed += _sweep_orphans(store, grace if orphan_age is None else orphan_age)
     return Collected(freed, sum(store.log.index.pack_sizes().values()))
 
 
 class UnattendedCollector:
-    """Collects from a long-lived daemon: only in a store that it writes to, and not if another machine just has."""
+    """Collects from a long-lived daemon: only in a store that it writes to, and not if another machine just has.
 
-    def __init__(self, store: Store, grace: float) -> None:
+    A call costs nothing until a collection is due. A store of format 1 is left as it is.
+    """
+
+    def __init__(self, store: Store) -> None:
         self._store = store
-        self._grace = grace
         self._last = float("-inf")
-        self.interval = min(max(grace, 2.0), DEFAULT_GRACE)
 
     def __call__(self) -> None:
         store = self._store
-        now = store.backend.now()
-        if store.prepared and now - max(self._last, store.log.state.collected) >= self.interval:
+        now, state = store.backend.now(), store.log.state
+        interval = min(max(grace_of(state.settings), _MIN_INTERVAL), _MAX_INTERVAL)
+        if store.prepared and state.is_chained and now - max(self._last, state.collected) >= interval:
             self._last = now
-            if freed := collect(store, self._grace, max(self._grace, _UNATTENDED_ORPHAN_AGE)).freed_bytes:
+            if freed := collect(store, orphan_age=_UNATTENDED_ORPHAN_AGE).freed_bytes:
                 log.info("collected %d bytes", freed)
 
 
-def _drop_dead(store: Store, grace: float) -> int:
+def _check_rules(first: State, state: State) -> None:
+    """The collection began under the rules of `first`."""
+    if (state.repaired, grace_of(state.settings)) != (first.repaired, grace_of(first.settings)):
+        raise _Overtaken
+
+
+def _drop_dead(store: Store, first: State, grace: float) -> int:
     index = store.log.index
-    store.log.refresh()
     # Sizes before marks: a pack that is committed in between must not look dead.
     sizes, damaged = index.pack_sizes(), index.damaged
     state = store.log.refresh()
@@ -132,9 +147,10 @@ def _drop_dead(store: Store, grace: float) -> int:
 
     def plan(state: State) -> Commit:
         nonlocal dropped
+        _check_rules(first, state)
         marks.catch_up(state)
         present = index.pack_sizes().keys()
-        if index.damaged != damaged or not present >= marks.kept.keys() | set(chosen):
+        if index is not store.log.index or index.damaged != damaged or not present >= marks.kept.keys() | set(chosen):
             raise _Overtaken
         upload.recheck(state)
         dropped = tuple(pack for pack in chosen if marks.kept.get(pack, set()) <= moved)
@@ -166,7 +182,7 @@ def _repack(store: Store, upload: Upload, copies: Iterable[Location]) -> Iterato
                 yield copy
 
 
-def _sweep_orphans(store: Store, age: float) -> int:
+def _sweep_orphans(store: Store, first: State, age: float) -> int:
     backend = store.backend
     now = backend.now()
     packs, scratch = list(backend.list(PACKS)), list(backend.list(SCRATCH))
@@ -175,19 +191,19 @@ def _sweep_orphans(store: Store, age: float) -> int:
     _delete(store, [item.key for item in scratch if item.modified < newest - _SCRATCH_AGE])
     listed = {item.key.removeprefix(PACKS): item.size for item in packs if item.modified <= now - age + 1}
 
-    def orphans() -> list[str]:
-        known = store.log.index.pack_sizes()
-        return [pack for pack in listed if pack not in known and _PACK_NAME.fullmatch(pack)]
+    orphans: list[str] = []
 
     def plan(state: State) -> Commit | None:
-        current = any(epoch_of(pack) == state.epoch for pack in orphans())
-        return Commit(sequence=1, raise_epoch=True) if current else None
+        _check_rules(first, state)
+        known = store.log.index.pack_sizes()
+        named = (pack for pack in listed if PACK_NAME.fullmatch(pack))
+        orphans[:] = [pack for pack in named if pack not in known and epoch_of(pack) <= state.epoch]
+        return Commit(sequence=1, raise_epoch=True) if any(epoch_of(pack) == state.epoch for pack in orphans) else None
 
     store.log.refresh()
-    epoch = store.append(plan).epoch
-    swept = [pack for pack in orphans() if epoch_of(pack) < epoch]
-    _delete(store, [PACKS + pack for pack in swept])
-    return sum(listed[pack] for pack in swept)
+    store.append(plan)
+    _delete(store, [PACKS + pack for pack in orphans])
+    return sum(listed[pack] for pack in orphans)
 
 
 def _delete(store: Store, keys: list[str]) -> None:

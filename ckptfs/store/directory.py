@@ -10,9 +10,7 @@ from contextlib import contextmanager, suppress
 
 from ckptfs import durable
 from ckptfs.errors import Refused
-from ckptfs.store.backend import ROOT, Bytes, Listed
-
-SCRATCH = f"{ROOT}scratch/"
+from ckptfs.store.backend import ROOT, SCRATCH, Bytes, Listed
 
 
 def _etag(status: os.stat_result) -> str:
@@ -49,7 +47,7 @@ class DirectoryBackend:
         with self._errors(), suppress(FileNotFoundError):
             os.unlink(self._path(key))
 
-    def list(self, prefix: str, after: str = "") -> Iterator[Listed]:
+    def list(self, prefix: str, after: str = "", deadline: float | None = None) -> Iterator[Listed]:
         with self._errors(), suppress(FileNotFoundError):
             for name in sorted(name for name in os.listdir(self._path(prefix)) if prefix + name > after):
                 with suppress(FileNotFoundError):
@@ -105,6 +103,9 @@ class DirectoryBackend:
 
     def check_retention(self) -> None:
         """A directory has no expiry rules."""
+
+    def may_have_pools(self, empty_key: str) -> bool:
+        return False
 
     def _path(self, key: str) -> str:
         return os.path.join(self.url, key)

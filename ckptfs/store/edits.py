@@ -42,13 +42,16 @@ class Mark(_Edit, frozen=True, tag="mark"):
 
     file: File
     kind: Literal["hidden", "changed", "none"]
+    author: str = ""  # filled in from its commit
 
 
 Edit = Put | MakeDirectory | Remove | Move | SetAttributes | Mark
 Displaced = Callable[[Path, Entry], None]
 
 
-def apply(root: Directory, edit: Edit, time: float = 0.0, displaced: Displaced | None = None) -> Directory:
+def apply(
+    root: Directory, edit: Edit, time: float = 0.0, author: str = "", displaced: Displaced | None = None
+) -> Directory:
     """The tree after `edit`. `displaced` is told of what the edit replaced or removed."""
     path = unpack_path(edit.path)
     old = find(root, path)
@@ -61,7 +64,7 @@ def apply(root: Directory, edit: Edit, time: float = 0.0, displaced: Displaced |
         case MakeDirectory():
             return root if old else _place(root, path, Directory(edit.mode, edit.at_ns), edit.at_ns)
         case Put():
-            entry = replace(edit.entry, saved=time) if isinstance(edit.entry, File) else edit.entry
+            entry = replace(edit.entry, saved=time, saved_by=author) if isinstance(edit.entry, File) else edit.entry
         case Move():
             target = unpack_path(edit.target)
             if old is None or target[: len(path)] == path:

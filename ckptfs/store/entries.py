@@ -45,6 +45,7 @@ class File(Struct, frozen=True, array_like=True, gc=False, tag=0):
     saved: float = 0.0  # when it was committed, by the store's clock; 0 until then
     last_whole: Content | None = None  # the checkpoint that this truncated one replaced
     pinned: bool = False
+    saved_by: str = ""  # USER@HOST, if its commit tells
 
 
 class Symlink(Struct, frozen=True, array_like=True, gc=False, tag=1):

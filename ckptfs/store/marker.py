@@ -1,4 +1,4 @@
-"""format.json, which marks a store and gives its version, and the checks before a first write."""
+"""format.json, which marks a store and gives its identity, its format and the features that a program must know."""
 
 import functools
 import secrets
@@ -9,53 +9,59 @@ import msgspec
 from ckptfs.errors import Damaged, Refused
 from ckptfs.store.aside import aside
 from ckptfs.store.backend import ROOT, Backend
-from ckptfs.store.directory import SCRATCH
 from ckptfs.store.records import READ_ATTEMPTS
 
-VERSION = 1
+VERSION = 2
+FEATURES = ("authors", "parents", "repairs", "settings")
 MARKER = f"{ROOT}format.json"
-_RACERS = 4
 
 
-class _Marker(msgspec.Struct):
+class Marker(msgspec.Struct, frozen=True):
     version: int
     id: str = ""
+    features: tuple[str, ...] = ()
+
+    @property
+    def is_current(self) -> bool:
+        return self.version == VERSION and set(self.features) == set(FEATURES)
 
 
-def read_id(backend: Backend, expected: str = "", deadline: float | None = None) -> str:
-    """The store's identity, or "" if nothing was ever written to it."""
-    get: Callable[[], bytes | None] = functools.partial(backend.get, MARKER, deadline=deadline)
+NO_STORE = Marker(VERSION)
+
+
+def read(backend: Backend, expected: Marker = NO_STORE) -> Marker:
+    """The store's marker, which has no `id` if nothing was ever written to it."""
+    get: Callable[[], bytes | None] = functools.partial(backend.get, MARKER)
     # It has no hash of its own, so news in it counts when it has come twice.
-    second: Callable[[], bytes | None] = get if expected else aside(get).result
+    second: Callable[[], bytes | None] = get if expected.id else aside(get).result
     seen: set[bytes | None] = set()
-    for read in (get, second, *[get] * READ_ATTEMPTS):
-        if (data := read()) and expected and expected.encode() in data:
+    for attempt in (get, second, *[get] * READ_ATTEMPTS):
+        if (data := attempt()) == msgspec.json.encode(expected):
             return expected
         if data in seen:
             break
         seen.add(data)
     if data is None:
-        return ""
+        return NO_STORE
     try:
-        marker = msgspec.json.decode(data, type=_Marker)
+        marker = msgspec.json.decode(data, type=Marker)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise Damaged(f"{backend.url}/{MARKER} is not ckptfs's: check the store and --endpoint-url") from error
-    if marker.version != VERSION:
+    if not 1 <= marker.version <= VERSION:
         raise Refused(f"{backend.url} has format {marker.version}, and this ckptfs knows {VERSION}: upgrade ckptfs")
-    return marker.id
+    if unknown := sorted(set(marker.features) - set(FEATURES)):
+        raise Refused(f"{backend.url} uses the feature {unknown[0]!r}, which this ckptfs lacks: upgrade ckptfs")
+    return marker
 
 
-def prepare_to_write(backend: Backend, known_id: str) -> str:
-    """Refuse a store that would lose commits, create the store if it is new, and return its identity."""
-    retention, key = aside(backend.check_retention), SCRATCH + secrets.token_hex(16)
-    racers = [aside(functools.partial(backend.create, key, b"%d" % racer)) for racer in range(_RACERS)]
-    winners = sum(racer.result() for racer in racers)
-    backend.delete(key)
-    retention.result()
-    if winners > 1:
-        raise Refused(
-            f"{backend.endpoint or backend.url} ignores If-None-Match, so two machines could overwrite each other's "
-            "commits: use a store with conditional writes, or mount with --read-only"
-        )
-    new = secrets.token_hex(16)
-    return known_id or (new if backend.create(MARKER, msgspec.json.encode(_Marker(VERSION, new))) else read_id(backend))
+def create(backend: Backend) -> Marker:
+    """Make a new store, unless another writer just has."""
+    new = Marker(VERSION, secrets.token_hex(16), FEATURES)
+    return new if backend.create(MARKER, msgspec.json.encode(new)) else read(backend)
+
+
+def upgrade(backend: Backend, old: Marker) -> Marker:
+    """Keep older programs from opening the store. Those that have it open stop at its next commit."""
+    new = Marker(VERSION, old.id, FEATURES)
+    backend.put(MARKER, [msgspec.json.encode(new)])
+    return new

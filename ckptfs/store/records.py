@@ -49,9 +49,13 @@ def fetch_sealed(backend: Backend, key: str, deadline: float | None = None) -> b
     raise Damaged(f"{backend.url}/{key} is damaged: restore it from a backup or an earlier version of the object")
 
 
-def fetch(backend: Backend, key: str, kind: type[T], deadline: float | None = None) -> T | None:
-    sealed = fetch_sealed(backend, key, deadline)
+def parse(backend: Backend, key: str, sealed: bytes, kind: type[T]) -> T:
     try:
-        return None if sealed is None else unseal(sealed, kind)
+        return unseal(sealed, kind)
     except msgspec.ValidationError as error:
         raise Refused(f"{backend.url}/{key} was written by a newer ckptfs ({error}): upgrade ckptfs") from error
+
+
+def fetch(backend: Backend, key: str, kind: type[T]) -> T | None:
+    sealed = fetch_sealed(backend, key)
+    return None if sealed is None else parse(backend, key, sealed, kind)

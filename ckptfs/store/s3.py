@@ -43,8 +43,8 @@ class S3Backend:
     def delete(self, key: str) -> None:
         self._requests.send("DELETE", self._prefix + key, self.deadline, accept=(404,))
 
-    def list(self, prefix: str, after: str = "") -> Iterator[Listed]:
-        return self._list(prefix, {"start-after": self._prefix + after} if after else {}, skip_stores=False)
+    def list(self, prefix: str, after: str = "", deadline: float | None = None) -> Iterator[Listed]:
+        return self._list(prefix, {"start-after": self._prefix + after} if after else {}, False, deadline)
 
     def list_plain(self, prefix: str, deep: bool) -> Iterator[Listed]:
         return self._list(prefix, {} if deep else {"delimiter": "/"}, skip_stores=deep)
@@ -81,6 +81,14 @@ class S3Backend:
                     f"{self.url}/{ROOT}: narrow the rule's prefix, or use another prefix"
                 )
 
+    def may_have_pools(self, empty_key: str) -> bool:
+        """With one pool, MinIO objects to the range of an empty object first. With several, to the condition."""
+        if not self._requests.is_minio:
+            return False
+        headers, accept = {"Range": "bytes=1-1", "If-Match": '"none"'}, (404, 412, 416)
+        response = self._requests.send("GET", self._prefix + empty_key, self.deadline, headers=headers, accept=accept)
+        return response.status == 412
+
     def _get(self, key: str, span: tuple[int, int] | None, deadline: float, etag: str = "") -> bytes | None:
         headers = {"Range": f"bytes={span[0]}-{sum(span) - 1}"} if span else {}
         headers |= {"If-Match": f'"{etag}"'} if etag else {}
@@ -111,10 +119,12 @@ class S3Backend:
             self._checksums = (_MD5,)
         return status
 
-    def _list(self, prefix: str, options: dict[str, str], skip_stores: bool) -> Iterator[Listed]:
+    def _list(
+        self, prefix: str, options: dict[str, str], skip_stores: bool, deadline: float | None = None
+    ) -> Iterator[Listed]:
         query = first = {"list-type": "2", "encoding-type": "url", "prefix": self._prefix + prefix, **options}
         while True:
-            listed, token = self._list_page(query)
+            listed, token = self._list_page(query, deadline or self.deadline)
             yield from listed
             if not token:  # a page may be empty and yet not the last
                 return
@@ -124,10 +134,10 @@ class S3Backend:
             is_new = ours and query.get("start-after") != after
             query = {**first, "start-after": after} if is_new else {**query, "continuation-token": token}
 
-    def _list_page(self, query: dict[str, str]) -> tuple[Sequence[Listed], str]:
+    def _list_page(self, query: dict[str, str], deadline: float) -> tuple[Sequence[Listed], str]:
         """Its items, and the token of the next page if there is one."""
         for _ in range(3):
-            page = document_of(self._requests.send("GET", "", self.deadline, query=query))
+            page = document_of(self._requests.send("GET", "", deadline, query=query))
             truncated, token = page.findtext("{*}IsTruncated"), page.findtext("{*}NextContinuationToken", "")
             # A server that knows only the first version of the listing gives no token, and would seem to end here.
             goes_on = token not in ("", query.get("continuation-token"))

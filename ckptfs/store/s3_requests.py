@@ -9,6 +9,7 @@ import hashlib
 import logging
 import random
 import re
+import socket
 import time
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
@@ -54,6 +55,8 @@ _CREDENTIAL_CODES = {
 # Python's timeout covers a whole send, so a large body on a slow link has to go out in blocks.
 _SEND_BLOCK = 1 << 20
 _SILENT_SECONDS = 10.0  # of retries
+_FIRST_CONTACT = 4.0  # a mistyped endpoint should not take the whole deadline to show
+_MINIO_NODE = re.compile(r"[0-9a-f]{64}")
 # In a key these are names like any other. Unescaped, urllib3 would resolve them, and reach another object.
 _DOTS = re.compile(r"(?<=/)\.\.?(?=/|$)")
 
@@ -70,6 +73,8 @@ class S3Requests:
         self._credentials = Credentials()
         self._clock_offset = time.time() - time.monotonic()
         self._warned_until = 0.0
+        self._round_trip = 0.0  # of the last short answer; 0 until the server has answered
+        self.is_minio = False
         scheme, host, _ = self._settings.locate(bucket)
         self._pool = _connection_pool(scheme, host, self._settings.ca_bundle)
 
@@ -88,10 +93,10 @@ class S3Requests:
         accept: Sequence[int] = (),
     ) -> Response:
         """The store's answer, if it is a success or its status is in `accept`."""
-        end = time.monotonic() + deadline
-        pause, renewed = 0.02, False
+        began = time.monotonic()
+        end, pause, renewed = began + deadline, 0.02, False
         while True:
-            timeout = max(0.05, min(max(deadline / 4, 1.0), end - time.monotonic()))
+            timeout = max(0.05, min(max(deadline / 4, 1.0, 3 * self._round_trip), end - time.monotonic()))
             region, keys = self._settings.region, self._credentials.keys()
             try:
                 response = self._attempt(method, key, query or {}, headers or {}, body, keys, timeout)
@@ -100,6 +105,8 @@ class S3Requests:
                     cure = "name its authority's certificate in AWS_CA_BUNDLE"
                     raise Refused(f"the certificate of {self._server} is not trusted: {cure}") from error
                 problem = _connection_problem(error)
+                if not self._round_trip and _is_wrong_address(error):
+                    end = min(end, began + _FIRST_CONTACT)
             else:
                 status = response.status
                 # The answer to a PUT has no body, unless it is an error that came after the status was sent.
@@ -120,7 +127,7 @@ class S3Requests:
                     raise self._refusal(method, key, headers or {}, response)
             if time.monotonic() + pause >= end:
                 raise Unavailable(f"cannot reach {self._server}: {problem}; check the server and --endpoint-url")
-            if time.monotonic() > max(end - deadline + _SILENT_SECONDS, self._warned_until):
+            if time.monotonic() > max(began + _SILENT_SECONDS, self._warned_until):
                 self._warned_until, left = end, end - time.monotonic()
                 log.warning("cannot reach %s: %s; trying for %.0f s more", self._server, problem, left)
             time.sleep(pause * random.uniform(0.5, 1))
@@ -158,6 +165,11 @@ class S3Requests:
             decode_content=False,
         )
         self._set_clock(response.headers.get("Date", ""), began)
+        if not self._round_trip or sum(map(len, (*body, response.data))) < _SEND_BLOCK:
+            self._round_trip = time.monotonic() - began
+        # A reverse proxy replaces the name of the server, and passes on that of the node.
+        node = response.headers.get("x-amz-id-2", "")
+        self.is_minio = response.headers.get("Server", "").startswith("MinIO") or bool(_MINIO_NODE.fullmatch(node))
         return response
 
     def _set_clock(self, date: str, began: float) -> None:
@@ -244,6 +256,12 @@ def _connection_pool(scheme: str, host: str, ca_bundle: str) -> urllib3.PoolMana
         return urllib3.ProxyManager(url.url, proxy_headers=headers, maxsize=64, ssl_context=context)
     except ValueError as error:
         raise UsageError(f"{scheme.upper()}_PROXY must look like http://HOST:PORT") from error
+
+
+def _is_wrong_address(error: Exception) -> bool:
+    """A refused connection, an unknown name, or https:// for a server that speaks http://."""
+    cause = error.original_error if isinstance(error, urllib3.exceptions.ProxyError) else error
+    return isinstance(cause.__cause__, ConnectionRefusedError | socket.gaierror) or "WRONG_VERSION" in str(error)
 
 
 def _connection_problem(error: Exception) -> str:

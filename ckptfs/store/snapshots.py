@@ -14,12 +14,14 @@ from ckptfs.store.chunk_index import IndexImage
 from ckptfs.store.edits import Mark
 from ckptfs.store.entries import Directory, Entry, File, Symlink
 from ckptfs.store.marks import NO_MARKS, Marks
-from ckptfs.store.state import Retired, State
+from ckptfs.store.settings import Value
+from ckptfs.store.state import Outline, Retired, State
 
 log = logging.getLogger(__name__)
 
 SNAPSHOTS = f"{ROOT}snapshots/"
 _KEPT = 2
+_COPIED = ("number", "time", "epoch", "collected", "digest", "outline", "settings", "repaired", "broken")
 
 
 class _Folder(Struct, array_like=True):
@@ -39,6 +41,20 @@ class _Snapshot(Struct, forbid_unknown_fields=True):
     writers: dict[bytes, tuple[int, int]]
     index: IndexImage
     marks: list[Mark] = []
+    digest: bytes = b""
+    outline: Outline = Outline()
+    settings: dict[str, Value] = {}
+    repaired: float = 0.0
+    broken: frozenset[int] = frozenset()
+
+
+def key_of(number: int) -> str:
+    return f"{SNAPSHOTS}{number:012}"
+
+
+def numbers(backend: Backend, deadline: float | None = None) -> list[int]:
+    names = (listed.key.removeprefix(SNAPSHOTS) for listed in backend.list(SNAPSHOTS, deadline=deadline))
+    return [int(name) for name in names if name.isdecimal()]
 
 
 def read_newest(backend: Backend) -> tuple[State, IndexImage]:
@@ -49,8 +65,8 @@ def read_newest(backend: Backend) -> tuple[State, IndexImage]:
                 root = _build(found.folders)
                 history, writers = List(found.history), HashTrieMap(found.writers)
                 marks = functools.reduce(Marks.adding, found.marks, NO_MARKS)
-                state = State(found.number, found.time, found.epoch, found.collected, root, history, writers, marks)
-                return state, found.index
+                same = {name: getattr(found, name) for name in _COPIED}
+                return State(root=root, history=history, writers=writers, marks=marks, **same), found.index
         except Damaged:
             log.warning("the snapshot %s is damaged; reading the log in its place", listed.key)
     return State(), IndexImage()
@@ -58,12 +74,11 @@ def read_newest(backend: Backend) -> tuple[State, IndexImage]:
 
 def write(backend: Backend, state: State, index: IndexImage) -> None:
     folders, history, writers = _flatten(state.root), list(state.history), dict(state.writers.items())
-    snapshot = _Snapshot(state.number, state.time, state.epoch, state.collected, folders, history, writers, index)
-    snapshot.marks = list(state.marks.all())
-    backend.put(f"{SNAPSHOTS}{state.number:012}", [records.seal(snapshot)])
-    for listed in list(backend.list(SNAPSHOTS))[:-_KEPT]:
-        if listed.key.removeprefix(SNAPSHOTS).isdigit():
-            backend.delete(listed.key)
+    same, marks = {name: getattr(state, name) for name in _COPIED}, list(state.marks.all())
+    snapshot = _Snapshot(folders=folders, history=history, writers=writers, index=index, marks=marks, **same)
+    backend.put(key_of(state.number), [records.seal(snapshot)])
+    for number in numbers(backend)[:-_KEPT]:
+        backend.delete(key_of(number))
 
 
 def _flatten(root: Directory) -> list[_Folder]:

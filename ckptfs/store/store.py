@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 
-from ckptfs.errors import Damaged, Refused, UsageError
-from ckptfs.store import marker
+from ckptfs.errors import Damaged, Refused, StoreError, UsageError
+from ckptfs.store import marker, server_check, settings
 from ckptfs.store.aside import aside
 from ckptfs.store.backend import DEFAULT_DEADLINE, Backend, connect
 from ckptfs.store.cache import DEFAULT_CACHE_SIZE, Cache
@@ -32,8 +32,8 @@ from ckptfs.store.reader import Reader
 from ckptfs.store.state import Commit, State
 from ckptfs.store.upload import Sender, Upload
 
-_FIRST_CONTACT = 4.0  # a mistyped endpoint should not take the whole deadline to show
 _TRUSTED_SECONDS = 1.0
+_SERVER_TRUSTED_SECONDS = 600.0  # a server can be replaced, or given a second pool
 _DOWNLOADS = 6  # beside the threads that are decoding
 _CACHED_PIECES = 250_000
 
@@ -62,7 +62,7 @@ class Store:
         self.backend = backend
         self.cache = cache
         self.cache_dir = cache_dir
-        self.id = marker.read_id(backend, deadline=min(backend.deadline, _FIRST_CONTACT))
+        self._marker = marker.read(backend)
         self._identified = time.monotonic()
         self.log = CommitLog(backend)
         self._fetches = Fetches(_DOWNLOADS + CORES)
@@ -72,9 +72,15 @@ class Store:
         self.plain_blocks = PlainBlocks(backend, cache, self._fetches, self.plain.expire)
         self._overlay = Overlay()
         self.prepared = False
+        self._server_checked = -math.inf
         self._preparing: Future[None] | None = None
         self._lock = threading.Lock()
         self._piece_lists = Memo(_CACHED_PIECES)
+
+    @property
+    def id(self) -> str:
+        """Empty if nothing was ever written to the store."""
+        return self._marker.id
 
     @property
     def fetched_bytes(self) -> int:
@@ -100,14 +106,24 @@ class Store:
             return self._preparing
 
     def _prepare(self) -> None:
-        # A commit to a store that was emptied would succeed, and name chunks that are gone.
-        if self.prepared or time.monotonic() - self._identified > _TRUSTED_SECONDS:
-            if self.id and marker.read_id(self.backend, self.id) != self.id:
+        began, audit = time.monotonic(), aside(self.log.audit)
+        # A commit to a store that was emptied would be left there, and name chunks that are gone.
+        if self.prepared or began - self._identified > _TRUSTED_SECONDS:
+            found = marker.read(self.backend, self._marker) if self.id else self._marker
+            if found.id != self.id:
                 self._identified = -math.inf
                 raise Refused(f"{self.backend.url} was emptied or replaced while it was open: restore or reopen it")
-            self._identified = time.monotonic()
-        if not self.prepared:
-            self.id = marker.prepare_to_write(self.backend, self.id)
+            self._marker, self._identified = found, time.monotonic()
+        try:
+            if began - self._server_checked > _SERVER_TRUSTED_SECONDS:
+                server_check.check(self.backend)
+                self._server_checked = began
+            audit.result()
+        except StoreError:
+            self._identified = -math.inf
+            raise
+        if not self.id:
+            self._marker = marker.create(self.backend)
         self.prepared = True
 
     def runs(self, below: Path = ()) -> Directory:
@@ -187,9 +203,25 @@ class Store:
                 edits.append(edit)
         return edits
 
-    def append(self, plan: Callable[[State], Commit | None], writer: bytes | None = None) -> State:
+    def append(self, plan: Callable[[State], Commit | None], writer: bytes | None = None, asked: bool = True) -> State:
+        """Only a change that a user has `asked` for takes a store to the newest format."""
         self.prepare_to_write()
-        return self.log.append(writer or secrets.token_bytes(12), plan)
+        return self.log.append(writer or secrets.token_bytes(12), plan, lambda: asked and self.upgrade())
+
+    def upgrade(self) -> bool:
+        """Call before a commit of the newest format."""
+        if not self._marker.is_current:
+            self._marker = marker.upgrade(self.backend, self._marker)
+        return True
+
+    def configure(self, key: str, value: settings.Value | None) -> None:
+        """Set one of the store's settings for every machine, or with None go back to its default."""
+
+        def plan(state: State) -> Commit | None:
+            return Commit(sequence=1, settings={key: value}) if state.settings.get(key) != value else None
+
+        if plan(self.log.refresh()):
+            self.append(plan)
 
     @staticmethod
     def checked_commit(state: State, edits: Sequence[Edit], uploads: Sequence[Upload], sequence: int) -> Commit:

@@ -143,7 +143,8 @@ class Upload:
     def recheck(self, state: State) -> None:
         """Raise Stale unless the upload can be committed on top of `state`."""
         if not (
-            all(epoch_of(pack.name) == state.epoch for pack in self.packs)
+            self._index is self._sender.log.index
+            and all(epoch_of(pack.name) == state.epoch for pack in self.packs)
             and all(digest in self._added or self._index.sound(digest) for digest in self._reused)
             and all(self._index.sound(digest, whole=True) for digest in self._bases)
         ):

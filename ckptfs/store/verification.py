@@ -8,10 +8,10 @@ from ckptfs.errors import Damaged, Refused
 from ckptfs.store import records
 from ckptfs.store.chunk_index import Location
 from ckptfs.store.chunks import neighbours
-from ckptfs.store.commit_log import key_of
-from ckptfs.store.entries import File, Path, unpack_path, walk
+from ckptfs.store.entries import Content, File, Path, unpack_path, walk
+from ckptfs.store.replay import Break, Chain, Head, read_log
 from ckptfs.store.snapshots import SNAPSHOTS
-from ckptfs.store.state import Commit, contents_of
+from ckptfs.store.state import Commit, State, contents_of
 from ckptfs.store.store import Store
 
 _WORKERS = 8
@@ -22,20 +22,25 @@ class Findings:
     checked_bytes: int
     files: list[Path]
     earlier: list[Path]  # versions that could otherwise be restored
-    metadata: list[str]
+    breaks: list[Break]  # in the log, and not yet accepted by a repair
+    snapshots: list[str]
     unrecorded: str  # why the damage could not be written to the log
+
+    @property
+    def metadata(self) -> list[str]:
+        return [*map(str, self.breaks), *self.snapshots]
 
 
 def verify(store: Store, progress: Callable[[int, int], None] = lambda done, total: None) -> Findings:
     """Damaged copies are recorded in the log, so that no writer relies on them again."""
-    index = store.log.index
     bad: set[tuple[bytes, str]] = set()
     checked: set[str] = set()
     done = 0
     with ThreadPoolExecutor(_WORKERS) as pool:
         # A second round takes in what a collector moved during the first.
         for _ in range(2):
-            state = store.log.refresh()
+            store.log.refresh()
+            index = store.log.index
             sizes = index.pack_sizes()
             runs = list(neighbours(copy for copy in index.locations() if copy.pack not in checked))
             checked.update(run[0].pack for run in runs)
@@ -44,25 +49,44 @@ def verify(store: Store, progress: Callable[[int, int], None] = lambda done, tot
                 bad.update((copy.digest, copy.pack) for copy in failed)
                 done += sum(copy.length for copy in run)
                 progress(min(done, total), total)
-        keys = [*map(key_of, range(1, state.number + 1)), *(item.key for item in store.backend.list(SNAPSHOTS))]
-        metadata = [key for key, ok in zip(keys, pool.map(lambda k: _is_sound(store, k), keys), strict=True) if not ok]
-    state = store.log.refresh()
+    snapshots = [item.key for item in store.backend.list(SNAPSHOTS) if not _is_sound(store, item.key)]
+    breaks = _breaks(store)
+    store.log.refresh()
+    index = store.log.index
     present = index.pack_sizes()
     damaged = frozenset(copy for copy in bad if copy[1] in present)
     unrecorded = ""
     if damaged != index.damaged:
         try:
-            state = store.append(lambda _: Commit(sequence=1, damaged=damaged))
+            store.append(lambda _: Commit(sequence=1, damaged=damaged), asked=False)
         except Refused as error:
-            index.damaged = damaged
+            store.log.index.damaged = damaged
             unrecorded = f"writers were not told, because {error}"
+    return Findings(done, *incomplete_files(store), breaks, snapshots, unrecorded)
 
-    current = [(path, entry) for path, entry in walk(state.root) if isinstance(entry, File)]
+
+def incomplete_files(store: Store) -> tuple[list[Path], list[Path]]:
+    """The paths whose current version lacks a sound chunk, and those at which an earlier version does."""
+    current, earlier = versions_in(store.log.state)
+    files = sorted(path for path, content in current if not store.is_whole(content))
+    return files, sorted({path for path, content in earlier if not store.is_whole(content)})
+
+
+def versions_in(state: State) -> tuple[list[tuple[Path, Content]], list[tuple[Path, Content]]]:
+    """The current versions of all files, and the earlier ones."""
+    files = [(path, entry) for path, entry in walk(state.root) if isinstance(entry, File)]
     earlier = [(unpack_path(old.path), content) for old in state.history for content in contents_of(old.file)]
-    earlier += [(path, file.last_whole) for path, file in current if file.last_whole]
-    files = sorted(path for path, file in current if not store.is_whole(file.content))
-    lost = sorted({path for path, content in earlier if not store.is_whole(content)})
-    return Findings(done, files, lost, metadata, unrecorded)
+    earlier += [(path, file.last_whole) for path, file in files if file.last_whole]
+    return [(path, file.content) for path, file in files], earlier
+
+
+def _breaks(store: Store) -> list[Break]:
+    """From the first commit on, so also those that a snapshot stands in for."""
+    chain, state = Chain(Head(0)), store.log.state
+    for read in read_log(store.backend, 0):
+        chain.add(read)
+    at_end = [Break(chain.head.number + 1, state.number, "missing")] if chain.head.number < state.number else []
+    return [each for each in chain.breaks + at_end if not state.accepts(each.numbers)]
 
 
 def _check(store: Store, run: list[Location]) -> list[Location]:
@@ -76,6 +100,7 @@ def _check(store: Store, run: list[Location]) -> list[Location]:
 
 def _is_sound(store: Store, key: str) -> bool:
     try:
-        return records.fetch_sealed(store.backend, key) is not None or key.startswith(SNAPSHOTS)
+        records.fetch_sealed(store.backend, key)
     except Damaged:
         return False
+    return True

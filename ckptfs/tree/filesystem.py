@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from ckptfs.errors import CkptfsError
-from ckptfs.store.collector import DEFAULT_GRACE, UnattendedCollector
+from ckptfs.store.collector import UnattendedCollector
 from ckptfs.store.store import Store
 from ckptfs.tree.contents import StoredContents
 from ckptfs.tree.deleted import DeletedFiles
@@ -36,7 +36,6 @@ class Options:
     read_only: bool = False
     write_back: bool = False
     spool_size: int = DEFAULT_SPOOL_SIZE
-    grace: float = DEFAULT_GRACE
 
 
 @dataclass(frozen=True)
@@ -80,8 +79,7 @@ class Filesystem:
         if not self.options.read_only:
             self.publisher.recover()
             self.every(5, self.publisher.recover)  # the daemon before may still have been giving up
-            collector = UnattendedCollector(self.store, self.options.grace)
-            self.every(collector.interval / 6, collector)
+            self.every(1, UnattendedCollector(self.store))
         self.every(POLL_SECONDS, self.freshness.poll)
         self.every(_PROBE_SECONDS, self.freshness.probe_plain)
         self.every(1, self.handles.save_lazy)
@@ -121,6 +119,7 @@ class Filesystem:
             self._disk_problem(),
             publisher.failure,
             self.freshness.problem,
+            store.log.problem,
             publisher.sync_error if publisher.pending() else "",
             *(edited.problem for edited in self._edited.stuck()),
             *publisher.losses.messages(),

@@ -17,6 +17,7 @@ class Version:
     file: File
     since: int | None  # when it came to this path; None for a last whole checkpoint that has outlived its record
     until: int | None  # when it was replaced or deleted; None for the current one
+    removed_by: str = ""  # who did that
     deleted: bool = False
     last_whole: bool = False  # the current version is cut short, and holds on to this one
 
@@ -29,7 +30,7 @@ class Version:
 def with_hidden(store: Store, state: State) -> State:
     """With the hidden plain objects in its history: they too were deleted or replaced, and can be restored."""
     marks = (mark for mark in hidden_objects(store, state) if not mark.path.endswith(b"/"))
-    hidden = [Retired(mark.path, mark.file, mark.at_ns / 1e9) for mark in marks]
+    hidden = [Retired(mark.path, mark.file, mark.at_ns / 1e9, mark.author) for mark in marks]
     history = sorted([*state.history, *hidden], key=lambda retired: -retired.until) if hidden else state.history
     return replace(state, history=List(history))
 
@@ -42,14 +43,14 @@ def stored_state(store: Store, path: Path) -> State:
 def versions(state: State, path: Path) -> dict[Path, list[Version]]:
     """The versions of each file at or below `path`, oldest first."""
     packed = pack_path(path)
-    found = defaultdict[Path, list[tuple[File, int | None]]](list)
+    found = defaultdict[Path, list[tuple[File, int | None, str]]](list)
     for retired in reversed(list(state.history)):
         if not path or retired.path == packed or retired.path.startswith(packed + b"/"):
-            found[unpack_path(retired.path)].append((retired.file, _milliseconds(retired.until)))
+            found[unpack_path(retired.path)].append((retired.file, _milliseconds(retired.until), retired.removed_by))
     top = find(state.root, path)
     for below, entry in walk(top, path) if top else ():
         if isinstance(entry, File):
-            found[below].append((entry, None))
+            found[below].append((entry, None, ""))
     return {each: _timeline(each, files, find(state.root, each) is None) for each, files in found.items()}
 
 
@@ -58,10 +59,10 @@ def is_cut_short(file: File) -> bool:
     return file.content.truncated or file.last_whole is not None
 
 
-def _timeline(path: Path, files: list[tuple[File, int | None]], gone: bool) -> list[Version]:
+def _timeline(path: Path, files: list[tuple[File, int | None, str]], gone: bool) -> list[Version]:
     line: list[Version] = []
     earliest = 0
-    for file, until in files:
+    for file, until, removed_by in files:
         whole = file.last_whole
         # A renamed file was saved before it came here, and one commit can hold several versions. Each needs a time
         # that names it alone.
@@ -70,7 +71,7 @@ def _timeline(path: Path, files: list[tuple[File, int | None]], gone: bool) -> l
             line.append(Version(path, File(whole, file.mode, file.mtime_ns), None, since))
         if whole and until is None:
             line = [replace(each, last_whole=each.file.content.id == whole.id) for each in line]
-        line.append(Version(path, file, since, until))
+        line.append(Version(path, file, since, until, removed_by))
         earliest = max(since + 1, until or 0)
     line[-1] = replace(line[-1], deleted=gone)
     return line

@@ -15,9 +15,9 @@ from ckptfs.daemon import backlog, local_files, schedule
 from ckptfs.daemon.push import Options, Push
 from ckptfs.errors import UsageError
 from ckptfs.store import records
-from ckptfs.store.commit_log import key_of
 from ckptfs.store.edits import Move, Put
 from ckptfs.store.entries import find
+from ckptfs.store.replay import key_of
 from ckptfs.store.state import Commit
 from ckptfs.tree import pruning
 from ckptfs.tree.retention import Policy

@@ -6,12 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ckptfs.adapters.sources import BytesSource
-from ckptfs.errors import Damaged, Refused
+from ckptfs.errors import Refused
 from ckptfs.store import chunk_index
 from ckptfs.store.chunk_index import ChunkIndex, IndexImage, Pack, PackedChunk
-from ckptfs.store.commit_log import SNAPSHOT_EVERY, key_of
+from ckptfs.store.commit_log import SNAPSHOT_EVERY
 from ckptfs.store.edits import MakeDirectory, Put
 from ckptfs.store.entries import Directory, Symlink, walk
+from ckptfs.store.replay import key_of
 from ckptfs.tree.saver import NewFile, Saver
 from tests.storing import read_all, remove, save
 
@@ -63,19 +64,10 @@ def test_a_damaged_snapshot_is_passed_over(connect, long_store, tmp_path, caplog
     assert "damaged" in caplog.text
 
 
-@pytest.mark.parametrize("harm", [lambda path: path.unlink(), lambda path: path.write_bytes(b"x" + path.read_bytes())])
-def test_a_missing_or_damaged_commit_is_not_taken_for_the_end_of_the_log(connect, tmp_path, harm):
-    store = connect(str(tmp_path / "store"))
-    for name in "abc":
-        save(store, **{name: b"data"})
-    harm(tmp_path / "store" / key_of(2))
-    with pytest.raises(Damaged, match=key_of(2)):
-        connect(str(tmp_path / "store"))
-
-
-def test_an_unknown_format_is_refused(connect, tmp_path):
+@pytest.mark.parametrize("marker", [{"version": 3}, {"version": 2, "features": ["parents", "new"]}])
+def test_an_unknown_format_or_feature_is_refused(connect, tmp_path, marker):
     save(connect(str(tmp_path / "store")), a=b"data")
-    (tmp_path / "store/.ckptfs/format.json").write_text(json.dumps({"version": 2}))
+    (tmp_path / "store/.ckptfs/format.json").write_text(json.dumps(marker))
     with pytest.raises(Refused, match="upgrade"):
         connect(str(tmp_path / "store"))
 

@@ -15,7 +15,7 @@ import pytest
 
 import ckptfs
 from ckptfs.adapters import registry
-from ckptfs.store import marker, records
+from ckptfs.store import records
 from ckptfs.store.collector import collect
 from ckptfs.store.edits import Edit, Mark
 from ckptfs.store.entries import File, walk
@@ -26,6 +26,8 @@ from tests.servers import REPOSITORY
 from tests.store.frozen.describing import PREFIX, describe, plain_values, put_plain_objects, table_columns
 from tests.storing import save
 
+FROZEN = 1  # the newest format that has been released
+UNRELEASED = {"host", "user", "parent", "parent_outline", "settings", "repair", "saved_by"}
 FORMATS = {"dcp", "hdf5", "keras", "mxnet", "npy", "npz", "safetensors", "sok", "tensorflow", "torch"}
 
 
@@ -47,7 +49,7 @@ def thaw(server, bucket):
 
 
 @pytest.mark.parametrize("snapshot", [True, False])
-@pytest.mark.parametrize("version", range(1, marker.VERSION + 1))
+@pytest.mark.parametrize("version", range(1, FROZEN + 1))
 def test_a_frozen_store_opens_whole_and_takes_further_saves(thaw, connect, server, version, snapshot):
     objects, expected = frozen(version)
     url = thaw({key: data for key, data in objects.items() if snapshot or "snapshots" not in key})
@@ -68,9 +70,11 @@ def test_a_frozen_store_opens_whole_and_takes_further_saves(thaw, connect, serve
 
 
 def test_the_newest_frozen_store_uses_every_part_of_the_format(thaw, connect):
-    objects, _ = frozen(marker.VERSION)
+    objects, _ = frozen(FROZEN)
     commits = [records.unseal(data, Commit) for key, data in objects.items() if "/log/" in key]
-    assert {name for commit in commits for name in msgspec.to_builtins(commit)} == set(Commit.__struct_fields__)
+    assert {name for commit in commits for name in msgspec.to_builtins(commit)} == {
+        *Commit.__struct_fields__
+    } - UNRELEASED
     edits = [edit for commit in commits for edit in commit.edits]
     assert set(map(type, edits)) == set(Edit.__args__)
     assert {edit.kind for edit in edits if isinstance(edit, Mark)} == {"hidden", "changed", "none"}
@@ -78,7 +82,9 @@ def test_the_newest_frozen_store_uses_every_part_of_the_format(thaw, connect):
     files = [entry for _, entry in walk(store.runs()) if isinstance(entry, File)]
     pieces = [piece for file in files for piece in store.pieces(file.content).pieces]
     for values in (files, [file.content for file in files], pieces):
-        assert all(any(getattr(value, name) for value in values) for name in values[0].__struct_fields__)
+        assert all(
+            any(getattr(value, name) for value in values) for name in {*values[0].__struct_fields__} - UNRELEASED
+        )
     assert any(not piece.digest and not piece.literal for piece in pieces)
     copies = list(store.log.index.locations())
     frames = [bytes(store.chunks.fetch([copy])[0]) for copy in copies]

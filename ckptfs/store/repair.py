@@ -1,0 +1,95 @@
+"""Making a store writable again after its log has lost commits. It deletes nothing."""
+
+import functools
+import secrets
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from ckptfs.errors import Damaged, Unavailable
+from ckptfs.store import codec
+from ckptfs.store.backend import Bytes
+from ckptfs.store.chunk_index import PACK_NAME, PACKS, Location, epoch_of
+from ckptfs.store.records import digest_of
+from ckptfs.store.replay import Break
+from ckptfs.store.state import Commit, Repair
+from ckptfs.store.store import Store
+from ckptfs.store.upload import Upload
+from ckptfs.store.verification import versions_in
+
+_WORKERS = 8
+
+
+def repair(store: Store, breaks: Sequence[Break]) -> None:
+    """Accept the `breaks` that `verify` has just found, and take back the chunks that later files need of them."""
+    store.prepare_to_write()
+    store.upgrade()
+    replay = store.log.replay
+    broken = frozenset(number for each in (*breaks, *replay.breaks) for number in each.numbers)
+    packs = [item.key.removeprefix(PACKS) for item in store.backend.list(PACKS)]
+    packs = [pack for pack in packs if PACK_NAME.fullmatch(pack)]
+    state = replay.state
+    epoch = max([state.epoch + len(broken), *map(epoch_of, packs)]) + 1
+    # Salvaged in the same commit, so that a repair that is cut off can be run again.
+    upload = _salvage(store, sorted(set(packs) - replay.index.pack_sizes().keys()) if replay.breaks else [])
+    commit = Commit(
+        writer=secrets.token_bytes(12),
+        sequence=1,
+        packs=tuple(upload.packs),
+        damaged=replay.index.damaged,
+        repair=Repair(broken, replay.skipped, epoch),
+    )
+    if not store.log.append_repair(replay, state, commit):
+        raise Unavailable(f"{store.backend.url} changed while it was repaired: run the repair again")
+
+
+def _salvage(store: Store, unnamed: Sequence[str]) -> Upload:
+    """Copy what files need out of packs that no commit names. A lost commit held the only list of their chunks."""
+    upload, index = store.upload(), store.log.index
+    # A collector's lost commit may have moved deltas, which only their old entries can explain.
+    deltas = defaultdict[int, list[Location]](list)
+    for copy in (copy for digest, _ in index.damaged for copy in index.copies(digest) if copy.base):
+        deltas[copy.length].append(copy)
+    found: set[bytes] = set()
+    # A list of chunks, or the base of a delta, may come back in one round and make more of use in the next.
+    while unnamed and (wanted := _lacking(store) - found):
+        before = len(found)
+        with ThreadPoolExecutor(_WORKERS) as pool:
+            for taken in pool.map(functools.partial(_take, store, upload, wanted, deltas), unnamed):
+                found |= taken
+        if len(found) == before:
+            break
+    upload.finish()
+    return upload
+
+
+def _take(store: Store, upload: Upload, wanted: set[bytes], deltas: dict[int, list[Location]], pack: str) -> set[bytes]:
+    taken = set()
+    for stored in codec.frames(store.backend.get(PACKS + pack) or b""):
+        for data in _readings(store, stored, deltas.get(len(stored), ())):
+            if (digest := digest_of(data)) in wanted:
+                upload.add(data)
+                store.chunks.remember(digest, data)
+                taken.add(digest)
+    return taken
+
+
+def _readings(store: Store, stored: Bytes, deltas: Sequence[Location]) -> Iterator[Bytes]:
+    with suppress(ValueError):
+        yield codec.decode(stored)
+    yield from filter(None, (store.chunks.decode(copy, stored) for copy in deltas))
+
+
+def _lacking(store: Store) -> set[bytes]:
+    """The chunks and bases that files need, as far as their lists of chunks can be read, and that the log lacks."""
+    needed: set[bytes] = set()
+    for versions in versions_in(store.log.state):
+        for _, content in versions:
+            needed.update(piece.digest for piece in (*content.pieces, *content.layout) if piece.digest)
+            with suppress(Damaged):
+                needed.update(store.digests(content))
+    index = store.log.index
+    lacking = {digest for digest in needed if not index.sound(digest)}
+    bases = {copy.base for digest in lacking for copy in index.copies(digest) if copy.base}
+    return lacking | {base for base in bases if not index.sound(base, whole=True)}
