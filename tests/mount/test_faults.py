@@ -238,7 +238,7 @@ def test_a_mount_collects_by_itself(mount, server, bucket):
 
 
 def test_a_save_to_a_store_that_was_emptied_fails(mount, tmp_path):
-    here = mount(store=tmp_path / "store", expect=["emptied or replaced"])
+    here = mount(store=tmp_path / "store", expect=["emptied or replaced", "no longer has"])
     (here.runs / "a").write_bytes(b"data")
     os.rename(tmp_path / "store", tmp_path / "elsewhere")
     time.sleep(1.1)  # a commit that follows another at once takes the store to be the same
