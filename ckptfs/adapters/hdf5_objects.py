@@ -15,6 +15,8 @@ from ckptfs.errors import FormatError
 
 _MAX_SOFT_LINKS = 16  # as in libhdf5
 _SHARED = 2
+_CACHED_GROUP, _CACHED_SOFT_LINK = 1, 2
+_MANY_OBJECTS = 10_000
 _OLD_MESSAGE, _NEW_MESSAGE, _ORDERED_MESSAGE = map(struct.Struct, ("<HHB3x", "<BHB", "<BHB2x"))
 
 
@@ -148,7 +150,23 @@ def walk(file: Hdf5File) -> Iterator[tuple[str, ObjectHeader | None]]:
                 elif (target := resolve(address, target, iter(range(_MAX_SOFT_LINKS)))) is not None:
                     yield from visit(child, target, True, depth + 1)
 
-    return visit("", file.superblock.root, False, 0)
+    for count, found in enumerate(visit("", file.superblock.root, False, 0)):
+        if count == _MANY_OBJECTS:
+            _count_links_ahead(Hdf5File(file.source))
+        yield found
+
+
+def _count_links_ahead(file: Hdf5File) -> None:
+    """Refuses too many links without reading their objects. An old-style group says which of its members are groups."""
+    trees = [table.address() for table in header(file, file.superblock.root).all(MessageType.SYMBOL_TABLE)]
+    seen = set(trees)
+    for tree in trees:
+        for entry in _symbol_entries(file, tree):
+            if entry.skip(file.length_size + file.address_size).number(4) != _CACHED_GROUP:
+                continue
+            if (below := entry.skip(4).address()) not in seen:
+                seen.add(below)
+                trees.append(below)
 
 
 def attribute_reader(file: Hdf5File, wanted: Callable[[str], object]) -> Callable[[ObjectHeader], Attributes]:
@@ -244,12 +262,16 @@ def _symbols(file: Hdf5File, table: Cursor) -> Iterator[tuple[int, str, Target]]
         file.spend(end - offset)
         return _text(names[offset:end])
 
+    for entry in _symbol_entries(file, tree):
+        offset, address, soft = entry.length(), entry.address(), entry.number(4) == _CACHED_SOFT_LINK
+        yield offset, text(offset), text(entry.skip(4).number(4)) if soft else address
+
+
+def _symbol_entries(file: Hdf5File, tree: int | None) -> Iterator[Cursor]:
     entry_size = file.length_size + file.address_size + 24
     for leaf in indexes.old_tree(file, tree, file.length_size):
         head = file.at(leaf.skip(file.length_size).address(), 4, b"SNOD").skip(2)
         entries = file.at(head.origin + 8, head.number(2) * entry_size)
         file.count_links(entries.left // entry_size)
         while entries.left:
-            entry = entries.part(entry_size)
-            offset, address, soft = entry.length(), entry.address(), entry.number(4) == 2
-            yield offset, text(offset), text(entry.skip(4).number(4)) if soft else address
+            yield entries.part(entry_size)

@@ -7,7 +7,7 @@ import struct
 import numpy as np
 import pytest
 
-from ckptfs.adapters import hdf5_file, limits, unpickle, zips
+from ckptfs.adapters import hdf5_file, hdf5_objects, limits, unpickle, zips
 from ckptfs.adapters.layout import Member
 from ckptfs.adapters.metadata import read_json
 from ckptfs.adapters.sources import BLOCK_BYTES, BytesSource
@@ -101,6 +101,7 @@ def test_hdf5_links_and_other_structures(monkeypatch, version):
         for number in range(100):
             file[f"group/{number}"] = np.ones(1)
     monkeypatch.setattr(hdf5_file, "MAX_OTHER_STRUCTURES", 50)
+    monkeypatch.setattr(hdf5_objects, "_MANY_OBJECTS", 1)
     assert len(layout_of(buffer.getvalue()).tensors) == 100
     with h5py.File(buffer, "a") as file:
         file.attrs["layer_names"] = np.array([b"a"] * 10_000)
@@ -117,3 +118,14 @@ def test_a_refused_file_is_stored_byte_for_byte(tmp_path):
     files, data = CkptfsFileSystem(str(tmp_path / "store")), OUTSIZE["header"][0]()
     files.pipe("m/step-1.safetensors", data)
     assert files.cat("m/step-1.safetensors") == data
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_the_chunks_of_a_distributed_checkpoint_do_not_use_up_the_other_operations(monkeypatch, tmp_path):
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    dcp.save({"model": {f"layer{number}": torch.ones(1, 1) for number in range(1000)}}, checkpoint_id=tmp_path)
+    monkeypatch.setattr(unpickle, "MAX_OTHER_OPERATIONS", 15_000)
+    assert len(layout_of((tmp_path / ".metadata").read_bytes()).detail) == 1000
+    assert len(layout_of((tmp_path / "__0_0.distcp").read_bytes()).tensors) == 1000
