@@ -48,7 +48,7 @@ def read(source: Source, layout: Layout, store: Callable[[Tensor], StoredTensor]
         if (entries := unpickle.as_dict(value)) is not None:
             if all(map(_is_hashable, keys := [value_of(key) for key in entries])):
                 return dict(zip(keys, map(value_of, entries.values()), strict=True))
-            return Unreadable("a dict whose keys are not built-in values")
+            return Unreadable("a dict whose keys are not plain values")
         if isinstance(value, list | tuple):
             return type(value)(map(value_of, value))
         if not isinstance(value, Record):

@@ -137,9 +137,7 @@ def capture(
             {"version": step_format.VERSION, "world": world, "rank": rank, "objects": trees}
         )
         if description.source.size > MAX_HEADER_BYTES:
-            raise UsageError(
-                f"cannot save more than {MAX_HEADER_BYTES >> 20} MiB of built-in values: put them in arrays"
-            )
+            raise UsageError(f"cannot save more than {MAX_HEADER_BYTES >> 20} MiB of plain values: put them in arrays")
         if world > 1:
             from ckptfs.api import distributed, replicas
 
