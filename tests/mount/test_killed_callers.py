@@ -113,6 +113,26 @@ def test_a_process_that_is_killed_with_many_files_open_ends(mount, proxy, held, 
     assert read_all(connect()) == {str(n): DATA for n in range(10)}
 
 
+def test_a_save_that_is_killed_in_an_outage_is_stored_after_it(mount, proxy, held, connect):
+    here = mount("--deadline", "2s", endpoint=proxy.endpoint, expect=["cannot reach", "does not answer"])
+    script = "fd = written('file'); ready(); time.sleep(0.2); os.close(fd)"
+    with callers(here.runs, held, script) as (process,):
+        proxy.go_down()
+        assert end(process) == -signal.SIGKILL
+    wait_until(lambda: here.status()["pending_changes"])
+    proxy.recover()
+    store = connect()
+    wait_until(lambda: read_all(store) == {"file": DATA})
+
+
+def test_a_process_that_exits_well_with_its_output_open_has_it_stored(mount, proxy, connect):
+    here, store = mount(endpoint=proxy.endpoint), connect()
+    (here.runs / "first").write_bytes(b"")
+    proxy.latency = 0.1
+    subprocess.run([sys.executable, "-Sc", START + "written('file')"], cwd=here.runs, check=True)
+    assert read_all(store)["file"] == DATA
+
+
 def test_only_the_wait_of_the_dying_process_ends(mount, proxy, held, connect):
     """The opener is killed, and its child closes the file. The child's own signals are handled or blocked."""
     script = """
