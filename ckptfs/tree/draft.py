@@ -125,8 +125,8 @@ class Draft:
         with self.changed:
             self.failure = self.failure or reason
             self._unfilled.assign(offset, offset + length, True)
-            if offset < self.size:  # some of it may have replaced earlier bytes, in the spool or the kernel's cache
-                self._note(offset, min(offset + length, self.size), append=False)
+            # Some of it may have replaced earlier bytes, in the spool or in the kernel's cache.
+            self._note(offset, min(offset + length, self.size), append=offset >= self.size)
 
     def keeps(self, size: int) -> bool:
         """Whether the first `size` bytes are unchanged since the last save."""

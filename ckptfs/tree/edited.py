@@ -159,14 +159,23 @@ class EditedFiles:
             inode = edited.inode
             if not (edited.would_harm and inode.parent) or inode.unlinked or edited.discarded:
                 return
-            if edited.emptied:
-                put = Put(pack_path(inode.path), time.time_ns(), edited.emptied)
-                save = self._publisher.pending_save(edited.emptied.content)
-                self._publisher.submit([Change(put, inode.seen, save=save)], delayed=True)
+            self.undo_emptying(edited, wait=False)
             edited.discarded = True
             if inode.named:
                 self._inodes.unname(inode.parent, inode.name)
         log.error("%s", _not_replaced(inode, edited.draft.failure))
+
+    def undo_emptying(self, edited: Edited, wait: bool) -> None:
+        """Put back the version that a draft's empty save replaced, if the writes that were to follow have failed."""
+        with self._lock:
+            inode, file = edited.inode, edited.emptied
+            if not (file and edited.draft.failure) or inode.unlinked or inode.seen == file.content.id:
+                return
+            put, save = Put(pack_path(inode.path), time.time_ns(), file), self._publisher.pending_save(file.content)
+            ticket = self._publisher.submit([Change(put, inode.seen, save=save)], delayed=True)
+            inode.entry, inode.seen = file, file.content.id
+        if wait:
+            self._publisher.wait(ticket)
 
     def check_may_replace(self, inode: Inode) -> None:
         """Refuse to rename a file over another if a write to it has failed."""
@@ -209,6 +218,7 @@ class EditedFiles:
     def save(self, edited: Edited, *, unfinished_too: bool, wait: bool) -> None:
         """Queue the draft if it has changed, and with `wait`, return when it is stored."""
         about_to_wait()
+        self.undo_emptying(edited, wait)
         self.save_with(edited, nullcontext([]), unfinished_too=unfinished_too, wait=wait)
 
     def save_if_lazy(self, edited: Edited, *, unfinished_too: bool) -> None:
@@ -260,6 +270,8 @@ class EditedFiles:
             if upload_now or not unfinished_too:
                 raise
             layout = Layout()  # no later try would do better, and the publisher rescues what it cannot send
+        if revision.failure and list(revision.unfilled) and not layout.truncated and _may_be_a_step(edited):
+            layout = Layout(layout.format, problem=f"is cut short: {revision.failure}", truncated=True)
         empty_checkpoint = not revision.data.size and is_checkpoint(edited.inode)
         if (layout.truncated or empty_checkpoint) and not unfinished_too:
             return None
@@ -314,6 +326,12 @@ class EditedFiles:
 def is_checkpoint(inode: Inode) -> bool:
     """By its name or its last save."""
     return isinstance(inode.entry, File) and bool(inode.entry.content.format or steps.names_a_checkpoint(inode.name))
+
+
+def _may_be_a_step(edited: Edited) -> bool:
+    """Even in a format that no adapter reads, or under the name that it has before a rename."""
+    name = edited.inode.name
+    return edited.is_checkpoint or steps.suggests_a_checkpoint(name) or steps.is_temporary(name)
 
 
 def _not_replaced(inode: Inode, reason: str) -> str:

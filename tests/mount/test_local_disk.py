@@ -194,6 +194,29 @@ def test_a_write_that_failed_spoils_the_save_though_later_ones_succeed(mount, co
     assert read_all(connect()) == {"model": b"good", "log": b"good more"}
 
 
+def test_a_file_that_a_duplicate_saved_empty_is_back_when_close_fails(mount, connect, disk):
+    here, other = mount(home=disk, expect=["a write to it failed"]), connect()
+    (here.runs / "model").write_bytes(b"good")
+    with local_faults.full(here):
+        file = os.open(here.runs / "model", os.O_WRONLY | os.O_TRUNC)
+        os.close(os.dup(file))
+        assert not succeeds(os.write, file, NEW)
+        fails_with_eio(lambda: os.close(file))
+        assert read_all(other) == {"model": b"good"}
+    assert (here.runs / "model").read_bytes() == b"good"
+
+
+def test_a_new_checkpoint_in_an_unread_format_is_not_the_latest_after_a_failed_write(mount):
+    here = mount()
+    (here.runs / "step-1.msgpack").write_bytes(b"whole" * 2000)
+    with open(here.runs / "step-2.msgpack", "wb", buffering=0) as file:
+        file.write(b"whole" * 1000)
+        with local_faults.refusing_writes(here):
+            assert not succeeds(file.write, b"whole" * 1000)
+    wait_until(lambda: (here.models / "_/2").exists())
+    assert here.latest("_") == here.runs / "step-1.msgpack"
+
+
 def test_a_checkpoint_that_is_closed_and_cannot_be_queued_is_told_of_and_holds_back_deletes(mount, connect):
     here = mount("--write-back", expect=COMPLAINTS)
     (here.runs / "step-1.safetensors").write_bytes(OLD)
@@ -241,10 +264,11 @@ def test_a_file_that_is_overwritten_and_synced_again_and_again_holds_few_descrip
         file.write(expected)
         os.fsync(file.fileno())
         before = psutil.Process(here.pid).num_fds()
-        for _ in range(150):
-            offset, data = rng.randrange(19_000), rng.randbytes(rng.choice([1, 10, 100]))
-            os.pwrite(file.fileno(), data, offset)
-            expected[offset : offset + len(data)] = data
+        for _ in range(100):
+            for offset in (0, rng.randrange(19_000), len(expected)):  # a header, an entry and a new record
+                data = rng.randbytes(rng.choice([1, 10, 100]))
+                os.pwrite(file.fileno(), data, offset)
+                expected[offset : offset + len(data)] = data
             os.fsync(file.fileno())
         assert psutil.Process(here.pid).num_fds() < before + 20
     assert read_all(connect(str(tmp_path / "store"))) == {"table": expected}
