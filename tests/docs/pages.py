@@ -7,7 +7,9 @@ from markdown_it import MarkdownIt
 
 from tests.servers import REPOSITORY
 
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (REPOSITORY / "docs").glob("*.md"))]
+MANUAL = sorted(f"docs/{path.name}" for path in (REPOSITORY / "docs").glob("*.md"))
+assert MANUAL, "docs/ has no pages"
+PAGES = ["README.md", "CHANGELOG.md", *MANUAL]
 
 
 @dataclass(frozen=True)

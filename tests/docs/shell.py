@@ -28,10 +28,12 @@ class Shell:
         """Every command must succeed. Returns what each of a console block printed, beside what the page shows."""
         if block.language != "console":
             lines = block.text.splitlines()
+            assert any(line.partition("#")[0].strip() for line in lines), f"{block} has no command"
             for script in lines if all(map(_NEEDS_NO_SHELL.fullmatch, lines)) else [block.text]:
                 self(script)
             return []
         exchanges = [part.partition("\n") for part in re.split(r"(?m)^\$ ", block.text)[1:]]
+        assert exchanges, f"{block} has no command"
         return [(self(command), shown) for command, _, shown in exchanges]
 
     def __call__(self, script):

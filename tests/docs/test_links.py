@@ -4,7 +4,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.docs.pages import PAGES, inline, text_of, tokens
+from tests.docs.pages import MANUAL, PAGES, inline, text_of, tokens
 from tests.servers import REPOSITORY
 
 
@@ -24,6 +24,20 @@ def links(page):
     return [((here.parent / (url.path or here.name)).resolve(), url.fragment) for url in urls if not url.scheme]
 
 
+def linked_headings(page):
+    return [anchor for _, anchor in links(page) if anchor]
+
+
+def source_files(page):
+    rooms = "adapters|api|cli|daemon|mount|store|tree|ckptfs|examples|scripts|tests"
+    return re.findall(rf"(?<![\w/])(?:{rooms})/[\w/]+\.(?:py|sh)\b", text_of(page))
+
+
+@pytest.mark.parametrize("extract", [links, linked_headings, source_files])
+def test_references_are_found_in_the_manual(extract):
+    assert any(map(extract, MANUAL))
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_every_relative_link_leads_to_a_file_and_a_heading(page):
     broken = [(file, anchor) for file, anchor in links(page) if not leads_somewhere(file, anchor)]
@@ -31,11 +45,17 @@ def test_every_relative_link_leads_to_a_file_and_a_heading(page):
 
 
 def test_every_page_is_in_the_readme():
-    assert {(REPOSITORY / page).resolve() for page in PAGES[1:]} <= {file for file, _ in links("README.md")}
+    assert {(REPOSITORY / page).resolve() for page in MANUAL} <= {file for file, _ in links("README.md")}
 
 
 @pytest.mark.parametrize("page", PAGES)
 def test_every_source_file_that_is_named_exists(page):
-    rooms = "adapters|api|cli|daemon|mount|store|tree|ckptfs|examples|scripts|tests"
-    named = re.findall(rf"(?<![\w/])(?:{rooms})/[\w/]+\.(?:py|sh)\b", text_of(page))
+    named = source_files(page)
     assert not [name for name in named if not ((REPOSITORY / name).exists() or (REPOSITORY / "ckptfs" / name).exists())]
+
+
+def test_every_page_that_the_programs_name_exists():
+    files = [*REPOSITORY.glob("ckptfs/**/*.py"), *REPOSITORY.glob("scripts/*.*"), *REPOSITORY.glob("systemd/*.*")]
+    named = {page for file in files for page in re.findall(r"docs/[\w-]+\.md", file.read_text())}
+    assert named
+    assert named <= set(MANUAL)

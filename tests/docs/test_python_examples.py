@@ -50,6 +50,7 @@ def training():
 
 def test_no_python_block_is_left_out():
     written = {each for page in PAGES for each in blocks(page) if each.language == "python"}
+    assert written
     assert written - set(blocks("docs/tutorial.md")) == {block(*place) for place in EXAMPLES.values()}
 
 

@@ -18,7 +18,10 @@ def reads_as(printed, shown):
 def test_the_tutorial_runs_on_a_bucket_and_prints_what_it_shows(shell, store, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     shell.replacements["$PWD/store"] = store
-    for block in blocks("docs/tutorial.md"):
+    tutorial = blocks("docs/tutorial.md")
+    assert any(block.file for block in tutorial)
+    assert {block.language for block in tutorial if not block.file} >= {"console", "python", "sh"}
+    for block in tutorial:
         if block.file:
             Path(block.file).write_text(block.text)
         elif block.language == "python":
