@@ -13,8 +13,8 @@ import torch.distributed.checkpoint as dcp
 import ckptfs
 from benchmarks import contenders, measuring
 from benchmarks.workloads import training_states
-from ckptfs.store.backend import connect
-from ckptfs.store.chunk_index import PACKS
+from ckptfs.store.backends.connecting import connect
+from ckptfs.store.log.chunk_index import PACKS
 
 TOUCH = 4 << 30
 SAVE, LOAD, STALL = "save, until stored", "cold load", "training is stalled"

@@ -19,7 +19,7 @@ from benchmarks import measuring
 from benchmarks.contenders import scratch
 from ckptfs.adapters.sources import BytesSource, FileSource
 from ckptfs.store.store import open_store
-from ckptfs.tree.saver import NewFile, Saver
+from ckptfs.writing.saver import NewFile, Saver
 
 
 def fill(store, models, steps, small):

@@ -11,13 +11,13 @@ import torch
 
 from benchmarks import contenders, measuring
 from benchmarks.workloads import workloads
-from ckptfs.store import records, snapshots
-from ckptfs.store.chunk_index import PACKS
-from ckptfs.store.commit_log import SNAPSHOT_EVERY
-from ckptfs.store.edits import Put
-from ckptfs.store.entries import Content, File
-from ckptfs.store.replay import key_of
-from ckptfs.store.state import Commit
+from ckptfs.store.log import records, snapshots
+from ckptfs.store.log.chunk_index import PACKS
+from ckptfs.store.log.commit_log import SNAPSHOT_EVERY
+from ckptfs.store.log.edits import Put
+from ckptfs.store.log.entries import Content, File
+from ckptfs.store.log.replay import key_of
+from ckptfs.store.log.state import Commit
 from ckptfs.store.store import open_store
 from tests.mounting import ckptfs
 

@@ -13,7 +13,7 @@ import torch
 
 from benchmarks import contenders, measuring
 from benchmarks.workloads import workloads
-from ckptfs.daemon.watching import RESCAN_SHARE
+from ckptfs.daemon.push.watching import RESCAN_SHARE
 from tests.mounting import ckptfs
 from tests.proxy import Proxy, serving
 from tests.servers import wait_until

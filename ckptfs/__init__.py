@@ -1,6 +1,6 @@
 """A filesystem over an object store that understands ML checkpoints."""
 
-from ckptfs.forking import protect_children
+from ckptfs.system.forking import protect_children
 
 TYPE_CHECKING = False  # every command imports this module, so it does without `typing`
 if TYPE_CHECKING:
@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from ckptfs.api.keras_callback import KerasCallback as KerasCallback
     from ckptfs.api.run import Run as Run
     from ckptfs.api.run import open as open
-    from ckptfs.api.table import Table as Table
+    from ckptfs.api.tables.table import Table as Table
     from ckptfs.errors import CkptfsError as CkptfsError
 
 _MODULES = {

@@ -7,9 +7,9 @@ import numpy as np
 from ckptfs.adapters import registry
 from ckptfs.adapters.arrays import from_numpy
 from ckptfs.adapters.sources import BytesSource
-from ckptfs.store.edits import Remove
-from ckptfs.store.entries import File, walk
-from ckptfs.tree.saver import NewFile, Saver
+from ckptfs.store.log.edits import Remove
+from ckptfs.store.log.entries import File, walk
+from ckptfs.writing.saver import NewFile, Saver
 
 # The seeded fault tests run this many times as long.
 SOAK = int(os.environ.get("CKPTFS_SOAK", "1"))

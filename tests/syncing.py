@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ckptfs.adapters.sources import blocks
-from ckptfs.store.entries import File, Symlink, find, walk
+from ckptfs.store.log.entries import File, Symlink, find, walk
 from tests.servers import wait_until
 
 

@@ -10,15 +10,15 @@ from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any, Literal
 
-from ckptfs.api import saving, serving
+from ckptfs.api import capture, serving
 from ckptfs.api.background import Background
 from ckptfs.api.run import Run, is_restorable
 from ckptfs.api.sigterm import Sigterm
-from ckptfs.api.tensors import Buffers
+from ckptfs.api.state.tensors import Buffers
 from ckptfs.errors import UsageError
+from ckptfs.operations import pruning
+from ckptfs.operations.retention import Policy
 from ckptfs.store.collector import UnattendedCollector
-from ckptfs.tree import pruning
-from ckptfs.tree.retention import Policy
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class Checkpointer:
                 raise UsageError(f"{name} is a number of seconds, not {seconds!r}")
         if every_steps is not None and not (isinstance(every_steps, int) and every_steps > 0):
             raise UsageError(f"every_steps must be a whole number of 1 or more, not {every_steps!r}")
-        saving.check_names(objects)
+        capture.check_names(objects)
         for name, value in objects.items():
             if not is_restorable(value):  # a misspelled option ends up here too
                 raise UsageError(f"{name!r} is no option, and a {type(value).__name__} cannot be restored in place")
@@ -84,7 +84,7 @@ class Checkpointer:
             self.run.connection.require_writable()
             step = self.run.latest()
             if self.run.ranks[1] > 1:  # the job before may store its last step between two ranks' looks
-                from ckptfs.api.distributed import gather
+                from ckptfs.api.torch.distributed import gather
 
                 step = max(gather(step), key=lambda found: -1 if found is None else found)
             if step is not None:
@@ -120,11 +120,11 @@ class Checkpointer:
             return False
         if self._pid != os.getpid():
             raise UsageError("a Checkpointer saves only inside its `with` block, and in the process that entered it")
-        step, (rank, world) = saving.step_number(step), self.run.ranks
+        step, (rank, world) = capture.step_number(step), self.run.ranks
         is_round = self._every_steps is not None and step // self._every_steps > self._last_step // self._every_steps
         flags = [force or is_round or self._saves.due, self._exports.due, self.sigterm.received, self._upload.failed]
         if world > 1:  # clocks, signals and errors differ among ranks, and all must do the same
-            from ckptfs.api.distributed import any_rank
+            from ckptfs.api.torch.distributed import any_rank
 
             flags = any_rank(flags)
         due, exporting, stopping, failed = flags
@@ -141,7 +141,7 @@ class Checkpointer:
         jobs: list[Callable[[], object]] = []
         if due or stopping:
             self._buffers.begin()
-            captured = saving.capture(self.run.target(step), self.objects, metadata, (rank, world), self._buffers)
+            captured = capture.capture(self.run.target(step), self.objects, metadata, (rank, world), self._buffers)
             self._buffers.end()
             self._saves.restart()
             jobs.append(lambda: self._store(captured))
@@ -160,10 +160,10 @@ class Checkpointer:
 
     def wait(self) -> None:
         """Returns when the last save is stored, or raises its error. Under torch.distributed, all ranks call it."""
-        with saving.together(self.run.ranks[1] if self.enabled else 1):
+        with capture.together(self.run.ranks[1] if self.enabled else 1):
             self._upload.wait()
 
-    def _store(self, captured: saving.Capture) -> None:
+    def _store(self, captured: capture.Capture) -> None:
         if captured.store():
             self._prune()
             if (latest := self.run.latest() or 0) > captured.target.step:

@@ -5,16 +5,15 @@ import weakref
 from dataclasses import dataclass
 
 from ckptfs import control
+from ckptfs.catalog.models import Models
 from ckptfs.errors import UsageError
-from ckptfs.store.allocator import warm_allocator
-from ckptfs.store.backend import DEFAULT_DEADLINE
-from ckptfs.store.cache import DEFAULT_CACHE_SIZE
-from ckptfs.store.entries import Directory, Path
-from ckptfs.store.places import is_local
+from ckptfs.store.backends.interface import DEFAULT_DEADLINE
+from ckptfs.store.data.cache import DEFAULT_CACHE_SIZE
+from ckptfs.store.log.entries import NAME_MAX, Directory, Path
 from ckptfs.store.store import open_store
-from ckptfs.tree.conflicts import NAME_MAX
-from ckptfs.tree.models import Models
-from ckptfs.tree.saver import Saver
+from ckptfs.system.allocator import warm_allocator
+from ckptfs.system.paths import is_local
+from ckptfs.writing.saver import Saver
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from typing import Any
 import keras
 
 from ckptfs.api.checkpointer import Checkpointer
-from ckptfs.api.frameworks import is_keras_optimizer
-from ckptfs.api.keras_objects import held_optimizers
-from ckptfs.api.keras_optimizers import nested, settings
+from ckptfs.api.keras.models import held_optimizers
+from ckptfs.api.keras.optimizers import nested, settings
 from ckptfs.api.run import Run
+from ckptfs.api.state.frameworks import is_keras_optimizer
 from ckptfs.errors import UsageError
 
 _COMPILED = "compiled_settings"

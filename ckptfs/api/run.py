@@ -7,23 +7,25 @@ from typing import Any
 from numpy.typing import NDArray
 
 from ckptfs.adapters.layout import MODEL
-from ckptfs.adapters.translation.mapping import parse
-from ckptfs.api import mxnet_epochs, saving, serving, step_format, table
-from ckptfs.api import objects as live
+from ckptfs.adapters.translation.map_file import parse
+from ckptfs.api import capture, serving
+from ckptfs.api import object_kinds as live
 from ckptfs.api.connection import Address, Connection, split_path
-from ckptfs.api.fetching import TensorFetch
-from ckptfs.api.frameworks import ranks
-from ckptfs.api.loading import LoadPlan
-from ckptfs.api.saved_step import SavedStep, SavedTable
-from ckptfs.api.table_log import ROWS
-from ckptfs.api.values import ORIGIN
+from ckptfs.api.state.encoding import ORIGIN
+from ckptfs.api.state.frameworks import ranks
+from ckptfs.api.state.load_plan import LoadPlan
+from ckptfs.api.state.tensor_fetch import TensorFetch
+from ckptfs.api.steps import file_layout, mxnet_epochs
+from ckptfs.api.steps.saved_step import SavedStep, SavedTable
+from ckptfs.api.tables import table
+from ckptfs.api.tables.row_log import ROWS
+from ckptfs.catalog import file_names as names
+from ckptfs.catalog.scanning import LATEST
+from ckptfs.catalog.step import Step
+from ckptfs.catalog.suggestions import nearest
 from ckptfs.errors import FormatError, NotFound, UsageError
-from ckptfs.store.backend import DEFAULT_DEADLINE
-from ckptfs.store.cache import DEFAULT_CACHE_SIZE
-from ckptfs.tree import steps as names
-from ckptfs.tree.catalog import LATEST
-from ckptfs.tree.nearest import nearest
-from ckptfs.tree.step import Step
+from ckptfs.store.backends.interface import DEFAULT_DEADLINE
+from ckptfs.store.data.cache import DEFAULT_CACHE_SIZE
 
 _LISTED_STEPS = 20
 
@@ -69,15 +71,15 @@ class Run:
     def save(self, step: int, *, metadata: Mapping[str, Any] | None = None, **objects: Any) -> None:
         """Stores the objects as a step, in one commit that replaces all that had its number."""
         rank, world = self.ranks
-        captured = saving.capture(self.target(step), objects, metadata, (rank, world))
-        with saving.together(world):
+        captured = capture.capture(self.target(step), objects, metadata, (rank, world))
+        with capture.together(world):
             captured.store()
 
     def load(self, step: Which = None, *, mapping: str = "", **objects: Any) -> int | str:
         """Restores the objects in place, and gives the step. `mapping` is the text of a `convert --map` file."""
-        saving.check_names(objects)
+        capture.check_names(objects)
         saved = self._saved(step)
-        for name in (step_format.objects_file(), *map(step_format.tensors_file, objects)):
+        for name in (file_layout.objects_file(), *map(file_layout.tensors_file, objects)):
             if file := saved.step.files.get(name):
                 self.connection.saver.store.expect_read(file.content)
         loading = LoadPlan(self._fetch(), objects, parse(mapping))
@@ -118,7 +120,7 @@ class Run:
         saved = self._saved(step)
         found, groups = saved.step, saved.step.grouping.groups
         # The only group that can be the model goes by that name, whatever it was saved as.
-        if group not in groups and MODEL in groups and groups[MODEL].checkpoint.path == step_format.tensors_file(group):
+        if group not in groups and MODEL in groups and groups[MODEL].checkpoint.path == file_layout.tensors_file(group):
             group = MODEL
         if group not in groups or name not in groups[group].tensors:
             raise NotFound(f"{saved.label} has no tensor {name!r}{nearest(name, found.arrays(group))}")
@@ -137,7 +139,7 @@ class Run:
 
     def steps(self, **metadata: Any) -> list[int]:
         """The complete numbered steps in order, or those whose metadata has these values."""
-        wanted = step_format.json_metadata(metadata).items()
+        wanted = file_layout.json_metadata(metadata).items()
         return [
             step.number
             for step in self._steps()
@@ -178,12 +180,12 @@ class Run:
         """This process's rank among those that save together, and their number."""
         return ranks() if self._distributed else (0, 1)
 
-    def target(self, step: int, for_serving: bool = False) -> saving.Target:
+    def target(self, step: int, for_serving: bool = False) -> capture.Target:
         self.connection.require_writable()
-        number = saving.step_number(step)
+        number = capture.step_number(step)
         if for_serving:
-            return saving.Target(self.connection, (*self._path, serving.DIRECTORY), number, "")
-        return saving.Target(self.connection, self._path, number)
+            return capture.Target(self.connection, (*self._path, serving.DIRECTORY), number, "")
+        return capture.Target(self.connection, self._path, number)
 
     def _fetch(self) -> TensorFetch:
         return TensorFetch(self.connection.saver.store)
@@ -195,7 +197,7 @@ class Run:
             return []
 
     def _saved(self, step: Which) -> SavedStep:
-        which = LATEST if step is None else step if isinstance(step, str) else saving.step_number(step)
+        which = LATEST if step is None else step if isinstance(step, str) else capture.step_number(step)
         try:
             found = self.connection.models.step(self.connection.runs(self._path), self.model, which)
         except NotFound:

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ckptfs.api.frameworks import is_a
 from ckptfs.api.scratch import files_written_by
+from ckptfs.api.state.frameworks import is_a
 from ckptfs.errors import UsageError
 from ckptfs.store.store import Store
-from ckptfs.tree.saver import NewFile
+from ckptfs.writing.saver import NewFile
 
 DIRECTORY = "serving"
 
@@ -43,7 +43,7 @@ def export(model: Any, options: Mapping[str, Any], store: Store) -> dict[str, Ne
 def _export_torch(model: Any, options: Mapping[str, Any], path: str) -> None:
     import torch
 
-    from ckptfs.api.torch_names import unwrapped
+    from ckptfs.api.torch.parameter_names import unwrapped
 
     module = unwrapped(model)
     modes = {each: each.training for each in module.modules()}

@@ -24,7 +24,7 @@ class Access:
 
     @property
     def cache(self) -> str:
-        from ckptfs.store.places import default_cache_dir
+        from ckptfs.system.paths import default_cache_dir
 
         return os.path.abspath(self.cache_dir or default_cache_dir())
 
@@ -49,7 +49,7 @@ class Access:
 
     def keep_apart(self, store: str, directory: str, what: str) -> None:
         """Refuse a store or a cache that would be mounted over or synced, and a store that would show them."""
-        from ckptfs.store.places import is_inside, refuse_inside
+        from ckptfs.system.paths import is_inside, refuse_inside
 
         url = _url(store)
         refuse_inside(url, directory, what)
@@ -83,8 +83,8 @@ def novelty(store: str) -> str:
 
 
 def _url(store: str) -> str:
-    from ckptfs.store.backend import connect
-    from ckptfs.store.places import is_local
+    from ckptfs.store.backends.connecting import connect
+    from ckptfs.system.paths import is_local
 
     return connect(store).url if is_local(store) else store.rstrip("/")
 

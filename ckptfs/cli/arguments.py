@@ -1,4 +1,4 @@
-"""STORE, and the arguments that name something in it. `tree.naming` reads them once they are free of local paths."""
+"""STORE, and the arguments that name something in it. `catalog.lookup` reads them once they are free of local paths."""
 
 import os
 from collections.abc import Callable

@@ -12,7 +12,7 @@ from ckptfs.cli.access import Access
 from ckptfs.errors import CkptfsError
 
 if TYPE_CHECKING:
-    from ckptfs.tree.view import View
+    from ckptfs.operations.view import View
 
 _DEADLINE = 2.0  # somebody is waiting at a prompt
 
@@ -41,8 +41,8 @@ def local_paths(context: click.Context, parameter: click.Parameter, typed: str) 
 
 def _from_store(candidates: Callable[["View", str], Iterable[str]]) -> Completer:
     def complete(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
-        from ckptfs.store.cache import DEFAULT_CACHE_SIZE
-        from ckptfs.tree.view import view_of
+        from ckptfs.operations.view import view_of
+        from ckptfs.store.data.cache import DEFAULT_CACHE_SIZE
 
         def matching(start: str) -> set[str]:
             return {name for name in candidates(view, start) if name.startswith(start) and name.isprintable()}
@@ -80,10 +80,10 @@ def steps(view: "View", typed: str) -> Iterable[str]:
 
 @_from_store
 def mount_paths(view: "View", typed: str) -> Iterable[str]:
-    from ckptfs.store.entries import Directory
-    from ckptfs.tree.derived import Blob, Folder
-    from ckptfs.tree.locating import in_mount
-    from ckptfs.tree.selection import resolve
+    from ckptfs.catalog.nodes import Blob, Folder
+    from ckptfs.operations.copying.selection import resolve
+    from ckptfs.operations.locating import in_mount
+    from ckptfs.store.log.entries import Directory
 
     parent, _, start = typed.rpartition("/")
     if not parent:
@@ -100,8 +100,8 @@ def mount_paths(view: "View", typed: str) -> Iterable[str]:
 @_from_store
 def logged_paths(view: "View", typed: str) -> Iterable[str]:
     """Deleted files too."""
-    from ckptfs.tree.history import stored_state, versions
-    from ckptfs.tree.locating import in_runs
+    from ckptfs.operations.history import stored_state, versions
+    from ckptfs.operations.locating import in_runs
 
     parent = typed.rpartition("/")[0]
     if not parent:

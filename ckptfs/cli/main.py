@@ -9,30 +9,31 @@ from importlib.util import find_spec
 
 import click
 
+from ckptfs.cli import commands
 from ckptfs.cli import completion as completion  # it mends the completion of bash, before any command is known
-from ckptfs.cli.text import printable
+from ckptfs.cli.output.text import printable
 from ckptfs.errors import CkptfsError
 
 
 class _Commands(click.Group):
-    """Every command that a module of this package defines. One in a module of its own name starts without the rest."""
+    """Every command that a module of commands/ defines. One in a module of its own name starts without the rest."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         import pkgutil
 
-        for module in pkgutil.iter_modules([os.path.dirname(__file__)]):
+        for module in pkgutil.iter_modules(commands.__path__):
             self._add(module.name)
         return super().list_commands(ctx)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name.isidentifier() and find_spec(f"ckptfs.cli.{cmd_name}"):
+        if cmd_name.isidentifier() and find_spec(f"{commands.__name__}.{cmd_name}"):
             self._add(cmd_name)
         if cmd_name not in self.commands:
             self.list_commands(ctx)
         return self.commands.get(cmd_name)
 
     def _add(self, module: str) -> None:
-        for value in vars(importlib.import_module(f"ckptfs.cli.{module}")).values():
+        for value in vars(importlib.import_module(f"{commands.__name__}.{module}")).values():
             if isinstance(value, click.Command) and value is not self:
                 self.add_command(value)
 

@@ -13,7 +13,7 @@ from blake3 import blake3
 
 from ckptfs.daemon.scanner import Version
 from ckptfs.errors import CkptfsError, UsageError
-from ckptfs.store.entries import Path, pack_path, unpack_path
+from ckptfs.store.log.entries import Path, pack_path, unpack_path
 from ckptfs.store.store import Store
 
 log = logging.getLogger(__name__)

@@ -11,9 +11,9 @@ import tempfile
 import weakref
 from contextlib import suppress
 
+from ckptfs.catalog.scanning import POINTERS
 from ckptfs.daemon.scanner import Version
-from ckptfs.store.entries import Path
-from ckptfs.tree.catalog import POINTERS
+from ckptfs.store.log.entries import Path
 
 BEING_WRITTEN = "is being written"
 

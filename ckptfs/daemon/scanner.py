@@ -5,8 +5,8 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ckptfs.store.entries import Entry, File, Path, Symlink
-from ckptfs.tree.steps import is_temporary
+from ckptfs.catalog.file_names import is_temporary
+from ckptfs.store.log.entries import Entry, File, Path, Symlink
 
 
 class Version(NamedTuple):

@@ -1,1 +1,1 @@
-"""FUSE calls, passed on to the tree."""
+"""The FUSE daemon: mounting, and answering the kernel's requests from the filesystem in vfs/."""

@@ -16,13 +16,13 @@ import trio
 from ckptfs import control
 from ckptfs.adapters import registry
 from ckptfs.errors import MountError
-from ckptfs.mount.answers import control_folder
-from ckptfs.mount.operations import MAX_REQUESTS, Operations
+from ckptfs.mount.control_folder import control_folder
+from ckptfs.mount.requests import MAX_REQUESTS, Operations
 from ckptfs.mount.sharing import Sharing
-from ckptfs.store import codec
-from ckptfs.store.allocator import tune_allocator
-from ckptfs.tree.filesystem import Filesystem
-from ckptfs.tree.waiting import no_waiting
+from ckptfs.mount.vfs.filesystem import Filesystem
+from ckptfs.mount.vfs.waiting import no_waiting
+from ckptfs.store.data import codec
+from ckptfs.system.allocator import tune_allocator
 
 log = logging.getLogger(__name__)
 

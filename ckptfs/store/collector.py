@@ -12,14 +12,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from ckptfs.errors import Damaged
-from ckptfs.store.backend import SCRATCH
-from ckptfs.store.chunk_index import PACK_NAME, PACKS, Location, epoch_of
-from ckptfs.store.chunks import neighbours
-from ckptfs.store.entries import Content, Directory, File
-from ckptfs.store.settings import grace_of
-from ckptfs.store.state import Commit, State, contents_of
+from ckptfs.store.backends.interface import SCRATCH
+from ckptfs.store.data.chunks import neighbours
+from ckptfs.store.data.upload import Stale, Upload
+from ckptfs.store.log.chunk_index import PACK_NAME, PACKS, Location, epoch_of
+from ckptfs.store.log.entries import Content, Directory, File
+from ckptfs.store.log.settings import grace_of
+from ckptfs.store.log.state import Commit, State, contents_of
 from ckptfs.store.store import Store
-from ckptfs.store.upload import Stale, Upload
 
 log = logging.getLogger(__name__)
 

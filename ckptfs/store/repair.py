@@ -8,14 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from ckptfs.errors import Damaged, Unavailable
-from ckptfs.store import codec
-from ckptfs.store.backend import Bytes
-from ckptfs.store.chunk_index import PACK_NAME, PACKS, Location, epoch_of
-from ckptfs.store.records import digest_of
-from ckptfs.store.replay import Break
-from ckptfs.store.state import Commit, Repair
+from ckptfs.store.backends.interface import Bytes
+from ckptfs.store.data import codec
+from ckptfs.store.data.upload import Upload
+from ckptfs.store.log.chunk_index import PACK_NAME, PACKS, Location, epoch_of
+from ckptfs.store.log.records import digest_of
+from ckptfs.store.log.replay import Break
+from ckptfs.store.log.state import Commit, Repair
 from ckptfs.store.store import Store
-from ckptfs.store.upload import Upload
 from ckptfs.store.verification import versions_in
 
 _WORKERS = 8

@@ -11,26 +11,29 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 
 from ckptfs.errors import Damaged, Refused, StoreError, UsageError
-from ckptfs.store import marker, server_check, settings
-from ckptfs.store.aside import aside
-from ckptfs.store.backend import DEFAULT_DEADLINE, Backend, connect
-from ckptfs.store.cache import DEFAULT_CACHE_SIZE, Cache
-from ckptfs.store.chunks import CORES, Chunks, ReadOnce
-from ckptfs.store.codec import SMALL
-from ckptfs.store.commit_log import CommitLog
-from ckptfs.store.edits import Edit, Mark, apply
-from ckptfs.store.entries import Content, Directory, Path
-from ckptfs.store.fetches import Fetches
-from ckptfs.store.memo import Memo
-from ckptfs.store.overlay import Overlay, with_marks
-from ckptfs.store.pieces import PieceList, read_pieces
-from ckptfs.store.places import default_cache_dir, refuse_inside
-from ckptfs.store.plain_blocks import ObjectBlocks, PlainBlocks, blocks_of
-from ckptfs.store.plain_folders import Folder
-from ckptfs.store.plain_tree import PlainTree
-from ckptfs.store.reader import Reader
-from ckptfs.store.state import Commit, State
-from ckptfs.store.upload import Sender, Upload
+from ckptfs.store import format_file
+from ckptfs.store.backends.connecting import connect
+from ckptfs.store.backends.interface import DEFAULT_DEADLINE, Backend
+from ckptfs.store.data.cache import DEFAULT_CACHE_SIZE, Cache
+from ckptfs.store.data.chunks import Chunks, ReadOnce
+from ckptfs.store.data.codec import SMALL
+from ckptfs.store.data.fetches import Fetches
+from ckptfs.store.data.file_reader import Reader
+from ckptfs.store.data.pieces import PieceList, read_pieces
+from ckptfs.store.data.upload import Sender, Upload
+from ckptfs.store.external.blocks import ObjectBlocks, PlainBlocks, blocks_of
+from ckptfs.store.external.folders import Folder
+from ckptfs.store.external.lister import PlainTree
+from ckptfs.store.external.overlay import Overlay, with_marks
+from ckptfs.store.log import server_check, settings
+from ckptfs.store.log.commit_log import CommitLog
+from ckptfs.store.log.edits import Edit, Mark, apply
+from ckptfs.store.log.entries import Content, Directory, Path
+from ckptfs.store.log.state import Commit, State
+from ckptfs.system.cores import CORES
+from ckptfs.system.memo import Memo
+from ckptfs.system.paths import default_cache_dir, refuse_inside
+from ckptfs.system.threads import run_in_thread
 
 _TRUSTED_SECONDS = 1.0
 _SERVER_TRUSTED_SECONDS = 600.0  # a server can be replaced, or given a second pool
@@ -62,7 +65,7 @@ class Store:
         self.backend = backend
         self.cache = cache
         self.cache_dir = cache_dir
-        self._marker = marker.read(backend)
+        self._marker = format_file.read(backend)
         self._identified = time.monotonic()
         self.log = CommitLog(backend)
         self._fetches = Fetches(_DOWNLOADS + CORES)
@@ -102,14 +105,14 @@ class Store:
         """Callers that come together share one attempt and its outcome, so that none waits out two deadlines."""
         with self._lock:
             if self._preparing is None or self._preparing.done():
-                self._preparing = aside(self._prepare)
+                self._preparing = run_in_thread(self._prepare)
             return self._preparing
 
     def _prepare(self) -> None:
-        began, audit = time.monotonic(), aside(self.log.audit)
+        began, audit = time.monotonic(), run_in_thread(self.log.audit)
         # A commit to a store that was emptied would be left there, and name chunks that are gone.
         if self.prepared or began - self._identified > _TRUSTED_SECONDS:
-            found = marker.read(self.backend, self._marker) if self.id else self._marker
+            found = format_file.read(self.backend, self._marker) if self.id else self._marker
             if found.id != self.id:
                 self._identified = -math.inf
                 raise Refused(f"{self.backend.url} was emptied or replaced while it was open: restore or reopen it")
@@ -123,7 +126,7 @@ class Store:
             self._identified = -math.inf
             raise
         if not self.id:
-            self._marker = marker.create(self.backend)
+            self._marker = format_file.create(self.backend)
         self.prepared = True
 
     def runs(self, below: Path = ()) -> Directory:
@@ -133,7 +136,7 @@ class Store:
 
     def newest_runs(self, below: Path = ()) -> Directory:
         """As `runs`, with every commit that was made before this call."""
-        listing = aside(lambda: self.plain.look(below, deep=True))
+        listing = run_in_thread(lambda: self.plain.look(below, deep=True))
         state = self.log.refresh()
         listing.result()
         return self.merged(state, self.plain.root).root
@@ -211,7 +214,7 @@ class Store:
     def upgrade(self) -> bool:
         """Call before a commit of the newest format."""
         if not self._marker.is_current:
-            self._marker = marker.upgrade(self.backend, self._marker)
+            self._marker = format_file.upgrade(self.backend, self._marker)
         return True
 
     def configure(self, key: str, value: settings.Value | None) -> None:

@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from ckptfs.errors import Damaged, Refused
-from ckptfs.store import records
-from ckptfs.store.chunk_index import Location
-from ckptfs.store.chunks import neighbours
-from ckptfs.store.entries import Content, File, Path, unpack_path, walk
-from ckptfs.store.replay import Break, Chain, Head, read_log
-from ckptfs.store.snapshots import SNAPSHOTS
-from ckptfs.store.state import Commit, State, contents_of
+from ckptfs.store.data.chunks import neighbours
+from ckptfs.store.log import records
+from ckptfs.store.log.chunk_index import Location
+from ckptfs.store.log.entries import Content, File, Path, unpack_path, walk
+from ckptfs.store.log.replay import Break, Chain, Head, read_log
+from ckptfs.store.log.snapshots import SNAPSHOTS
+from ckptfs.store.log.state import Commit, State, contents_of
 from ckptfs.store.store import Store
 
 _WORKERS = 8

@@ -7,7 +7,9 @@ import struct
 import numpy as np
 import pytest
 
-from ckptfs.adapters import hdf5_file, hdf5_objects, limits, unpickle, zips
+from ckptfs.adapters import limits
+from ckptfs.adapters.containers import unpickle, zip_reader
+from ckptfs.adapters.containers.hdf5 import objects, superblock
 from ckptfs.adapters.layout import Member
 from ckptfs.adapters.metadata import read_json
 from ckptfs.adapters.sources import BLOCK_BYTES, BytesSource
@@ -24,9 +26,9 @@ def torch_file(pickled):
 def zip_listing(name):
     """One member, listed over and over, with an end record that says one."""
     data = zipped({name: b""})
-    start, end = data.index(zips.CENTRAL_MAGIC), data.index(zips.END_MAGIC)
+    start, end = data.index(zip_reader.CENTRAL_MAGIC), data.index(zip_reader.END_MAGIC)
     listing = data[start:end] * PAST
-    return data[:start] + listing + zips.END.pack(zips.END_MAGIC, 0, 0, 1, 1, len(listing), start, 0)
+    return data[:start] + listing + zip_reader.END.pack(zip_reader.END_MAGIC, 0, 0, 1, 1, len(listing), start, 0)
 
 
 def safetensors_file(entries):
@@ -100,20 +102,20 @@ def test_hdf5_links_and_other_structures(monkeypatch, version):
     with h5py.File(buffer := io.BytesIO(), "w", libver=version) as file:
         for number in range(100):
             file[f"group/{number}"] = np.ones(1)
-    monkeypatch.setattr(hdf5_file, "MAX_OTHER_STRUCTURES", 50)
-    monkeypatch.setattr(hdf5_objects, "_MANY_OBJECTS", 1)
+    monkeypatch.setattr(superblock, "MAX_OTHER_STRUCTURES", 50)
+    monkeypatch.setattr(objects, "_MANY_OBJECTS", 1)
     assert len(layout_of(buffer.getvalue()).tensors) == 100
     with h5py.File(buffer, "a") as file:
         file.attrs["layer_names"] = np.array([b"a"] * 10_000)
     assert "50 structures" in layout_of(buffer.getvalue()).problem
     with h5py.File(buffer, "a") as file:
         del file.attrs["layer_names"]
-    monkeypatch.setattr(hdf5_file, "MAX_LINKS", 100)
+    monkeypatch.setattr(superblock, "MAX_LINKS", 100)
     assert "100 groups and datasets" in layout_of(buffer.getvalue()).problem
 
 
 def test_a_refused_file_is_stored_byte_for_byte(tmp_path):
-    from ckptfs.api.filesystem import CkptfsFileSystem
+    from ckptfs.api.fsspec.filesystem import CkptfsFileSystem
 
     files, data = CkptfsFileSystem(str(tmp_path / "store")), OUTSIZE["header"][0]()
     files.pipe("m/step-1.safetensors", data)

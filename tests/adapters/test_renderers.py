@@ -4,8 +4,8 @@ import zipfile
 
 import pytest
 
-from ckptfs.adapters import zip_writer
 from ckptfs.adapters.arrays import nbytes
+from ckptfs.adapters.containers import zip_writer
 from ckptfs.adapters.layout import Array
 from ckptfs.adapters.sources import BytesSource, Deferred
 from ckptfs.errors import FormatError

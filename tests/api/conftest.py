@@ -4,7 +4,7 @@ import pytest
 
 import ckptfs
 from ckptfs.adapters.sources import FileSource
-from ckptfs.tree.saver import NewFile
+from ckptfs.writing.saver import NewFile
 
 
 @pytest.fixture
@@ -58,4 +58,4 @@ def protocol():
     """The package's entry point does this for an installed copy, which may be older than the checkout."""
     import fsspec
 
-    fsspec.register_implementation("ckptfs", "ckptfs.api.filesystem.CkptfsFileSystem", clobber=True)
+    fsspec.register_implementation("ckptfs", "ckptfs.api.fsspec.filesystem.CkptfsFileSystem", clobber=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ckptfs.store.entries import File, find, walk
+from ckptfs.store.log.entries import File, find, walk
 
 
 def fetched(run):

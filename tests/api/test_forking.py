@@ -79,7 +79,7 @@ def test_while_a_step_is_first_listed(job):
 
 def test_files_that_are_open_through_fsspec(job):
     job("""
-        from ckptfs.api.filesystem import CkptfsFileSystem
+        from ckptfs.api.fsspec.filesystem import CkptfsFileSystem
 
         files, data = CkptfsFileSystem(store, cache_size=0), os.urandom(24 << 20)
         files.pipe("data", data)

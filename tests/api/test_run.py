@@ -17,7 +17,7 @@ from hypothesis.extra import numpy as arrays
 
 import ckptfs
 from ckptfs.errors import FormatError, NotFound, UsageError
-from ckptfs.tree.pruning import set_pin
+from ckptfs.operations.pruning import set_pin
 from tests.api.inspecting import assert_same, download, fetched, head, step_of
 from tests.servers import REPOSITORY
 

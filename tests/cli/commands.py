@@ -9,10 +9,10 @@ import pytest
 
 from ckptfs.adapters.sources import BytesSource
 from ckptfs.cli import main
-from ckptfs.store.edits import Put, Remove
-from ckptfs.store.entries import File, Symlink, walk
+from ckptfs.store.log.edits import Put, Remove
+from ckptfs.store.log.entries import File, Symlink, walk
 from ckptfs.store.store import Store
-from ckptfs.tree.saver import NewFile, Saver
+from ckptfs.writing.saver import NewFile, Saver
 
 
 def run(capsys, *arguments, code=0):

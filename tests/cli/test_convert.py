@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from ckptfs.cli.convert import convert
+from ckptfs.cli.commands.convert import convert
 from ckptfs.errors import CkptfsError, FormatError, NotFound, UsageError
+from tests.catalog.memory_runs import saved
 from tests.syncing import write
-from tests.tree.memory_runs import saved
 
 
 @pytest.fixture(autouse=True)

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from ckptfs.errors import Damaged, Refused, UsageError
-from ckptfs.store.s3_plain import PART_SIZE, PlainObjects
-from ckptfs.store.s3_requests import S3Requests
+from ckptfs.store.backends.s3_export import PART_SIZE, PlainObjects
+from ckptfs.store.backends.s3_requests import S3Requests
+from tests.catalog.memory_runs import torch_saved
 from tests.cli.commands import User
-from tests.tree.memory_runs import torch_saved
 
 LARGE = random.Random(0).randbytes(PART_SIZE + 12345)
 

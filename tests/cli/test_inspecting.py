@@ -9,16 +9,16 @@ import pytest
 from click.shell_completion import ShellComplete
 from safetensors.numpy import save as safetensors_file
 
-from ckptfs.cli import heat_map
 from ckptfs.cli.main import ckptfs
-from ckptfs.cli.tables import layout
+from ckptfs.cli.output import heat_map
+from ckptfs.cli.output.tables import layout
+from ckptfs.operations.inspecting.comparison import Move, compare
+from ckptfs.operations.inspecting.layers import layers_of
+from ckptfs.operations.view import view_of
 from ckptfs.store.collector import collect
-from ckptfs.tree.comparison import Move, compare
-from ckptfs.tree.layers import layers_of
-from ckptfs.tree.view import view_of
 from tests import mounting
+from tests.catalog.memory_runs import saved, torch_saved
 from tests.cli.commands import User
-from tests.tree.memory_runs import saved, torch_saved
 
 
 def noise(seed, size=50_000):

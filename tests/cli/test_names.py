@@ -5,8 +5,8 @@ import os
 
 import pytest
 
+from tests.catalog.memory_runs import saved
 from tests.cli.commands import User, run
-from tests.tree.memory_runs import saved
 
 FILES = {f"team/m/step-{n}.pt": saved(w=n) for n in (1, 2)}
 

@@ -4,9 +4,9 @@ import subprocess
 
 import pytest
 
+from tests.catalog.memory_runs import saved
 from tests.mounting import ckptfs
 from tests.syncing import write
-from tests.tree.memory_runs import saved
 
 
 def test_prune_pin_and_unpin_as_a_mount_sees_them(mount, tmp_path):

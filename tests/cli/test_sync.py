@@ -12,10 +12,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ckptfs.cli.main import ckptfs as group
 from ckptfs.errors import CkptfsError
+from tests.catalog.memory_runs import saved
 from tests.mounting import ckptfs
 from tests.servers import free_port, wait_until
 from tests.syncing import local_files, stored_files, sync_daemon, write
-from tests.tree.memory_runs import saved
 
 
 def weights(seed, count=1000):

@@ -12,10 +12,10 @@ import pytest
 
 from ckptfs import control
 from ckptfs.mount import mountpoint
+from tests.catalog.memory_runs import saved
 from tests.mounting import ckptfs
 from tests.servers import PASSWORD, USER, wait_until
 from tests.syncing import stored_files, write
-from tests.tree.memory_runs import saved
 
 
 @pytest.fixture(scope="module")

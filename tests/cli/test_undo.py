@@ -6,16 +6,16 @@ import time
 
 import pytest
 
-from ckptfs.cli import times
+from ckptfs.cli.output import times
 from ckptfs.errors import Damaged, NotFound, UsageError
+from ckptfs.operations import restoring
 from ckptfs.store.collector import collect
-from ckptfs.store.edits import Move, Put, Remove, SetAttributes
-from ckptfs.store.entries import find
-from ckptfs.store.state import Commit
-from ckptfs.tree import restoring
+from ckptfs.store.log.edits import Move, Put, Remove, SetAttributes
+from ckptfs.store.log.entries import find
+from ckptfs.store.log.state import Commit
+from tests.catalog.memory_runs import torch_saved
 from tests.mounting import ckptfs
 from tests.servers import wait_until
-from tests.tree.memory_runs import torch_saved
 
 DYING_WRITER = """
 import os, signal, sys

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from ckptfs.adapters.sources import BytesSource
-from ckptfs.tree.saver import NewFile, Saver
+from ckptfs.writing.saver import NewFile, Saver
+from tests.catalog.memory_runs import saved
 from tests.servers import wait_until
 from tests.syncing import local_files, stored_files, sync_daemon, write
-from tests.tree.memory_runs import saved
 
 
 def step(number, seed):

@@ -9,9 +9,9 @@ import pytest
 
 import ckptfs as api
 from ckptfs.errors import BrokenLog
-from ckptfs.store.commit_log import SNAPSHOT_EVERY
-from ckptfs.store.edits import MakeDirectory
-from ckptfs.store.replay import key_of
+from ckptfs.store.log.commit_log import SNAPSHOT_EVERY
+from ckptfs.store.log.edits import MakeDirectory
+from ckptfs.store.log.replay import key_of
 from tests.mount.test_faults import fails_with_eio
 from tests.mounting import ckptfs
 from tests.servers import wait_until

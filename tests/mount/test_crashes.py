@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from ckptfs.mount.vfs.filesystem import Filesystem, Options
+from ckptfs.mount.vfs.outbox import journal
 from ckptfs.store.verification import verify
-from ckptfs.tree import journal
-from ckptfs.tree.filesystem import Filesystem, Options
 from tests.mount.test_faults import write
 from tests.mounting import ckptfs
 from tests.servers import wait_until

@@ -8,12 +8,12 @@ from collections import Counter
 
 import pytest
 
-from ckptfs.store import commit_log
-from ckptfs.store.chunk_index import PACKS
+from ckptfs.mount.vfs.filesystem import Filesystem, Options
 from ckptfs.store.collector import collect
-from ckptfs.store.records import READ_ATTEMPTS
+from ckptfs.store.log import commit_log
+from ckptfs.store.log.chunk_index import PACKS
+from ckptfs.store.log.records import READ_ATTEMPTS
 from ckptfs.store.verification import verify
-from ckptfs.tree.filesystem import Filesystem, Options
 from tests.mounting import ckptfs
 from tests.proxy import FAULTS
 from tests.servers import wait_until

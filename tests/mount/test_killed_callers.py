@@ -14,13 +14,13 @@ import pyfuse3
 import pytest
 import trio
 
-from ckptfs.mount import waits
+from ckptfs.mount import interrupts
 from ckptfs.mount.callers import Fate
-from ckptfs.mount.operations import Operations
+from ckptfs.mount.requests import Operations
 from ckptfs.mount.sharing import Sharing
-from ckptfs.tree.filesystem import Filesystem, Options
-from ckptfs.tree.inodes import RUNS
-from ckptfs.tree.waiting import about_to_wait, no_waiting
+from ckptfs.mount.vfs.filesystem import Filesystem, Options
+from ckptfs.mount.vfs.inodes import RUNS
+from ckptfs.mount.vfs.waiting import about_to_wait, no_waiting
 from tests.servers import wait_until
 from tests.storing import read_all, save
 
@@ -216,7 +216,7 @@ def test_an_abandoned_request_leaves_no_hold_and_no_handle(connect, tmp_path, mo
         return result
 
     monkeypatch.setattr(part, request_name, slow)
-    monkeypatch.setattr(waits, "fate_of", lambda thread: Fate.DYING if done.is_set() else Fate.LIVING)
+    monkeypatch.setattr(interrupts, "fate_of", lambda thread: Fate.DYING if done.is_set() else Fate.LIVING)
     arguments = {
         "lookup": (RUNS, b"file"),
         "open": (file, os.O_RDONLY),

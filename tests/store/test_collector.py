@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ckptfs.errors import Damaged
-from ckptfs.store.chunk_index import PACKS
 from ckptfs.store.collector import collect
+from ckptfs.store.log.chunk_index import PACKS
 from ckptfs.store.verification import verify
-from ckptfs.tree.saver import Saver
+from ckptfs.writing.saver import Saver
 from tests.storing import SOAK, checkpoint, floats, nudged, read_all, remove, save
 
 

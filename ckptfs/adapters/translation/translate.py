@@ -8,7 +8,9 @@ from typing import Any
 
 from ckptfs.adapters.layout import Array
 from ckptfs.adapters.translation import flattening
-from ckptfs.adapters.translation.keras_model import is_keras, keras_classes, keras_layers
+from ckptfs.adapters.translation.keras_layers import is_keras, keras_classes, keras_layers
+from ckptfs.adapters.translation.layer_kinds import possible_transfers
+from ckptfs.adapters.translation.layer_transfer import Transfer, filled
 from ckptfs.adapters.translation.layers import (
     PROJECTIONS,
     CommonLayer,
@@ -17,11 +19,9 @@ from ckptfs.adapters.translation.layers import (
     projections,
     standalone_layer,
 )
-from ckptfs.adapters.translation.mapping import Rule, quoted, table
+from ckptfs.adapters.translation.map_file import Rule, quoted, table
 from ckptfs.adapters.translation.matching import match
-from ckptfs.adapters.translation.named import named_layers
-from ckptfs.adapters.translation.readings import possible_transfers
-from ckptfs.adapters.translation.transfer import Transfer, filled
+from ckptfs.adapters.translation.torch_mxnet_layers import named_layers
 from ckptfs.errors import FormatError, UsageError
 
 _HEADING = "# SOURCE -> TEMPLATE. Check the lines that ask something, replace each ?, and pass this file with --map.\n"

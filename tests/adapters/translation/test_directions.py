@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ckptfs.adapters.translation.mapping import parse
-from ckptfs.tree.conversion import convert
+from ckptfs.adapters.translation.map_file import parse
+from ckptfs.operations.copying.conversion import convert
 from tests.adapters.translation.architectures import (
     SHAPES,
     inputs,

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from ckptfs.adapters.translation.mapping import parse
+from ckptfs.adapters.translation.map_file import parse
 from ckptfs.adapters.translation.translate import Unsettled
 from ckptfs.errors import FormatError, UsageError
-from ckptfs.tree.conversion import convert
+from ckptfs.operations.copying.conversion import convert
 from tests.adapters.translation.architectures import trained
 
 pytestmark = pytest.mark.xdist_group("translation")

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckptfs.adapters.arrays import from_numpy, to_numpy
-from ckptfs.adapters.translation.mapping import Rule, parse
+from ckptfs.adapters.translation.map_file import Rule, parse
 from ckptfs.adapters.translation.translate import Unsettled, Weights, translate
 from ckptfs.errors import FormatError, UsageError
 

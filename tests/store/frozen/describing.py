@@ -5,8 +5,8 @@ import hashlib
 import numpy as np
 
 from ckptfs.adapters.sources import blocks
-from ckptfs.store.entries import File, Symlink, pack_path, walk
-from ckptfs.tree.view import view_of
+from ckptfs.operations.view import view_of
+from ckptfs.store.log.entries import File, Symlink, pack_path, walk
 
 PREFIX = "prefix"
 PLAIN = {"old/hidden.bin": b"hidden", "old/changed.bin": b"changed", "old/left.bin": b"left"}

@@ -15,13 +15,13 @@ import pytest
 
 import ckptfs
 from ckptfs.adapters import registry
-from ckptfs.store import records
+from ckptfs.catalog.contents import StoredContents
 from ckptfs.store.collector import collect
-from ckptfs.store.edits import Edit, Mark
-from ckptfs.store.entries import File, walk
-from ckptfs.store.state import Commit
+from ckptfs.store.log import records
+from ckptfs.store.log.edits import Edit, Mark
+from ckptfs.store.log.entries import File, walk
+from ckptfs.store.log.state import Commit
 from ckptfs.store.verification import verify
-from ckptfs.tree.contents import StoredContents
 from tests.servers import REPOSITORY
 from tests.store.frozen.describing import PREFIX, describe, plain_values, put_plain_objects, table_columns
 from tests.storing import save

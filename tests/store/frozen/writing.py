@@ -17,13 +17,14 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import ckptfs
-from ckptfs.store import marker, snapshots
+from ckptfs.store import format_file
 from ckptfs.store.collector import collect
-from ckptfs.store.edits import Mark
+from ckptfs.store.log import snapshots
+from ckptfs.store.log.edits import Mark
 from ckptfs.store.store import open_store
 from ckptfs.store.verification import verify
 from tests import mounting
-from tests.adapters.test_sok import DUMP
+from tests.adapters.tensorflow.test_sok import DUMP
 from tests.servers import REPOSITORY, minio_server, use_test_credentials
 from tests.store.frozen.describing import PREFIX, describe, plain_values, put_plain_objects, table_columns
 
@@ -133,7 +134,7 @@ def write(server, bucket, home):
 
 def main():
     use_test_credentials()
-    target = Path(__file__).with_name(f"format-{marker.VERSION}.tar.xz")
+    target = Path(__file__).with_name(f"format-{format_file.VERSION}.tar.xz")
     with tarfile.open(target, "x:xz") as archive, tempfile.TemporaryDirectory() as home:
         with minio_server(Path(home, "server")) as server:
             bucket = server.new_bucket()

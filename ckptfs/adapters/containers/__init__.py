@@ -1,0 +1,1 @@
+"""Containers that several formats are built on: zip, pickle, protocol buffers and HDF5."""

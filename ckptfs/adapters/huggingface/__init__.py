@@ -1,0 +1,1 @@
+"""safetensors files, and models that save_pretrained split into shards."""

@@ -1,0 +1,1 @@
+"""Keras' files, and other HDF5 files, since only their contents tell the two apart."""

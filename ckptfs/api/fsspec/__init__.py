@@ -1,0 +1,1 @@
+"""runs/ as the fsspec filesystem ckptfs://."""

@@ -1,0 +1,1 @@
+"""Saving and restoring Keras 3 models and optimizers."""

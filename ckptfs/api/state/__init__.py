@@ -1,0 +1,1 @@
+"""An object's state as JSON values and tensors, and how it is read and put back, for any framework."""

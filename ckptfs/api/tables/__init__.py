@@ -1,0 +1,1 @@
+"""Dynamic embedding tables, and the file that stores only their changed rows."""

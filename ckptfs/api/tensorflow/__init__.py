@@ -1,0 +1,1 @@
+"""Saving and restoring TensorFlow's modules and hash tables."""

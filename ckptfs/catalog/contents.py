@@ -1,0 +1,100 @@
+"""The bytes and the tensor index of any version of a file, stored or still on its way."""
+
+import bisect
+import functools
+import time
+from collections.abc import Sequence
+
+from ckptfs.adapters import registry
+from ckptfs.adapters.layout import Layout, Source, Span
+from ckptfs.store.data.file_reader import Reader
+from ckptfs.store.data.pieces import read_blob
+from ckptfs.store.external.blocks import HeaderSource
+from ckptfs.store.log import records
+from ckptfs.store.log.entries import Content
+from ckptfs.store.store import Store
+from ckptfs.system.memo import Memo
+
+_CACHED_TENSORS = 120_000
+_SWEEP = 3  # this many tensors in quick succession mean that more will follow
+_PAUSE = 1.0
+_UNKNOWN_TENSOR = 1 << 20
+
+
+class StoredContents:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.unpublished: dict[bytes, tuple[Source, Layout]] = {}  # by Content.id
+        self._layouts = Memo(_CACHED_TENSORS)
+        self._readers = Memo(16)
+
+    def open_whole(self, content: Content) -> Source:
+        """For a user who reads the file as it was saved."""
+        local = self.unpublished.get(content.id)
+        return local[0] if local else self.store.open(content)
+
+    def open(self, content: Content) -> Source:
+        """For a user who reads tensors out of the file."""
+        if content.id in self.unpublished:
+            return self.open_whole(content)
+        return self._readers.get(
+            content.id, lambda: _TensorReader(self.store, content, self.layout(content).spans), lambda _: 1
+        )
+
+    def layout(self, content: Content) -> Layout:
+        if local := self.unpublished.get(content.id):
+            return local[1]
+        if not (content.layout or content.key):
+            return Layout()
+        read = functools.partial(self._parse if content.key else self._load, content)
+        return self._layouts.get(content.id, read, lambda layout: len(layout.tensors) + 10)
+
+    def is_damaged(self, content: Content) -> bool:
+        return content.id not in self.unpublished and self.store.is_damaged(content)
+
+    def _load(self, content: Content) -> Layout:
+        return records.load(read_blob(self.store.chunks, content.layout), Layout)
+
+    def _parse(self, content: Content) -> Layout:
+        """A plain object's index is kept in the disk cache, unless it has a problem that a newer ckptfs may solve."""
+        blocks, name = self.store.plain_blocks, b"layout " + content.id
+        if not (kept := blocks.recall(name)):
+            layout = registry.inspect(HeaderSource(blocks, content))
+            kept = records.dump(layout)
+            if not layout.problem:
+                blocks.remember(name, kept)
+        return records.load(kept, Layout)  # so that its plain values have the types that stored ones have
+
+
+class _TensorReader:
+    """Reads ahead to the end of the tensor and no further, until it sees tensor after tensor being read."""
+
+    def __init__(self, store: Store, content: Content, spans: Sequence[Span]) -> None:
+        self.size = content.size
+        self._open = functools.partial(store.open, content)
+        self._spans = spans
+        self._pass: tuple[Reader, set[int]] = (self._open(), set())
+        self._last_read = time.monotonic()
+
+    def read(self, offset: int, length: int) -> bytes:
+        if time.monotonic() - self._last_read > _PAUSE:
+            self._pass = (self._open(), set())
+        reader, touched = self._pass
+        if len(touched) < _SWEEP:
+            part, end = self._part_at(offset, length)
+            touched.update(part)
+            reader.limit = end if len(touched) < _SWEEP else None
+        try:
+            return reader.read(offset, length)
+        finally:
+            self._last_read = time.monotonic()
+
+    def _part_at(self, offset: int, length: int) -> tuple[list[int], int]:
+        """Where the tensor starts that a read is of, if it is of one, and how far its reader is sure to go on."""
+        number = bisect.bisect_right(self._spans, offset, key=lambda span: span.offset + span.length)
+        if number == len(self._spans):  # as in a TensorFlow data file, whose tensors only its index knows
+            return [offset - offset % _UNKNOWN_TENSOR], offset + length
+        span = self._spans[number]
+        if offset < span.offset:  # a header
+            return [], max(span.offset, offset + length)
+        return [span.offset], span.offset + span.length

@@ -1,0 +1,76 @@
+"""The files that training libraries write last, which tell that a step is complete."""
+
+import posixpath
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ckptfs.adapters.layout import Member
+from ckptfs.adapters.metadata import left_out, read_json, with_counters
+from ckptfs.catalog import file_names
+from ckptfs.catalog.scanning import TRAINER_ARGUMENTS, TRAINER_STATE
+from ckptfs.errors import FormatError
+
+POINTER_BYTES = 256
+_NUMBER = re.compile(r"(?i)[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?")
+
+
+def trainer_state(members: Mapping[str, Member], expected: bool) -> tuple[dict[str, Any], list[str], dict[str, str]]:
+    """What a Trainer recorded of a step, why the step is incomplete, and by file what was left out."""
+    places = {posixpath.dirname(name) for name in members if name.endswith((TRAINER_STATE, TRAINER_ARGUMENTS))}
+    metadata, incomplete, problems = {}, [], {}
+    for place in sorted(places) or ([""] if expected else []):
+        name = posixpath.join(place, TRAINER_STATE)
+        try:
+            if name not in members:
+                raise FormatError("is missing")
+            state = read_json(members[name])
+            if not isinstance(state, dict):
+                raise FormatError("is not a JSON object")
+            progress, texts = _progress(state)
+            metadata.update(progress)
+            if texts:
+                problems[name] = left_out([(key, "it is a number written as text") for key in texts])
+        except FormatError as error:
+            incomplete.append(f"{name} {error}")
+    return metadata, incomplete, problems
+
+
+def is_deepspeed(name: str) -> bool:
+    return name.endswith(("_model_states.pt", "_optim_states.pt"))
+
+
+def is_ranked(name: str) -> bool:
+    """Whether a file is DeepSpeed's or Megatron's, whose loaders take a directory."""
+    return "mp_rank_" in name
+
+
+def behind_pointer(number: int, pointer: str, text: bytes | None) -> list[str]:
+    """Why a step is incomplete, given the file in which its writer names the last step that all ranks finished."""
+    if text is None:
+        return [f"the file {pointer}, which is written last, is missing"]
+    tag = text.decode("utf-8-sig", "replace").strip()
+    named = file_names.numbered(tag, directory=True)
+    if not tag or (named and named.number < number):
+        return [f"the file {pointer}, which is written last, does not name this step yet"]
+    return []
+
+
+def _progress(state: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Also gives the names of the numbers that are written as text."""
+    step, history = state.get("global_step"), state.get("log_history")
+    # What was logged at an earlier step says nothing of these weights.
+    logged = {
+        key: value
+        for record in (history if isinstance(history, list) else ())
+        if isinstance(record, dict) and (record.get("step") == step or str(record.get("step")) == str(step))
+        for key, value in record.items()
+        if key not in ("step", "epoch") and value is not None
+    }
+    metrics = {key: value for key, value in logged.items() if isinstance(value, int | float)}
+    epoch = state.get("epoch")  # a fraction, unlike other writers'
+    progress = {"epoch": epoch if isinstance(epoch, int | float) else None, "metrics": metrics or None}
+    texts = [
+        key for key, value in {"epoch": epoch, **logged}.items() if type(value) is str and _NUMBER.fullmatch(value)
+    ]
+    return with_counters({"step": step}) | {key: value for key, value in progress.items() if value is not None}, texts

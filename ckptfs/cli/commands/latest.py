@@ -1,0 +1,59 @@
+"""`ckptfs latest`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from ckptfs import control
+from ckptfs.cli import arguments, completion
+from ckptfs.cli.access import Access
+from ckptfs.cli.options import store_options
+from ckptfs.cli.output import text
+
+if TYPE_CHECKING:
+    from ckptfs.store.store import Store
+
+
+@click.command()
+@arguments.store
+@arguments.name("model", "[MODEL]", complete=completion.models)
+@store_options
+def latest(access: Access, store: str, model: str) -> None:
+    """Print the path of the latest complete step.
+
+    It is the path that the framework's own loader takes: below STORE if that is a mountpoint or the step is plain files
+    on this machine, else from runs/ on. A directory that holds the steps itself needs no MODEL.
+    Exits with 3 if the model has no complete step.
+    """
+    if place := control.locate(store):
+        mountpoint = place[0] if place[1] else store
+        path = os.path.join(mountpoint, "runs", *control.ask(mountpoint, "latest", *model.split("/")))
+    else:
+        with access.reading(store) as opened:
+            path = _in_store(opened, store, model)
+    click.echo(text.printable(path) if sys.stdout.isatty() else os.fsencode(path))
+
+
+def _in_store(opened: "Store", store: str, model: str) -> str:
+    from rpds import HashTrieMap
+
+    from ckptfs.catalog import file_names
+    from ckptfs.catalog.contents import StoredContents
+    from ckptfs.catalog.models import Models
+    from ckptfs.store.log.entries import Directory
+
+    models, runs, url = Models(StoredContents(opened)), opened.runs(), opened.backend.url
+    if model or opened.id or not os.path.isabs(url):
+        step = models.latest_step(runs, model)
+        path = step.loader_path
+    else:  # a numbered directory is a step only inside a model's
+        name = os.path.basename(url)
+        name = name if name and not file_names.is_temporary(name) else "model"
+        step = models.step(Directory(children=HashTrieMap({name: runs})), name)
+        path = step.loader_path[1:]
+    if os.path.isabs(url) and all(file.content.key for file in step.files.values()):
+        return str(Path(store if os.path.isdir(store) else url, *path))
+    return os.path.join("runs", *path)

@@ -1,0 +1,1 @@
+"""How commands print: tables, JSON, sizes, times, progress and plots."""

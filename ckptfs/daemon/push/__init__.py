@@ -1,0 +1,1 @@
+"""From the local directory to the store: what is finished, what goes into one commit, and what is deleted."""

@@ -1,0 +1,57 @@
+"""`--delete`: removes from the store the files that were synced from here and are now gone."""
+
+import math
+import time
+
+from ckptfs.daemon.local_files import NotReady
+from ckptfs.daemon.push.backlog import Backlog
+from ckptfs.daemon.push.local_steps import StepFinder
+from ckptfs.daemon.push.transfer import emptied
+from ckptfs.store.log.edits import Edit, Remove, apply
+from ckptfs.store.log.entries import Directory, Path, find, pack_path
+from ckptfs.store.log.state import State
+from ckptfs.store.store import Store
+from ckptfs.writing.conflicts import is_pinned
+
+_LULL = 1.0
+
+
+def deletes_due(backlog: Backlog, settle: float) -> float:
+    """Late enough to see that `rm -r` has ended, and whether it left anything."""
+    times = backlog.gone.values()
+    return max(min(times) + settle, max(times) + _LULL) if times else math.inf
+
+
+def is_safe(backlog: Backlog, local: StepFinder, stored: StepFinder, root: Directory) -> bool:
+    """A directory that is empty, unreadable, or has lost its last stored step looks like an accident."""
+    files = backlog.files_below([backlog.scanner.base])
+    if backlog.scanner.problems or not files:
+        return False
+    if not any(map(stored.owner, backlog.gone)):
+        return True
+    for listing in filter(None, dict.fromkeys(map(local.owner, files))):
+        step = local.step(listing)
+        try:
+            if all(find(root, path) for path in backlog.files_below(step.paths)) and step.complete:
+                return True
+        except NotReady:
+            continue
+    return False
+
+
+def delete(store: Store, backlog: Backlog) -> list[Path]:
+    """Leaves what is pinned, and what another machine has written since."""
+    removed: list[Path] = []
+
+    def edits(state: State) -> list[Edit]:
+        found = ((path, backlog.ledger.get(path), find(state.root, path)) for path in backlog.gone)
+        removed[:] = [path for path, ours, it in found if ours and ours.version.matches(it) and not is_pinned(it)]
+        removals: list[Edit] = [Remove(pack_path(path), time.time_ns()) for path in removed]
+        root = state.root
+        for edit in removals:
+            root = apply(root, edit)
+        return removals + emptied(root, removed, backlog.scanner)
+
+    store.commit(edits)
+    backlog.settle({}, {}, backlog.gone)
+    return removed

@@ -1,0 +1,151 @@
+"""Local copies of the files that are open here and gone from the tree, made before the collector can take them."""
+
+import errno
+import logging
+import os
+import shutil
+import tempfile
+import weakref
+from contextlib import suppress
+
+from ckptfs.adapters.layout import Source
+from ckptfs.adapters.sources import BLOCK_BYTES, read_exactly
+from ckptfs.errors import Damaged, StoreError
+from ckptfs.mount.vfs.edited import EditedFiles
+from ckptfs.mount.vfs.handles import Handle, Handles
+from ckptfs.mount.vfs.inodes import Inode
+from ckptfs.mount.vfs.namespace import Namespace, failure
+from ckptfs.mount.vfs.outbox.draft import Frozen, Origin
+from ckptfs.mount.vfs.outbox.publisher import Publisher
+from ckptfs.mount.vfs.outbox.spool import SpoolFile, write_at
+from ckptfs.store.log.entries import Directory, Entry, File, find, version_of, walk
+from ckptfs.store.store import Store
+
+log = logging.getLogger(__name__)
+
+
+class _Copy:
+    """A source's bytes in a local file. All its room is taken first, so that no download is in vain."""
+
+    def __init__(self, file: SpoolFile | None, size: int) -> None:
+        """With no `file`, it goes to a nameless one in the temporary directory."""
+        self.size = size
+        self._file = file
+        self._filled = 0
+        if file:
+            self._fd = file.fd
+        else:
+            with tempfile.TemporaryFile() as temporary:
+                self._fd = os.dup(temporary.fileno())
+            weakref.finalize(self, os.close, self._fd)
+        os.posix_fallocate(self._fd, 0, size)
+
+    def fill(self, source: Source) -> None:
+        """After a failure, the next call goes on where this one stopped."""
+        while length := min(BLOCK_BYTES, self.size - self._filled):
+            os.pwrite(self._fd, b"\0", self._filled)  # a disk that fails does so before the download
+            write_at(self._fd, self._filled, read_exactly(source, self._filled, length))
+            self._filled += length
+
+    def read(self, offset: int, length: int) -> bytes:
+        return os.pread(self._fd, length, offset)
+
+
+class DeletedFiles:
+    def __init__(
+        self, store: Store, handles: Handles, names: Namespace, edited: EditedFiles, publisher: Publisher
+    ) -> None:
+        self._store = store
+        self._handles = handles
+        self._names = names
+        self._edited = edited
+        self._publisher = publisher
+        self._copies: dict[tuple[Inode, bytes], _Copy | None] = {}  # None if it is too late
+        self._problems: dict[Inode, str] = {}
+        self._versions: tuple[Directory | None, set[bytes]] = (None, set())
+
+    def problems(self) -> list[str]:
+        opened = dict(self._handles.opened())
+        return [problem for inode, problem in self._problems.items() if inode in opened]
+
+    def keep(self) -> None:
+        """Copy what needs it. One thread calls this, again and again."""
+        wanted: dict[tuple[Inode, bytes], list[Handle | Origin]] = {}
+        for inode, handles in self._handles.opened():
+            if (users := self._users(inode, handles)) and self._is_gone(inode, handles[0].tree):
+                for user in users:
+                    wanted.setdefault((inode, user.content.id if isinstance(user, Origin) else b""), []).append(user)
+        self._copies = {key: copy for key, copy in self._copies.items() if key in wanted}
+        problems, outage = {}, None
+        for key, users in wanted.items():
+            try:
+                self._copy(key, users)
+            except StoreError as error:
+                outage = error
+            except OSError as error:
+                inode = key[0]
+                problems[inode] = (
+                    f"{'/'.join(inode.path if inode.derived else ('runs', *inode.path))!r} is open and was deleted, and"
+                    f" cannot be copied here ({error.strerror}): it is readable only until it is collected"
+                )
+                if inode not in self._problems:
+                    log.warning("%s", problems[inode])
+        self._problems = problems
+        if outage:
+            raise outage
+
+    def _users(self, inode: Inode, handles: list[Handle]) -> list[Handle | Origin]:
+        """Those that read this file's bytes from the store."""
+        users: list[Handle | Origin] = []
+        if edited := self._edited.get(inode):
+            users += edited.draft.origins()
+        for handle in () if edited else handles:
+            if isinstance(handle.source, Frozen):
+                users += {layer for _, _, layer in handle.source.layers if isinstance(layer, Origin)}
+            else:
+                users.append(handle)
+        return [user for user in users if user.source and user.source.size and not isinstance(user.source, _Copy)]
+
+    def _is_gone(self, inode: Inode, tree: Directory | None) -> bool:
+        """Whether its bytes have left the tree. Under another name they are as safe as before."""
+        if inode.derived:
+            if tree is None or self._names.is_current(inode):
+                return False
+            model: Entry = tree
+            for depth in range(2, len(inode.path)):
+                model = found if isinstance(found := find(tree, inode.path[1:depth]), Directory) else model
+            return not _versions(model) <= self._present()
+        return version_of(self._names.entry(inode)) != inode.seen and inode.seen not in self._present()
+
+    def _present(self) -> set[bytes]:
+        view = self._publisher.view
+        if self._versions[0] is not view:
+            self._versions = (view, _versions(view))
+        return self._versions[1]
+
+    def _copy(self, key: tuple[Inode, bytes], users: list[Handle | Origin]) -> None:
+        source = users[0].source
+        assert source
+        if key not in self._copies:
+            self._copies[key] = self._new_copy(source.size)
+        if copy := self._copies[key]:
+            try:
+                copy.fill(source)
+            except Damaged:  # as its reader will hear
+                self._copies[key] = None
+                return
+            for user in users:
+                user.source = copy
+
+    def _new_copy(self, size: int) -> _Copy:
+        """In the spool, or else in the temporary directory. It leaves room on either disk for their other users."""
+        with suppress(OSError):
+            if self._store.cache.make_room(size):
+                return _Copy(self._publisher.spool.new_file(), size)
+        if size > shutil.disk_usage(tempfile.gettempdir()).free // 2:
+            raise failure(errno.ENOSPC)
+        return _Copy(None, size)
+
+
+def _versions(top: Entry) -> set[bytes]:
+    return {entry.content.id for _, entry in walk(top) if isinstance(entry, File)}

@@ -1,0 +1,210 @@
+"""A file that is being written: new bytes in the spool, laid over the version that it started from."""
+
+import errno
+import threading
+from collections import Counter
+from dataclasses import dataclass, field
+
+from ckptfs.adapters.layout import Source
+from ckptfs.errors import Damaged
+from ckptfs.mount.vfs.outbox.ranges import RangeMap
+from ckptfs.mount.vfs.outbox.spool import Spool, SpoolFile
+from ckptfs.mount.vfs.waiting import about_to_wait, stop_if_abandoned
+from ckptfs.store.log.entries import Content
+
+MAX_FILE_SIZE = 4 << 40
+_MAX_COMPARED = 1 << 20
+_MAX_FILES = 8  # of one draft
+_COPIED_AT_ONCE = 1 << 20
+
+
+@dataclass(eq=False)
+class Origin:
+    """A stored version, as a layer under a draft."""
+
+    content: Content
+    source: Source
+
+    def read(self, offset: int, length: int) -> bytes:
+        about_to_wait()
+        return self.source.read(offset, length)
+
+
+Layer = SpoolFile | Origin
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """A draft's bytes at one moment. Later writes leave them alone. What no layer covers is zeros."""
+
+    size: int = 0
+    layers: RangeMap[Layer] = field(default_factory=RangeMap)
+
+    def read(self, offset: int, length: int) -> bytes:
+        end = min(offset + length, self.size)
+        parts = []
+        for start, stop, layer in self.layers.within(offset, end):
+            if start > offset:
+                parts.append(bytes(start - offset))
+            parts.append(layer.read(start, stop - start))
+            if len(parts[-1]) != stop - start:
+                raise Damaged("a file in the spool is shorter than what was written to it")
+            offset = stop
+        if end > offset:
+            parts.append(bytes(end - offset))
+        return b"".join(parts)
+
+    def spool_files(self) -> set[SpoolFile]:
+        return {layer for _, _, layer in self.layers if isinstance(layer, SpoolFile)}
+
+
+@dataclass(frozen=True)
+class Revision:
+    """Frozen bytes, and how they came about."""
+
+    data: Frozen
+    previous: Content | None = None
+    changed: RangeMap[bool] = field(default_factory=RangeMap)  # since `previous`
+    appended: bool = False  # all that changed was appended through O_APPEND
+    unfilled: RangeMap[bool] = field(default_factory=RangeMap)  # reserved by truncate, or its write failed
+    count: int = 0  # of the draft's changes
+    failure: str = ""  # why a write failed
+
+    def changes_nothing(self) -> bool:
+        """HDF5 rewrites a few bytes of a file that it opens for writing, and puts them back when it closes it."""
+        origin = next((layer for _, _, layer in self.data.layers if isinstance(layer, Origin)), None)
+        return bool(
+            origin
+            and origin.content is self.previous
+            and origin.content.size == self.data.size
+            and sum(end - start for start, end, _ in self.changed) <= _MAX_COMPARED
+            and all(self.data.read(at, end - at) == origin.read(at, end - at) for at, end, _ in self.changed)
+        )
+
+
+class Draft:
+    def __init__(self, spool: Spool, start: Frozen, previous: Content | None) -> None:
+        self.changed = threading.Condition()  # guards all that follows
+        self.size = start.size
+        self.count = 0
+        self.layers = RangeMap(start.layers)
+        self.rewritten = RangeMap[bool]()  # bytes that have had more than one value
+        self.failure = ""  # why a write failed, since the file was last emptied
+        self._spool = spool
+        self._file: SpoolFile | None = None
+        self._frozen = RangeMap[bool]()  # the bytes of `_file` that a Frozen holds
+        self._unfilled = RangeMap[bool]()
+        self._previous = previous
+        self._freezes = 0
+        self._stamps = RangeMap[int]()  # what changed since `_previous`, by the number of freezes before the change
+        self._last_rewrite = -1  # the stamp of the last change that was no append
+
+    def read(self, offset: int, length: int) -> bytes:
+        with self.changed:
+            now = Frozen(self.size, RangeMap(self.layers.within(offset, offset + length)))
+        return now.read(offset, length)
+
+    def write(self, offset: int, data: bytes, append: bool = False) -> None:
+        end = _checked_size(offset + len(data))
+        with self.changed:
+            stop_if_abandoned()
+            if self._file is None or self._frozen.within(offset, end):
+                self._file, self._frozen = self._next_file(), RangeMap()
+            self._file.write(offset, data)
+            self._note(offset, end, append and offset == self.size)
+            self._unfilled.assign(offset, end, None)
+            self.layers.assign(offset, end, self._file)
+            self.size = max(self.size, end)
+            self.changed.notify_all()
+
+    def write_failed(self, offset: int, length: int, reason: str) -> None:
+        """Note that these bytes are not what the writer meant.
+
+        A later write there does not undo that: a writer that gives up still flushes its buffer or adds its footer.
+        """
+        with self.changed:
+            self.failure = self.failure or reason
+            self._unfilled.assign(offset, offset + length, True)
+            # Some of it may have replaced earlier bytes, in the spool or in the kernel's cache.
+            self._note(offset, min(offset + length, self.size), append=offset >= self.size)
+
+    def keeps(self, size: int) -> bool:
+        """Whether the first `size` bytes are unchanged since the last save."""
+        with self.changed:
+            return not self._stamps.within(0, size)
+
+    def origins(self) -> set[Origin]:
+        with self.changed:
+            return {layer for _, _, layer in self.layers if isinstance(layer, Origin)}
+
+    def rebase(self, origin: Origin) -> None:
+        """Read the bytes that were never written from `origin`, which must be a save of this draft."""
+        with self.changed:
+            self.layers = RangeMap[Layer](
+                (start, end, origin if isinstance(layer, Origin) else layer) for start, end, layer in self.layers
+            )
+
+    def truncate(self, size: int) -> None:
+        _checked_size(size)
+        with self.changed:
+            if self.size == 0:
+                self._unfilled.assign(0, size, True)
+            self._note(min(size, self.size), max(size, self.size), append=False)
+            self.layers.assign(size, self.size, None)
+            self._unfilled.assign(size, self.size, None)
+            self.size = size
+            if size == 0:
+                self._file, self.rewritten, self.failure, self._unfilled = None, RangeMap(), "", RangeMap()
+
+    def freeze(self) -> Revision:
+        with self.changed:
+            data = Frozen(self.size, RangeMap(self.layers))
+            for file in data.spool_files():
+                file.settle()
+            for start, end, layer in self.layers:
+                if layer is self._file:
+                    self._frozen.assign(start, end, True)
+            self._freezes += 1
+            changed = RangeMap((start, end, True) for start, end, _ in self._stamps)
+            appended, unfilled = self._last_rewrite < 0, RangeMap(self._unfilled)
+            return Revision(data, self._previous, changed, appended, unfilled, self.count, self.failure)
+
+    def became(self, content: Content) -> None:
+        """The last `freeze` is now the version `content`, and later changes count from it."""
+        with self.changed:
+            self._previous = content
+            self._stamps = RangeMap(stamp for stamp in self._stamps if stamp[2] == self._freezes)
+            if self._last_rewrite < self._freezes:
+                self._last_rewrite = -1
+
+    def _next_file(self) -> SpoolFile:
+        """A new file to write to. It takes in the smallest ones when there are too many, as each has a descriptor."""
+        sizes = Counter[Layer]()
+        for start, end, layer in self.layers:
+            if isinstance(layer, SpoolFile):
+                sizes[layer] += end - start
+        if len(sizes) < _MAX_FILES:
+            return self._spool.new_file()
+        about_to_wait()
+        file, small = self._spool.new_file(), {layer for layer, _ in sizes.most_common()[_MAX_FILES // 2 :]}
+        moved = [(start, end) for start, end, layer in self.layers if layer in small]
+        for start, end in moved:
+            for offset in range(start, end, _COPIED_AT_ONCE):
+                file.write(offset, self.read(offset, min(_COPIED_AT_ONCE, end - offset)))
+        for start, end in moved:
+            self.layers.assign(start, end, file)
+        return file
+
+    def _note(self, start: int, end: int, append: bool) -> None:
+        for left, right, _ in self.layers.within(start, end):
+            self.rewritten.assign(left, right, True)
+        self._stamps.assign(start, end, self._freezes)
+        self.count += 1
+        if not append:
+            self._last_rewrite = self._freezes
+
+
+def _checked_size(size: int) -> int:
+    if size > MAX_FILE_SIZE:
+        raise OSError(errno.EFBIG, "a file may have at most 4 TiB")
+    return size

@@ -1,0 +1,100 @@
+"""One version of a file on its way from the spool to the store."""
+
+import functools
+from contextlib import suppress
+
+from ckptfs.adapters import registry
+from ckptfs.adapters.layout import Layout, Source
+from ckptfs.adapters.sources import Concat, Slice
+from ckptfs.errors import Damaged
+from ckptfs.mount.vfs.outbox.draft import Revision
+from ckptfs.mount.vfs.outbox.early_upload import EarlyUpload
+from ckptfs.mount.vfs.outbox.spool import SpoolFile
+from ckptfs.store.data.cache import Cache
+from ckptfs.store.data.pieces import PieceList
+from ckptfs.store.data.upload import Upload
+from ckptfs.store.log.entries import Content, Path, Piece
+from ckptfs.store.store import Store
+from ckptfs.writing.cutting import Cut, by_range, ingest, new_content
+from ckptfs.writing.delta_bases import Lineage
+
+_WORTH_ADOPTING = 4 << 20
+
+
+def layout_of(revision: Revision) -> Layout:
+    """As the adapters see it, and truncated if room was reserved for tensors that are not written yet."""
+    layout = registry.inspect(revision.data)
+    if any(revision.unfilled.within(span.offset, span.offset + span.length) for span in layout.spans):
+        return Layout(layout.format, problem="is cut short: some tensors were never written", truncated=True)
+    return layout
+
+
+class Save:
+    def __init__(self, revision: Revision, layout: Layout, content: Content, early: EarlyUpload | None = None) -> None:
+        self.revision = revision
+        self.layout = layout
+        self.content = content
+        self.spooled = sum(end - start for start, end, layer in revision.data.layers if isinstance(layer, SpoolFile))
+        self.upload: Upload | None = None  # the one that has the chunks of `content`
+        self._early = early
+        self._merged: tuple[bytes, Content, Upload] | None = None
+
+    def stage(self, store: Store, lineage: Lineage, path: Path, upload: Upload) -> Upload:
+        """Add the chunks to `upload` unless another has them already, and return the one to finish and commit."""
+        if self.upload is None or self.upload.error:
+            early, self._early = self._early, None
+            known = self._unchanged(store)
+            if early and not early.upload.error:
+                upload = early.upload
+                known |= early.pieces()
+            data = self.revision.data
+
+            def find(cut: Cut) -> Piece | None:
+                hole = not data.layers.within(cut.offset, cut.offset + cut.length)
+                return Piece(cut.length) if hole else known.get((cut.offset, cut.length))
+
+            pieces = ingest(upload, data, self.layout, self.content, find, lineage.bases(path), self.revision.appended)
+            self.upload = upload
+            self._cache(store.cache, pieces)  # while the last packs are on their way
+        return self.upload
+
+    def stage_after(self, store: Store, current: Content, upload: Upload) -> tuple[Content, Upload]:
+        """For an append that another machine overtook: `current`, and after it what was appended here."""
+        if self._merged is None or self._merged[0] != current.id or self._merged[2].error:
+            data, previous = self.revision.data, self.revision.previous
+            start = previous.size if previous else 0
+            tail: Source = Slice(data, start, data.size - start)
+            both = Concat([(current.size, functools.partial(store.open, current)), (tail.size, lambda: tail)])
+            known = by_range(store.pieces(current))
+            content = new_content(both.size, Layout())
+            ingest(upload, both, Layout(), content, lambda cut: known.get((cut.offset, cut.length)), growing=True)
+            self._merged = (current.id, content, upload)
+        return self._merged[1:]
+
+    def unstage(self) -> None:
+        self.upload = self._merged = None
+
+    def _cache(self, cache: Cache, pieces: PieceList) -> None:
+        """The spooled bytes become cached chunks, so that this machine need not fetch them."""
+        found: dict[SpoolFile, list[tuple[bytes, int, int]]] = {}
+        for (start, size), piece in by_range(pieces).items():
+            if piece.digest and piece.digest not in cache:
+                match self.revision.data.layers.within(start, start + size):
+                    case [(left, right, SpoolFile() as file)] if right - left == size:
+                        found.setdefault(file, []).append((piece.digest, start, size))
+        for file, chunks in found.items():
+            if sum(size for _, _, size in chunks) >= max(_WORTH_ADOPTING, self.spooled // 2):
+                cache.adopt(file.path, chunks)
+            else:
+                for digest, start, size in chunks:
+                    cache.put({digest: file.read(start, size)})
+
+    def _unchanged(self, store: Store) -> dict[tuple[int, int], Piece]:
+        """The pieces of the previous version that no write has touched."""
+        previous, changed = self.revision.previous, self.revision.changed
+        if previous is None or not previous.pieces or changed.covers(0, previous.size):
+            return {}
+        with suppress(Damaged):
+            pieces = by_range(store.pieces(previous))
+            return {where: piece for where, piece in pieces.items() if not changed.within(where[0], sum(where))}
+        return {}

@@ -1,0 +1,1 @@
+"""Copying checkpoints into a store, out of it, and into another format."""

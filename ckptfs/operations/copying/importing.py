@@ -1,0 +1,81 @@
+"""Copying plain objects into the store, where they are packed. The objects stay where they are, hidden."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from ckptfs.catalog.lookup import shown
+from ckptfs.store.external.blocks import Changed
+from ckptfs.store.external.folders import MARKER
+from ckptfs.store.external.overlay import showing
+from ckptfs.store.log.edits import Edit, MakeDirectory, Mark, Put, SetAttributes
+from ckptfs.store.log.entries import Directory, Entry, File, Path, Symlink, find, pack_path
+from ckptfs.store.log.state import State
+from ckptfs.store.store import Store
+from ckptfs.writing.saver import NewFile, Saver
+
+_BATCH_BYTES = 32 << 20
+_BATCH_FILES = 500
+
+
+@dataclass(frozen=True)
+class Imported:
+    files: int
+    size: int
+    stored: int
+
+
+def import_objects(store: Store, path: Path, progress: Callable[[int, int], None] = lambda *_: None) -> Imported:
+    """Each file appears whole, so an import that was cut off goes on where it stopped."""
+    runs, state, plain = store.newest_runs(path), store.log.state, store.plain.root
+    found = dict(showing(state.root, plain, state.marks, path, deep=True))
+    files = {at: entry for at in found if isinstance(entry := find(runs, at), File)}
+    saver, sent = Saver(store), store.sender.sent_bytes
+    done, total = 0, sum(file.content.size for file in files.values())
+    for batch in _batches(files):
+        _save(saver, batch)
+        done += sum(file.content.size for file in batch.values())
+        progress(done, total)
+
+    def the_rest(state: State) -> Iterator[Edit]:
+        for at, file in found.items():
+            if isinstance(link := find(runs, at), Symlink) and find(state.root, at) == link:
+                yield Put(pack_path(at), time.time_ns(), link)
+            elif at[-1] == MARKER and isinstance(find(state.root, at[:-1]), Directory):
+                yield MakeDirectory(pack_path(at[:-1]), file.mtime_ns)
+                yield Mark(pack_path(at), time.time_ns(), file, "hidden")
+
+    store.commit_merged(lambda state: list(the_rest(state)))
+    return Imported(len(files), total, store.sender.sent_bytes - sent)
+
+
+def _batches(files: Mapping[Path, File]) -> Iterator[dict[Path, File]]:
+    """Oldest first, and a large file ends a batch: so each step can be stored as a delta of the one before."""
+    batch, size = dict[Path, File](), 0
+    for path, file in sorted(files.items(), key=lambda pair: (pair[0][:-1][:1], pair[1].mtime_ns)):
+        batch[path], size = file, size + file.content.size
+        if size >= _BATCH_BYTES or len(batch) == _BATCH_FILES:
+            yield batch
+            batch, size = {}, 0
+    if batch:
+        yield batch
+
+
+def _save(saver: Saver, files: Mapping[Path, File]) -> None:
+    def opened(file: File) -> NewFile:
+        source = saver.store.open(file.content)
+        source.read(0, 1)  # small files arrive here, side by side
+        return NewFile(source, file.mode, file.mtime_ns, saver.contents.layout(file.content), pinned=file.pinned)
+
+    def unpin(state: State) -> list[Edit]:
+        """The pin goes over to the copy."""
+        for path, file in files.items():
+            now: Entry | None = find(state.root, path)
+            if now != file:
+                raise Changed(f"{shown(path)!r} was changed during the import: run it again to import the rest")
+        return [SetAttributes(pack_path(path), 0, pinned=False) for path, file in files.items() if file.pinned]
+
+    with ThreadPoolExecutor(8) as pool:
+        new = dict(zip(files, pool.map(opened, files.values()), strict=True))
+    saver.save(new, unpin, merged=True)

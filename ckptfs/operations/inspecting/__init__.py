@@ -1,0 +1,1 @@
+"""Looking inside steps: their numbers, their differences, their space and their damage."""

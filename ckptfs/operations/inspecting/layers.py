@@ -1,0 +1,107 @@
+"""The tensors of steps, for commands that read some and must not fetch the others."""
+
+import fnmatch
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+from blake3 import blake3
+from msgspec.structs import replace
+
+from ckptfs.adapters.arrays import bind
+from ckptfs.adapters.layout import MODEL, Array, Source, Tensor
+from ckptfs.catalog.step import Step
+from ckptfs.catalog.suggestions import nearest
+from ckptfs.errors import NotFound
+from ckptfs.operations.view import View
+from ckptfs.store.data.file_reader import Reader
+from ckptfs.store.log.records import digest_of
+
+T = TypeVar("T")
+R = TypeVar("R")
+Key = tuple[str, str]  # a group, and a name in it
+Progress = Callable[[int, int], None]
+
+_THREADS = 4
+_AHEAD = 8 << 20  # all threads' read-ahead together has to fit the store's memory for chunks
+_BATCH = 1024
+
+
+@dataclass(frozen=True)
+class Layer:
+    view: View
+    step: Step
+    tensor: Tensor
+
+    @property
+    def array(self) -> Array:
+        return bind(self.tensor, self._open)
+
+    @property
+    def fingerprint(self) -> bytes:
+        """Equal only for equal values. It comes from the digests of chunks, so no tensor data is read."""
+        tensor = self.tensor
+        digest = blake3(repr((tensor.dtype, tensor.shape)).encode())
+        for part in tensor.parts:
+            digest.update(repr(replace(part, file="", offset=0)).encode())
+            found = self.view.store.pieces(self.step.files[part.file].content)
+            for number in found.covering(part.offset, part.offset + part.length):
+                piece = found.pieces[number]
+                name = digest_of(piece.literal) if piece.literal else piece.digest
+                digest.update(repr((found.starts[number] - part.offset, piece.size, name)).encode())
+        return digest.digest()
+
+    def _open(self, file: str) -> Source:
+        source = self.view.contents.open_whole(self.step.files[file].content)
+        end = max(part.offset + part.length for part in self.tensor.parts if part.file == file)
+        return _UpTo(source, end) if isinstance(source, Reader) else source
+
+
+class _UpTo:
+    """Reads ahead, but not into the next tensor."""
+
+    def __init__(self, reader: Reader, end: int) -> None:
+        self._reader, self._end, self.size = reader, end, reader.size
+
+    def read(self, offset: int, length: int) -> bytes:
+        self._reader.limit = min(self._end, offset + length + _AHEAD)
+        return self._reader.read(offset, length)
+
+
+def layers_of(
+    view: View, steps: Sequence[Step], group: str | None, patterns: Sequence[str] = ()
+) -> list[dict[Key, Layer]]:
+    """Each step's tensors in `group`, or in all groups with the model first, whose names are or match a pattern."""
+    known = sorted({name for step in steps for name in step.grouping.groups}, key=lambda name: (name != MODEL, name))
+    if group is not None and group not in known:
+        instead = f"--group takes {', '.join(map(repr, known))}" if known else "there are no tensors"
+        raise NotFound(f"there is no group {group!r}: {instead}")
+
+    def every(step: Step) -> dict[Key, Layer]:
+        groups = step.grouping.groups
+        chosen = (name for name in known if name in groups and group in (None, name))
+        return {(name, key): Layer(view, step, each) for name in chosen for key, each in groups[name].tensors.items()}
+
+    found = [every(step) for step in steps]
+    names = {name for layers in found for _, name in layers}
+    wanted = set() if patterns else names
+    for pattern in patterns:
+        matching = {pattern} & names or {name for name in names if fnmatch.fnmatchcase(name, pattern)}
+        if names and not matching:
+            raise NotFound(f"no tensor matches {pattern!r}{nearest(pattern, sorted(names))}")
+        wanted |= matching
+    return [{key: layer for key, layer in layers.items() if key[1] in wanted} for layers in found]
+
+
+def measure_all(measure: Callable[[T], R], jobs: Sequence[T], sizes: Iterable[int], progress: Progress) -> list[R]:
+    """`measure` of each job, a few at a time."""
+    sizes = list(sizes)
+    results, done, total = list[R](), 0, sum(sizes)
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for start in range(0, len(jobs), _BATCH):
+            for result in pool.map(measure, jobs[start : start + _BATCH]):
+                done += sizes[len(results)]
+                results.append(result)
+                progress(done, total)
+    return results

@@ -1,0 +1,153 @@
+"""Where a store's space goes. It reads lists of chunks, and no chunk."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckptfs.operations.view import View
+from ckptfs.store.hidden_objects import hidden_objects
+from ckptfs.store.log.chunk_index import Location
+from ckptfs.store.log.entries import File, Path, find, is_plain, walk
+from ckptfs.store.log.state import contents_of
+from ckptfs.store.store import Store
+
+_NOBODY = -1
+_BATCH = 16
+_REMEMBERED = 1 << 14  # chunks: frozen layers come again in every step
+
+_Rows = NDArray[np.intp]
+
+
+@dataclass(frozen=True)
+class Use:
+    size: int  # of its files, as they read
+    stored: int  # of the chunks that it needs, with the bases of its deltas
+    frees: int  # of those that no other file needs
+
+
+@dataclass(frozen=True)
+class Usage:
+    steps: dict[str, dict[str, Use]]  # by model and step
+    models: dict[str, Use]
+    other: Use  # the files of no step
+    size: int
+    stored: int  # all packs and plain objects
+    current: int  # what the files in runs/ need of that
+    history: int  # what only replaced and deleted files need
+    plain: int  # the part of `current` that is plain objects
+    hidden: int  # the plain objects that were deleted, replaced or imported
+
+
+class _Copies:
+    """Numbers the stored chunks and the plain objects, so that what is known of each takes a few bytes of an array."""
+
+    def __init__(self, store: Store, plain: dict[bytes, int]) -> None:
+        self._store = store
+        self._packs = {name: number for number, name in enumerate(store.log.index.pack_sizes())}
+        chunks = ((self._key(each), each.length) for each in store.log.index.locations())
+        table = np.fromiter(chunks, [("key", "i8"), ("length", "i8")])
+        table.sort(order="key")
+        self._keys = table["key"].copy()
+        self._plain = {name: row for row, name in enumerate(plain, len(table))}
+        self._kept = functools.lru_cache(_REMEMBERED)(self._find_kept)
+        self.lengths = np.append(table["length"], np.fromiter(plain.values(), "i8"))
+
+    def of(self, file: File) -> _Rows:
+        """The rows of the copies that the collector would keep for a file."""
+        contents = list(contents_of(file))
+        keys = {key for each in contents for digest in self._store.digests(each) for key in self._kept(digest)}
+        rows = self._keys.searchsorted(np.fromiter((key for key in keys if key >= 0), "i8"))
+        plain = [self._plain[each.id] for each in contents if each.key]
+        return np.append(rows, plain) if plain else rows
+
+    def _find_kept(self, digest: bytes, whole: bool = False) -> tuple[int, ...]:
+        copy = self._store.log.index.sound(digest, whole)
+        return (self._key(copy), *(self._find_kept(copy.base, whole=True) if copy.base else ())) if copy else ()
+
+    def _key(self, copy: Location) -> int:
+        """Negative for a pack that came after the count began."""
+        return self._packs.get(copy.pack, -1) << 32 | copy.offset
+
+
+class _Needs:
+    """Who needs each copy: nobody, one owner, or several."""
+
+    def __init__(self, lengths: NDArray[np.int64]) -> None:
+        self._lengths = lengths
+        self._totals: list[list[int]] = []
+        self.last = np.full(len(lengths), _NOBODY, np.int32)
+        self._shared = np.zeros(len(lengths), bool)
+
+    def begin(self) -> None:
+        """What is added from here on is the next owner's."""
+        self._totals.append([0, 0])
+
+    def add(self, size: int, rows: _Rows) -> None:
+        owner = len(self._totals) - 1
+        rows = rows[self.last[rows] != owner]
+        self._shared[rows] = self.last[rows] != _NOBODY
+        self.last[rows] = owner
+        self._totals[owner][0] += size
+        self._totals[owner][1] += int(self._lengths[rows].sum())
+
+    def uses(self) -> Iterator[Use]:
+        """In the order of the owners."""
+        frees, alone = np.zeros(len(self._totals), np.int64), (self.last != _NOBODY) & ~self._shared
+        np.add.at(frees, self.last[alone], self._lengths[alone])
+        return (Use(size, stored, int(own)) for (size, stored), own in zip(self._totals, frees, strict=True))
+
+
+def usage(view: View) -> Usage:
+    store = view.store
+    unclaimed = {path: entry for path, entry in walk(view.runs) if isinstance(entry, File)}
+    retired = [each.file for each in store.log.state.history]
+    total = sum(file.content.size for file in unclaimed.values())
+    plain = sum(file.content.size for file in unclaimed.values() if is_plain(file))
+    hidden = sum(mark.file.content.size for mark in hidden_objects(store, store.log.state))
+    contents = (each for file in (*unclaimed.values(), *retired) for each in contents_of(file))
+    copies = _Copies(store, {each.id: each.size for each in contents if each.key})
+    by_step, by_model = _Needs(copies.lengths), _Needs(copies.lengths)
+
+    def claim(paths: Iterable[Path]) -> list[File]:
+        tops = ((path, find(view.runs, path)) for path in paths)
+        below = (each for path, entry in tops if entry for each, _ in walk(entry, path))
+        return [unclaimed.pop(path) for path in below if path in unclaimed]
+
+    steps = {model: view.models.steps(view.runs, model) for model in view.models.names(view.runs)}
+    # The last of each is the files of no step.
+    owners = [*([claim(step.paths) for step in each] for each in steps.values()), [list(unclaimed.values())]]
+    needed = _rows(copies, itertools.chain(*itertools.chain(*owners), retired))
+    for model in owners:
+        by_model.begin()
+        for files in model:
+            by_step.begin()
+            for file, rows in zip(files, needed, strict=False):
+                by_step.add(file.content.size, rows)
+                by_model.add(file.content.size, rows)
+    current, earlier = by_step.last != _NOBODY, np.zeros(len(copies.lengths), bool)
+    for rows in needed:
+        earlier[rows] = True
+    of_steps, of_models = by_step.uses(), by_model.uses()
+    return Usage(
+        steps={model: {step.name: next(of_steps) for step in each} for model, each in steps.items()},
+        models={model: next(of_models) for model in steps},
+        other=next(of_models),
+        size=total,
+        stored=sum(store.log.index.pack_sizes().values()) + plain + hidden,
+        current=int(copies.lengths[current].sum()),
+        history=int(copies.lengths[earlier & ~current].sum()),
+        plain=plain,
+        hidden=hidden,
+    )
+
+
+def _rows(copies: _Copies, files: Iterator[File]) -> Iterator[_Rows]:
+    """A long list of chunks is an object of its own, so several are fetched at once."""
+    with ThreadPoolExecutor(8) as pool:
+        while batch := list(itertools.islice(files, _BATCH)):
+            yield from (pool.map if any(file.content.indirect for file in batch) else map)(copies.of, batch)

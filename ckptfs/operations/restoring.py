@@ -1,0 +1,111 @@
+"""Bringing back earlier versions, in one commit. What they replace goes to the history like any replaced file."""
+
+import time
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from ckptfs.catalog import file_names
+from ckptfs.catalog.lookup import shown
+from ckptfs.errors import Damaged, NotFound, UsageError
+from ckptfs.operations.history import Version, is_cut_short, versions, with_hidden
+from ckptfs.store.data.upload import Stale, Upload
+from ckptfs.store.log.edits import Edit, Put, apply
+from ckptfs.store.log.entries import Directory, File, Path, Symlink, find, pack_path, version_of
+from ckptfs.store.log.state import State, contents_of
+from ckptfs.store.store import Store
+from ckptfs.writing.conflicts import is_pinned
+
+
+@dataclass(frozen=True)
+class Restored:
+    versions: list[Version] = field(default_factory=list)
+    blocked: list[str] = field(default_factory=list)  # why others were left as they are
+
+
+def restore(store: Store, path: Path, at: int | None = None) -> Restored:
+    """Restore the file at `path` or the files below it; with `at`, in milliseconds, as they were then."""
+    upload, done = store.upload(), Restored()
+
+    def plan(state: State) -> list[Edit]:
+        nonlocal done
+        done, root, edits = Restored(), state.root, list[Edit]()
+        for version in _choose(with_hidden(store, state), path, at):
+            if obstacle := _obstacle(root, version.path):
+                done.blocked.append(f"{shown(version.path)!r} is not restored: {obstacle}")
+                continue
+            _rely_on(store, upload, version)
+            edits.append(Put(pack_path(version.path), time.time_ns(), replace(version.file, pinned=False)))
+            root = apply(root, edits[-1])
+            done.versions.append(version)
+        return edits
+
+    store.plain.look(path, deep=True)
+    try:
+        store.commit_merged(plan, [upload])
+    except Stale:
+        raise Damaged(f"nothing was restored: data of {shown(path)!r} was collected meanwhile; try again") from None
+    if done.blocked and not done.versions:
+        raise UsageError(done.blocked[0])
+    return done
+
+
+def _choose(state: State, path: Path, at: int | None) -> list[Version]:
+    """The versions to put back, the last to go first: a name may have been a file once and a directory later."""
+    lines, name, current = versions(state, path), repr(shown(path)), find(state.root, path)
+    if isinstance(current, File):
+        lines = {path: lines[path]}
+    elif isinstance(current, Directory):
+        lines.pop(path, None)
+    if at is None:
+        chosen = [_earlier(line) for each, line in lines.items() if each == path or _needs_restoring(line)]
+    else:
+        chosen = [next((each for each in reversed(line) if each.stood_at(at)), None) for line in lines.values()]
+    found = [each for each in chosen if each and (each.path == path or not _is_temporary(each.path, path))]
+    if found:
+        changed = [each for each in found if version_of(each.file) != version_of(find(state.root, each.path))]
+        return sorted(changed, key=lambda each: (-(each.until or 0), each.path))
+    if at is not None:
+        raise NotFound(f"nothing is kept of {name} as it was at that time: `ckptfs log` lists the versions")
+    if isinstance(current, Directory):
+        raise NotFound(f"nothing that was deleted or cut short below {name} is kept: to undo overwrites, add --at")
+    raise NotFound(f"no earlier version of {name} is kept")
+
+
+def _needs_restoring(line: list[Version]) -> bool:
+    return line[-1].until is not None or is_cut_short(line[-1].file)
+
+
+def _is_temporary(path: Path, top: Path) -> bool:
+    return any(map(file_names.is_temporary, path[len(top) :]))
+
+
+def _earlier(line: list[Version]) -> Version | None:
+    """The newest version that differs from the current one. One that is cut short counts only for a deleted file."""
+    last = line[-1]
+    current = last.file.content.id if last.until is None else None
+    others = [each for each in reversed(line) if each.file.content.id != current]
+    if whole := last.file.last_whole:
+        return next(each for each in others if each.file.content.id == whole.id)
+    return next((each for each in others if not is_cut_short(each.file)), None if current else last)
+
+
+def _obstacle(root: Directory, path: Path) -> str:
+    """What a restored file may not replace: pinned files, and what the history would not keep."""
+    for depth in range(1, len(path)):
+        if isinstance(find(root, path[:depth]), File | Symlink):
+            return f"{shown(path[:depth])!r} is no directory now; move it away"
+    current = find(root, path)
+    if isinstance(current, Directory | Symlink):
+        return f"it is a {'directory' if isinstance(current, Directory) else 'symbolic link'} now; move that away"
+    return "it is pinned; run `ckptfs unpin` first" if is_pinned(current) else ""
+
+
+def _rely_on(store: Store, upload: Upload, version: Version) -> None:
+    """Have the commit recheck the version's chunks."""
+    try:
+        whole = all(upload.reuse(each) for content in contents_of(version.file) for each in store.digests(content))
+    except Damaged:
+        whole = False
+    if not whole:
+        raise Damaged(f"nothing was restored: that version of {shown(version.path)!r} is damaged or was collected")

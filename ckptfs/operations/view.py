@@ -1,0 +1,43 @@
+"""What a mount of a store would show, for commands that read it with no mount. Names are as people type them."""
+
+from dataclasses import dataclass
+
+from ckptfs.catalog import lookup
+from ckptfs.catalog.contents import StoredContents
+from ckptfs.catalog.models import Models
+from ckptfs.catalog.scanning import LATEST
+from ckptfs.catalog.step import Step
+from ckptfs.errors import UsageError
+from ckptfs.store.log.entries import Directory
+from ckptfs.store.store import Store
+
+
+@dataclass(frozen=True)
+class View:
+    store: Store
+    runs: Directory
+    contents: StoredContents
+    models: Models
+
+    def named(self, text: str) -> lookup.Named:
+        return lookup.named(self.models.top(self.runs), text)
+
+    def step(self, text: str) -> Step:
+        """MODEL/STEP, or the latest step of MODEL."""
+        model, step = self.named(text)
+        if not model:
+            raise UsageError("name a model or a step; `ckptfs ls` lists them")
+        return self.models.step(self.runs, model, step or LATEST)
+
+    def model(self, text: str) -> str:
+        """A model, or a directory of models."""
+        return self.models.named(self.runs, text)
+
+    def models_in(self, directory: str) -> list[str]:
+        """The model of that name and those below it; with no name, all."""
+        return [each for each in self.models.names(self.runs) if f"{each}/".startswith(directory and f"{directory}/")]
+
+
+def view_of(store: Store) -> View:
+    contents = StoredContents(store)
+    return View(store, store.runs(), contents, Models(contents))

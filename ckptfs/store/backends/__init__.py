@@ -1,0 +1,1 @@
+"""Where objects are kept: one interface, a directory, and S3."""

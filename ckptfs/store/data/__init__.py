@@ -1,0 +1,1 @@
+"""Files' bytes as chunks: their encoding, the cache, uploads, downloads and read-ahead."""

@@ -1,0 +1,189 @@
+"""Chunks by digest: from memory, the disk cache or the store, and checked against their hash."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+from ckptfs.errors import Damaged
+from ckptfs.store.backends.interface import Backend, Bytes
+from ckptfs.store.data import codec
+from ckptfs.store.data.cache import Cache
+from ckptfs.store.data.codec import SMALL
+from ckptfs.store.data.fetches import Fetches, Request
+from ckptfs.store.log.chunk_index import PACKS, Location
+from ckptfs.store.log.commit_log import CommitLog
+from ckptfs.store.log.records import READ_ATTEMPTS, digest_of
+from ckptfs.system.cores import CORES
+
+_MAX_RUN = 12 << 20
+_BASE_DOWNLOADS = 16
+_KEPT_TOGETHER = 1 << 20
+_MAX_GAP = 64 << 10  # fetching this much in between costs less than another request
+
+
+def neighbours(
+    locations: Iterable[Location], extra: Callable[[Location], int] = lambda location: 0
+) -> Iterator[list[Location]]:
+    """Split `locations` into runs that one ranged request each can fetch. `extra` counts towards a run's size."""
+    run: list[Location] = []
+    extras = 0
+    for location in sorted(locations, key=lambda location: (location.pack, location.offset)):
+        own = extra(location)
+        if run and not (
+            location.pack == run[0].pack
+            and location.offset - run[-1].offset - run[-1].length <= _MAX_GAP
+            and location.offset + location.length - run[0].offset + extras + own <= _MAX_RUN
+        ):
+            yield run
+            run, extras = [], 0
+        run.append(location)
+        extras += own
+    if run:
+        yield run
+
+
+@dataclass
+class _Coming:
+    run: Future[list[Bytes]]
+    position: int
+
+
+class Chunks:
+    def __init__(self, backend: Backend, log: CommitLog, cache: Cache, fetches: Fetches) -> None:
+        self._backend = backend
+        self._log = log
+        self._cache = cache
+        self._fetches = fetches
+        self._decoding = threading.Semaphore(CORES)
+        self._base_downloads = ThreadPoolExecutor(_BASE_DOWNLOADS, "base")
+        self._lock = threading.Lock()
+        self._coming = WeakValueDictionary[bytes, _Coming]()
+        self.is_cached = cache.__contains__
+        self.fetched_bytes = 0
+
+    def get(self, digest: bytes, caching: bool = True) -> Bytes:
+        return self._fetches.get(digest, lambda: self._load(digest, caching=caching))
+
+    def prefetch(self, digests: Iterable[bytes], caching: bool = True) -> None:
+        """Start to bring chunks into memory, about in this order."""
+
+        def plan(wanted: list[bytes]) -> Iterator[Request]:
+            remote = []
+            for digest in wanted:
+                if digest in self._cache:
+                    yield Request([digest], functools.partial(self._load, digest))
+                else:
+                    remote += self._log.index.copies(digest)[:1]
+            for run in neighbours(remote, lambda location: sum(base.length for base in self._bases([location]))):
+                yield Request([location.digest for location in run], functools.partial(self._load_run, run, caching))
+
+        self._fetches.start(digests, plan)
+
+    def fetch(self, run: Sequence[Location]) -> list[Bytes]:
+        """The stored form of each chunk of a run from `neighbours`. What the store lacks comes back short."""
+        start = run[0].offset
+        data = self._backend.get(PACKS + run[0].pack, (start, run[-1].offset + run[-1].length - start)) or b""
+        self.fetched_bytes += len(data)
+        return [memoryview(data)[location.offset - start :][: location.length] for location in run]
+
+    def decode(self, location: Location, stored: Bytes, base: Bytes | None = None) -> Bytes | None:
+        """The chunk, or None if `stored` or its base is damaged. `base` is what its base probably holds."""
+        if not location.base:
+            return self._checked(location.digest, stored, None)
+        # A base needs no check of its own where the result has the right hash.
+        base = base or self._fetches.ready(location.base) or self._cache.peek(location.base)
+        if base and (data := self._checked(location.digest, stored, base)):
+            return data
+        with suppress(Damaged):
+            # This waits for no other request, since two that each hold the other's base would deadlock.
+            return self._checked(location.digest, stored, self._load(location.base, whole=True))
+        return None
+
+    def remember(self, digest: bytes, data: Bytes) -> None:
+        """Serve a chunk that the log does not list yet."""
+        self._keep({digest: data}, caching=True)
+
+    def close(self) -> None:
+        self._base_downloads.shutdown(wait=False)
+
+    def _checked(self, digest: bytes, stored: Bytes, base: Bytes | None) -> Bytes | None:
+        with suppress(ValueError), self._decoding if len(stored) >= SMALL else nullcontext():
+            data = codec.decode(stored, base)
+            return data if digest_of(data) == digest else None
+        return None
+
+    def _bases(self, deltas: Iterable[Location]) -> set[Location]:
+        found = (self._log.index.sound(delta.base, whole=True) for delta in deltas if delta.base)
+        return set(filter(None, found))
+
+    def _fetch_bases(self, deltas: Sequence[Location]) -> Callable[[bytes], Bytes | None]:
+        """Starts to fetch those that are not here. The result gives one of them, unchecked, and caches it."""
+        lacking = [it for it in self._bases(deltas) if not (it.digest in self._cache or self._fetches.ready(it.digest))]
+        with self._lock:  # readers of other steps need the same bases
+            coming = {it.digest: found for it in lacking if (found := self._coming.get(it.digest))}
+            for run in neighbours(it for it in lacking if it.digest not in coming):
+                fetched = self._base_downloads.submit(self.fetch, run)
+                coming |= {base.digest: _Coming(fetched, position) for position, base in enumerate(run)}
+            self._coming.update(coming)
+
+        def base(digest: bytes) -> Bytes | None:
+            if not (found := coming.get(digest)):
+                return None
+            with suppress(ValueError):
+                data = codec.decode(found.run.result()[found.position])
+                self._cache.put({digest: data})  # the next save's deltas need it
+                return data
+            return None
+
+        return base
+
+    def _load_run(self, run: Sequence[Location], caching: bool) -> None:
+        base_of = self._fetch_bases(run)
+        found, size = {}, 0
+        for location, stored in zip(run, self.fetch(run), strict=True):
+            if data := self.decode(location, stored, base_of(location.base)):
+                if len(data) >= _KEPT_TOGETHER:
+                    self._keep({location.digest: data}, caching)
+                    continue
+                found[location.digest], size = data, size + len(data)
+                if size >= _KEPT_TOGETHER:
+                    self._keep(found, caching)
+                    found, size = {}, 0
+        self._keep(found, caching)
+
+    def _load(self, digest: bytes, whole: bool = False, caching: bool = True) -> Bytes:
+        data = self._cache.get(digest) or self._download(digest, whole)
+        self._keep({digest: data}, caching)
+        return data
+
+    def _download(self, digest: bytes, whole: bool) -> Bytes:
+        for _ in range(READ_ATTEMPTS):
+            for location in self._log.index.copies(digest):
+                if not (whole and location.base) and (data := self.decode(location, self.fetch([location])[0])):
+                    return data
+            self._log.refresh()  # the collector may have moved it
+        raise Damaged(f"chunk {digest.hex()[:16]} of {self._backend.url} is damaged or gone: run ckptfs verify")
+
+    def _keep(self, found: Mapping[bytes, Bytes], caching: bool) -> None:
+        """The cache comes first, so that what a load has returned is there for the next save's deltas."""
+        # Small chunks are fetched further ahead than memory would hold them.
+        self._cache.put({digest: data for digest, data in found.items() if caching or len(data) < SMALL})
+        self._fetches.keep(found)
+
+
+class ReadOnce:
+    """The chunks for a reader whose bytes are not worth a place in the cache."""
+
+    def __init__(self, chunks: Chunks) -> None:
+        self._chunks = chunks
+        self.is_cached = chunks.is_cached
+
+    def get(self, digest: bytes) -> Bytes:
+        return self._chunks.get(digest, caching=False)
+
+    def prefetch(self, digests: Iterable[bytes]) -> None:
+        self._chunks.prefetch(digests, caching=False)

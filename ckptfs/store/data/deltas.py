@@ -1,0 +1,84 @@
+"""Whether a chunk is stored whole or as a delta, and what of it the next step's deltas need in the cache."""
+
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ckptfs.store.backends.interface import Bytes
+from ckptfs.store.data import codec
+from ckptfs.store.data.cache import Cache
+from ckptfs.store.log.chunk_index import ChunkIndex, Location
+from ckptfs.store.log.records import digest_of
+
+_MAX_OVERDRAFT = 0.05
+_WORTH_A_TRY = 1.1  # of its budget, by an estimate
+_HOPELESS = 2.0
+
+
+class Candidates(NamedTuple):
+    """The chunks that may have held the same numbers a step ago."""
+
+    digests: Sequence[bytes] = ()
+    are_guesses: bool = True  # so that a bad delta says nothing of the next step's
+
+
+NO_CANDIDATES = Candidates()
+
+
+class Encoded(NamedTuple):
+    stored: Bytes
+    base: bytes
+    for_next_step: dict[bytes, Bytes]  # to be cached
+
+
+class Deltas:
+    """For one upload. A delta must not make a cold read dearer than plain bytes, but may draw on the other chunks."""
+
+    def __init__(self, index: ChunkIndex, cache: Cache) -> None:
+        self._index = index
+        self._cache = cache
+        self._lock = threading.Lock()
+        self._credit = 0  # how much less a cold reader fetches of the new chunks, bases included, than their plain size
+
+    def encode(self, digest: bytes, data: Bytes, width: int, candidates: Candidates) -> Encoded:
+        width = codec.guess_width(data) if width == 1 else width
+        start = len(data) // (2 * codec.SAMPLE) * codec.SAMPLE
+        sample, wanted = data[start : start + codec.SAMPLE], {digest: data}
+        for base in filter(None, map(self._base, candidates.digests if width > 1 else ())):
+            room = len(data) - base.length
+            budget = room + int(_MAX_OVERDRAFT * len(data))
+            if base_sample := self._sample(base.digest, start, len(sample)):
+                estimate, allowed = len(codec.encode(sample, width, base_sample)), budget * len(sample) / len(data)
+                if estimate > _HOPELESS * allowed and not candidates.are_guesses:
+                    wanted = {_sample_key(digest): sample}  # as for most fp32: a sample will tell when that changes
+                elif estimate <= _WORTH_A_TRY * allowed and estimate <= len(codec.encode(sample, width)):
+                    stored = self._delta(data, width, base.digest)
+                    if stored and len(stored) < budget and self._book(room - len(stored)):
+                        return Encoded(stored, base.digest, {})
+                    break
+        stored = codec.encode(data, width)
+        self._book(len(data) - len(stored))
+        return Encoded(stored, b"", wanted)
+
+    def _base(self, before: bytes) -> Location | None:
+        """A base is never itself a delta."""
+        found = self._index.sound(before)
+        return self._index.sound(found.base, whole=True) if found and found.base else found
+
+    def _sample(self, base: bytes, start: int, length: int) -> bytes | None:
+        found = self._cache.peek(base, start, length) or self._cache.peek(_sample_key(base))
+        return found if found and len(found) == length else None
+
+    def _delta(self, data: Bytes, width: int, base: bytes) -> Bytes | None:
+        earlier = self._cache.get(base)
+        return codec.encode(data, width, earlier) if earlier and len(earlier) == len(data) else None
+
+    def _book(self, saved: int) -> bool:
+        with self._lock:
+            is_covered = self._credit + saved >= 0
+            self._credit += saved * is_covered
+        return is_covered
+
+
+def _sample_key(digest: bytes) -> bytes:
+    return digest_of(b"sample of " + digest)

@@ -1,0 +1,211 @@
+"""Sending chunks: hashed and encoded on every core, gathered into packs, and stored while more are being made."""
+
+import itertools
+import secrets
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from ckptfs.errors import Unavailable
+from ckptfs.store.backends.interface import Backend, Bytes
+from ckptfs.store.data import codec
+from ckptfs.store.data.cache import Cache
+from ckptfs.store.data.codec import SMALL
+from ckptfs.store.data.deltas import NO_CANDIDATES, Candidates, Deltas
+from ckptfs.store.log.chunk_index import PACKS, Pack, PackedChunk, epoch_of
+from ckptfs.store.log.commit_log import CommitLog
+from ckptfs.store.log.entries import Piece
+from ckptfs.store.log.records import digest_of
+from ckptfs.store.log.state import State
+from ckptfs.system.cores import CORES
+
+PACK_SIZE = 8 << 20
+
+_CONNECTIONS = 8
+_OUTAGE_ECHO = 0.5
+_FIRST_PACK_SIZE = 1 << 20  # also for an idle link. Packs grow from it, so a small save uses several connections
+_OPEN_PACK_MEMORY = 32 << 20
+
+
+class Stale(Exception):
+    """The collector removed something that an upload relies on. Its writer has to send the data again."""
+
+
+@dataclass
+class Sender:
+    """What all uploads to a store share. It bounds their threads and their memory."""
+
+    backend: Backend
+    log: CommitLog
+    cache: Cache
+    prepare: Callable[[], None]
+    encoders: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(CORES, "encode"))
+    connections: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(_CONNECTIONS, "send"))
+    slots: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_CONNECTIONS))
+    filling: "weakref.WeakSet[Upload]" = field(default_factory=weakref.WeakSet)
+    sent_bytes: int = 0
+    outage: tuple[float, str] | None = None  # when a request last gave up, and why
+
+
+@dataclass
+class _OpenPack:
+    chunks: list[PackedChunk] = field(default_factory=list)
+    parts: list[Bytes] = field(default_factory=list)
+    size: int = 0
+
+
+class Upload:
+    """Chunks on their way into one commit. The first failure fails it for good."""
+
+    def __init__(self, sender: Sender) -> None:
+        self._sender = sender
+        self._index = sender.log.index
+        self._lock = threading.Condition()
+        self._backlog = threading.Semaphore(2 * CORES)
+        self._running = {"encode": 0, "send": 0}
+        self._added: set[bytes] = set()
+        self._reused: set[bytes] = set()
+        self._bases: set[bytes] = set()
+        self._large, self._small = _OpenPack(), _OpenPack()  # apart, so that a reader gets all small chunks at once
+        self._pack_size = _FIRST_PACK_SIZE
+        self._deltas = Deltas(self._index, sender.cache)
+        self.packs: list[Pack] = []
+        self.error: BaseException | None = None
+
+    def add(self, data: Bytes, width: int = 1, bases: Candidates = NO_CANDIDATES, keep: bool = False) -> Piece:
+        """Store a chunk of numbers `width` bytes wide, as a delta of the first of `bases` with which that pays.
+
+        `keep` caches what a later step's delta would need of it: all of it, if it has no `bases`.
+        """
+        digest = digest_of(data)
+        with self._lock:
+            if is_new := not self.reuse(digest):
+                self._added.add(digest)
+        try:
+            wanted = {digest: data}
+            if is_new:
+                stored, base, wanted = self._deltas.encode(digest, data, width, bases)
+                if base:
+                    self._bases.add(base)
+                self.add_encoded(digest, stored, base)
+            if keep:
+                self._sender.cache.put(wanted)
+        except BaseException as error:  # the chunk counts as added, so the upload must not be committed
+            self.error = self.error or error
+            raise
+        return Piece(len(data), digest)
+
+    def add_later(self, read: Callable[[], Bytes], width: int, bases: Candidates, keep: bool) -> Future[Piece]:
+        """`add` on another core. Waits while this upload has enough under way."""
+
+        def add() -> Piece:
+            try:
+                return self.add(read(), width, bases, keep)
+            finally:
+                self._backlog.release()
+
+        self._raise_error()
+        self._backlog.acquire()
+        future: Future[Piece] = self._sender.encoders.submit(add)
+        self._track("encode", future)
+        return future
+
+    def add_encoded(self, digest: bytes, stored: Bytes, base: bytes) -> None:
+        with self._lock:
+            self._sender.filling.add(self)
+            pack = self._small if codec.plain_size(stored) < SMALL else self._large
+            pack.chunks.append(PackedChunk(digest, len(stored), base))
+            pack.parts.append(stored)
+            pack.size += len(stored)
+            enough = self._pack_size if self._running["send"] or pack is self._small else _FIRST_PACK_SIZE
+            full = pack.size >= min(enough, _OPEN_PACK_MEMORY // (len(self._sender.filling) or 1))
+        if full:
+            self._send(pack)
+
+    def reuse(self, digest: bytes) -> bool:
+        """Rely on a chunk that the store or this upload has, if there is one."""
+        if digest in self._added:
+            return True
+        if found := self._index.sound(digest) is not None:
+            self._reused.add(digest)
+        return found
+
+    def finish(self) -> None:
+        """Return when all that was added is in the store."""
+        self._wait_for("encode")
+        self._send(self._large, self._small)
+        self._sender.filling.discard(self)
+        self._wait_for("send")
+
+    def recheck(self, state: State) -> None:
+        """Raise Stale unless the upload can be committed on top of `state`."""
+        if not (
+            self._index is self._sender.log.index
+            and all(epoch_of(pack.name) == state.epoch for pack in self.packs)
+            and all(digest in self._added or self._index.sound(digest) for digest in self._reused)
+            and all(self._index.sound(digest, whole=True) for digest in self._bases)
+        ):
+            raise Stale
+
+    def _send(self, *packs: _OpenPack) -> None:
+        """As one pack."""
+        with self._lock:
+            chunks = [chunk for pack in packs for chunk in pack.chunks]
+            parts = [part for pack in packs for part in pack.parts]
+            for pack in packs:
+                pack.chunks, pack.parts, pack.size = [], [], 0
+            self._pack_size = min(2 * self._pack_size, PACK_SIZE)
+        if not chunks:
+            return
+        sender = self._sender
+
+        def send() -> None:
+            try:
+                self._raise_error()
+                # It may have waited for its turn behind requests that took a whole deadline to fail.
+                if sender.outage and time.monotonic() - sender.outage[0] < _OUTAGE_ECHO:
+                    raise Unavailable(sender.outage[1])
+                sender.prepare()
+                pack = Pack(f"{sender.log.state.epoch}-{secrets.token_hex(16)}", tuple(chunks))
+                try:
+                    sender.backend.put(PACKS + pack.name, _joined(parts))
+                except Unavailable as error:
+                    sender.outage = (time.monotonic(), str(error))
+                    raise
+                sender.sent_bytes += sum(map(len, parts))
+                self.packs.append(pack)
+            finally:
+                parts.clear()
+                sender.slots.release()
+
+        sender.slots.acquire()
+        self._track("send", sender.connections.submit(send))
+
+    def _track(self, stage: str, future: "Future[Piece] | Future[None]") -> None:
+        def done(_: object) -> None:
+            with self._lock:
+                self.error = self.error or future.exception()
+                self._running[stage] -= 1
+                self._lock.notify_all()
+
+        with self._lock:
+            self._running[stage] += 1
+        future.add_done_callback(done)
+
+    def _wait_for(self, stage: str) -> None:
+        with self._lock:
+            self._lock.wait_for(lambda: self.error or not self._running[stage])
+        self._raise_error()
+
+    def _raise_error(self) -> None:
+        if self.error:
+            raise self.error
+
+
+def _joined(parts: list[Bytes]) -> list[Bytes]:
+    """Each part costs a system call, so small neighbours become one."""
+    groups = itertools.groupby(parts, lambda part: len(part) < SMALL)
+    return [part for is_small, group in groups for part in ([b"".join(group)] if is_small else group)]

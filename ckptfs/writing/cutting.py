@@ -1,0 +1,128 @@
+"""Cutting a file into pieces at its tensors' ends, and sending the pieces that the store lacks."""
+
+import functools
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from msgspec.structs import force_setattr
+
+from ckptfs.adapters.layout import Layout, Source, Span, Stream
+from ckptfs.errors import Damaged
+from ckptfs.store.data.codec import MAX_CHUNK, SMALL
+from ckptfs.store.data.deltas import NO_CANDIDATES, Candidates
+from ckptfs.store.data.pieces import PieceList
+from ckptfs.store.data.upload import Upload
+from ckptfs.store.log import records
+from ckptfs.store.log.entries import Content, Piece
+
+_MAX_DIRECT = 8  # pieces that a commit lists itself
+_MAX_LITERAL = 512
+_MIN_TAIL = 4096
+
+
+class Cut(NamedTuple):
+    offset: int
+    length: int
+    width: int = 1
+    key: tuple[str, int, int] = ("", 0, 0)  # the same numbers in another step: a span's key if any, and a range of it
+
+
+Known = Callable[[Cut], Piece | None]
+Bases = Callable[[Cut], Candidates]
+
+
+def new_content(size: int, layout: Layout) -> Content:
+    """A version that has no pieces until `ingest` gives it some."""
+    return Content(secrets.token_bytes(12), size, layout.format, layout.truncated)
+
+
+def cut_span(span: Span) -> Iterator[Cut]:
+    for start in range(0, span.length, MAX_CHUNK):
+        length = min(MAX_CHUNK, span.length - start)
+        yield Cut(span.offset + start, length, span.width, (span.key, start, length))
+
+
+def cut_gap(start: int, end: int) -> Iterator[Cut]:
+    for offset in range(start, end, MAX_CHUNK):
+        length = min(MAX_CHUNK, end - offset)
+        yield Cut(offset, length, key=("", offset, length))
+
+
+def cut_file(size: int, spans: Iterable[Span], growing: bool = False) -> Iterator[Cut]:
+    """Cuts that cover the file exactly, whatever `spans` say."""
+    position = 0
+    for span in spans:
+        if position <= span.offset <= span.offset + span.length <= size:
+            yield from cut_gap(position, span.offset)
+            yield from cut_span(span)
+            position = span.offset + span.length
+    while growing and size - position >= _MIN_TAIL:
+        # Powers of two, so that a log's cuts stay put as it grows and each byte is sent a bounded number of times.
+        length = min(MAX_CHUNK, 1 << ((size - position).bit_length() - 1))
+        yield Cut(position, length)
+        position += length
+    yield from cut_gap(position, size)
+
+
+def send_cut(upload: Upload, source: Stream, cut: Cut, bases: Bases, keep: bool = False) -> Piece | Future[Piece]:
+    if cut.length < SMALL:
+        return upload.add(_read(source, cut), cut.width)
+    return upload.add_later(functools.partial(_read, source, cut), cut.width, bases(cut), keep)
+
+
+def ingest(
+    upload: Upload,
+    source: Source,
+    layout: Layout,
+    content: Content,
+    known: Known = lambda cut: None,
+    bases: Bases = lambda cut: NO_CANDIDATES,
+    growing: bool = False,
+    keep: Callable[[Cut], bool] = lambda cut: False,
+) -> PieceList:
+    """Add a file to `upload`, and fill in the pieces of `content`.
+
+    `known` gives the pieces that need not be read, and `keep` says which to put into the cache.
+    """
+    cuts = list(cut_file(source.size, layout.spans, growing))
+    indirect = len(cuts) > _MAX_DIRECT
+    started: list[Piece | Future[Piece]] = []
+    for cut in cuts:
+        piece = known(cut)
+        if piece and (upload.reuse(piece.digest) if piece.digest else indirect or not piece.literal):
+            started.append(piece)
+        elif indirect and is_literal(cut):
+            started.append(Piece(cut.length, literal=_read(source, cut)))
+        elif growing and cut.length < MAX_CHUNK:  # the next append will read it again
+            started.append(upload.add(_read(source, cut), keep=True))
+        else:
+            started.append(send_cut(upload, source, cut, bases, keep(cut)))
+    pieces = tuple(piece.result() if isinstance(piece, Future) else piece for piece in started)
+    # In place, because the version is already in the local tree, and whoever found it there holds this very object.
+    force_setattr(content, "layout", _add_blob(upload, layout) if layout.format else ())
+    force_setattr(content, "indirect", indirect)
+    force_setattr(content, "pieces", _add_blob(upload, pieces) if indirect else pieces)
+    return PieceList(pieces)
+
+
+def is_literal(cut: Cut) -> bool:
+    """Whether the bytes are better kept in the file's list of pieces than as a chunk."""
+    return cut.length <= _MAX_LITERAL
+
+
+def by_range(found: PieceList) -> dict[tuple[int, int], Piece]:
+    return {(start, piece.size): piece for start, piece in zip(found.starts, found.pieces, strict=False)}
+
+
+def _read(source: Stream, cut: Cut) -> bytes:
+    data = source.read(cut.offset, cut.length)
+    if len(data) != cut.length:
+        raise Damaged("a file grew shorter while it was being stored")
+    return data
+
+
+def _add_blob(upload: Upload, value: object) -> tuple[Piece, ...]:
+    data = records.dump(value)
+    return tuple(upload.add(data[cut.offset :][: cut.length], keep=True) for cut in cut_gap(0, len(data)))

@@ -1,0 +1,145 @@
+"""Which chunks held the same numbers a step ago: the candidates for deltas.
+
+A delta needs its base in the cache, so only checkpoints that this machine saved or opened are considered.
+"""
+
+import functools
+import itertools
+import operator
+import re
+import threading
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+
+import cachetools
+
+from ckptfs.adapters.optimizers import is_optimizer
+from ckptfs.catalog import file_names
+from ckptfs.catalog.contents import StoredContents
+from ckptfs.errors import Damaged
+from ckptfs.store.data.codec import SMALL
+from ckptfs.store.data.deltas import NO_CANDIDATES, Candidates
+from ckptfs.store.log.entries import Content, Directory, File, Path, find, walk
+from ckptfs.writing.cutting import Bases, Cut, by_range, cut_gap, cut_span
+
+_MAX_CHUNKS = 50_000
+_MAX_RUNS = 64
+_MAX_EARLIER = 1000  # files of a run
+_MAX_SIBLINGS = 64
+_MAX_CANDIDATES = 8
+_METRIC, _SHARD = re.compile(r"[0-9]+\.[0-9]+"), re.compile(r"[0-9]+-of-")
+
+
+class Lineage:
+    """A series is the same file in each step. Ranks, an average and the jobs of a sweep have the same keys."""
+
+    def __init__(self, contents: StoredContents) -> None:
+        self._contents = contents
+        self._unread: deque[tuple[Path, Content]] = deque(maxlen=_MAX_SIBLINGS)
+        self._lock = threading.Lock()
+        self._own = cachetools.LRUCache[object, bytes](_MAX_CHUNKS)  # by series and key
+        self._siblings = cachetools.LRUCache[object, list[Path]](_MAX_CHUNKS, len)  # by run and key; newest first
+        self._earlier = functools.lru_cache(_MAX_RUNS)(self._find_earlier)
+
+    def note(self, path: Path, content: Content) -> None:
+        """Under a temporary name, a file has no series yet."""
+        if _has_chunks(path, content) and not file_names.is_temporary(path[-1]):
+            self._unread.append((path, content))
+
+    def bases(self, path: Path) -> Bases:
+        """For a file that is being saved at `path`: the chunk of its own series, or else those of the nearest."""
+        run, own = _run(path), functools.cache(lambda: _series(path))
+        recall = functools.cache(lambda everything: self._recall(run, own(), everything))
+
+        def known(cut: Cut, series: Iterable[Path]) -> list[bytes]:
+            with self._lock:
+                return list(filter(None, (self._own.get((each, cut.key)) for each in series)))
+
+        def candidates(cut: Cut) -> Candidates:
+            if not (cut.key[0] or file_names.names_a_checkpoint(path[-1])):
+                return NO_CANDIDATES
+            while self._unread:
+                with suppress(IndexError):
+                    self._learn(*self._unread.popleft(), is_newest=True)
+            for everything in (False, True):
+                if found := known(cut, [own()]):
+                    return Candidates(found, are_guesses=False)
+                recall(everything)
+            with self._lock:
+                siblings = self._siblings.get((run, cut.key), [])
+            return Candidates(known(cut, _nearest(siblings, own()))[:_MAX_CANDIDATES])
+
+        return candidates
+
+    def _recall(self, run: Path, own: Path, everything: bool) -> None:
+        """Learn from what an earlier process left in the cache: the file's own series, or those nearest to it."""
+        earlier = self._earlier(run)
+        for series in _nearest(list(earlier)[::-1], own)[:_MAX_SIBLINGS] if everything else [own]:
+            if found := earlier.pop(series, None):
+                self._learn(*found, is_newest=False)
+
+    def _find_earlier(self, run: Path) -> dict[Path, tuple[Path, Content]]:
+        """The newest cached checkpoint of each series. What is saved after this is noted."""
+        store = self._contents.store
+        top = find(store.log.state.root, run)
+        if not isinstance(top, Directory):
+            return {}
+        entries = walk(top, run) if run else (((name,), entry) for name, entry in top.children.items())
+        files = [
+            (entry.saved, path, content)
+            for path, entry in entries
+            if isinstance(entry, File) and _has_chunks(path, content := entry.content)
+            if any(piece.digest in store.cache for piece in (*content.layout, *content.pieces))
+        ]
+        files.sort(key=lambda file: file[:2])
+        return {_series(path): (path, content) for _, path, content in files[-_MAX_EARLIER:]}
+
+    def _learn(self, path: Path, content: Content, is_newest: bool) -> None:
+        with suppress(Damaged):
+            pieces = by_range(self._contents.store.pieces(content))
+            spans = self._contents.layout(content).spans
+            cuts = [cut for span in spans if span.length >= SMALL for cut in cut_span(span)]
+            run, series = _run(path), _series(path)
+            with self._lock:
+                for cut in cuts if spans else cut_gap(0, content.size):
+                    piece = pieces.get((cut.offset, cut.length))
+                    if piece and (is_newest or (series, cut.key) not in self._own):
+                        self._own[series, cut.key] = piece.digest
+                        others = [each for each in self._siblings.get((run, cut.key), []) if each != series]
+                        listed = [series, *others] if is_newest else [*others, series]
+                        self._siblings[run, cut.key] = listed[:_MAX_SIBLINGS]
+
+
+def may_become_base(path: Path, cut: Cut) -> bool:
+    """Whether a chunk is worth a place in the cache. An optimizer's moments change too much to be bases."""
+    has_numbers = cut.width > 1 if cut.key[0] else file_names.names_a_checkpoint(path[-1])
+    return has_numbers and not is_optimizer(path[-1], cut.key[0])
+
+
+def _has_chunks(path: Path, content: Content) -> bool:
+    """A TensorFlow data file has no layout, and the same numbers at the same offsets."""
+    return content.size >= SMALL and bool(
+        content.layout or (content.pieces and file_names.names_a_checkpoint(path[-1]))
+    )
+
+
+def _run(path: Path) -> Path:
+    return path[:-1][:1]
+
+
+def _series(path: Path) -> Path:
+    """The path without its step. A bare number is a job's if a step follows."""
+    found = [file_names.numbered(name, directory=True) for name in path[:-1]] + [
+        file_names.numbered(file_names.save_name(path[-1]))
+    ]
+    is_worded = any(step and step.unit for step in found)
+    return tuple(
+        _METRIC.sub("", step.rest) + "".join(_SHARD.findall(name)) if step and (step.unit or not is_worded) else name
+        for name, step in zip(path, found, strict=True)
+    )
+
+
+def _nearest(others: list[Path], own: Path) -> list[Path]:
+    """By the directories that they share with it."""
+    return sorted(others, key=lambda series: -sum(itertools.takewhile(bool, map(operator.eq, series, own))))
