@@ -16,7 +16,7 @@ _MODULES = {
     "Run": "api.run",
     "Checkpointer": "api.checkpointer",
     "KerasCallback": "api.keras_callback",
-    "Table": "api.table",
+    "Table": "api.tables.table",
     "CkptfsError": "errors",
 }
 
