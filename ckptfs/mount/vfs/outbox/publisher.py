@@ -3,28 +3,26 @@
 import errno
 import itertools
 import logging
-import os
 import resource
 import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from msgspec.structs import replace
-
 from ckptfs.catalog.contents import StoredContents
 from ckptfs.errors import CkptfsError, Damaged, StoreError, UsageError
+from ckptfs.mount.vfs.outbox.batch_commit import Unsendable, commit_batch, uncommitted, unstage
 from ckptfs.mount.vfs.outbox.journal import Journal, QueuedChange, Ticket, spool_files
 from ckptfs.mount.vfs.outbox.losses import Losses
 from ckptfs.mount.vfs.outbox.pending_file import Save
 from ckptfs.mount.vfs.outbox.spool import Spool
 from ckptfs.mount.vfs.waiting import about_to_wait
-from ckptfs.store.data.upload import Stale, Upload
+from ckptfs.store.data.upload import Stale
 from ckptfs.store.external.overlay import Overlay, with_marks
-from ckptfs.store.log.edits import Edit, Mark, Move, Put, Remove, apply
+from ckptfs.store.log.edits import Edit, Mark, Move, Remove, apply
 from ckptfs.store.log.entries import Content, Directory, File, Path, find, unpack_path, version_of
 from ckptfs.store.log.marks import NO_MARKS, Marks
-from ckptfs.store.log.state import Commit, State
+from ckptfs.store.log.state import State
 from ckptfs.writing.conflicts import resolve
 from ckptfs.writing.delta_bases import Lineage
 
@@ -35,13 +33,6 @@ _RETRY = 1.0
 _BATCH_TICKETS = 2000
 _BATCH_BYTES = 64 << 20
 _MAX_PENDING_SAVES = 2000
-
-
-class _Unsendable(Exception):
-    """A save needs bytes that are gone for good."""
-
-    def __init__(self, ticket: Ticket, cause: Exception) -> None:
-        self.ticket, self.cause = ticket, cause
 
 
 class Publisher:
@@ -93,7 +84,7 @@ class Publisher:
             state = self._store.log.state
             if self._view[0] is not state:
                 future = state.root, state.marks
-                for ticket in self._uncommitted(self._pending, state):
+                for ticket in uncommitted(self._pending, state):
                     future = _preview(*future, ticket)
                 self._view = (state, future)
             return self._view[1]
@@ -229,10 +220,6 @@ class Publisher:
                     self._changed.notify_all()
                 self._changed.wait()
 
-    @staticmethod
-    def _uncommitted(tickets: list[Ticket], state: State) -> list[Ticket]:
-        return [ticket for ticket in tickets if ticket.sequence > state.sequence_of(ticket.journal.writer)]
-
     def _run(self) -> None:
         while batch := self._next_batch():
             had_failed = self.failure is not None
@@ -250,9 +237,9 @@ class Publisher:
         try:
             self._publish(batch)
         except Stale:
-            _unstage(batch)
-        except _Unsendable as problem:
-            _unstage(batch)
+            unstage(batch)
+        except Unsendable as problem:
+            unstage(batch)
             self._abandon(problem.ticket, problem.cause)
 
     def _next_batch(self) -> list[Ticket]:
@@ -270,28 +257,7 @@ class Publisher:
             return batch
 
     def _publish(self, batch: list[Ticket]) -> None:
-        def plan(state: State) -> Commit | None:
-            tickets = self._uncommitted(batch, state)
-            if not tickets:
-                return None
-            root, edits = state.root, list[Edit]()
-            shared = self._store.upload()
-            uploads = {shared}
-            for ticket in tickets:
-                ticket.error = None
-                for change in ticket.changes:
-                    try:
-                        edit = resolve(root, change, ticket.delayed)
-                    except OSError as error:
-                        ticket.error, edit = error, None
-                    if edit and not (ticket.error and isinstance(edit, Mark)):  # a failed rename hides nothing
-                        edits.append(self._stage(ticket, change, edit, root, shared, uploads))
-                        root = apply(root, edits[-1])
-            for upload in uploads:
-                upload.finish()
-            return self._store.checked_commit(state, edits, list(uploads), tickets[-1].sequence)
-
-        root = self._store.append(plan, batch[0].journal.writer).root
+        root = commit_batch(self._store, self._lineage, batch).root
         for ticket in batch:
             for change in ticket.changes:
                 if change.save:
@@ -306,40 +272,6 @@ class Publisher:
                 log.info("the store takes changes again")
             self.failure = None
             self._retire(batch)
-
-    def _stage(
-        self, ticket: Ticket, change: QueuedChange, edit: Edit, root: Directory, shared: Upload, uploads: set[Upload]
-    ) -> Edit:
-        """Add the chunks that `edit` needs to `uploads`. An append that was overtaken becomes another edit."""
-        if not (isinstance(edit, Put) and isinstance(edit.entry, File)):
-            return edit
-        path, save = unpack_path(edit.path), change.save
-        current = find(root, path)
-        if edit.path != change.edit.path:
-            log.warning(
-                "%r changed elsewhere first, so this save is kept as %r",
-                *map(os.fsdecode, (change.edit.path, edit.path)),
-            )
-        try:
-            if save is None:
-                if not all(map(shared.reuse, self._store.digests(edit.entry.content))):
-                    raise Damaged("the file that it copies was deleted and collected")
-            elif edit.appended and isinstance(current, File) and version_of(current) != change.seen:
-                content, upload = save.stage_after(self._store, current.content, shared)
-                uploads.add(upload)
-                return replace(edit, entry=replace(edit.entry, content=content))
-            else:
-                uploads.add(save.stage(self._store, self._lineage, path, shared))
-        except Damaged as error:
-            raise _Unsendable(ticket, error) from error
-        except OSError as error:
-            # A local fault passes, and the save waits. But a bad sector must not hold up the queue for ever.
-            if error.errno == errno.EIO:
-                ticket.unreadable_since = ticket.unreadable_since or time.monotonic()
-                if time.monotonic() - ticket.unreadable_since > self._store.backend.deadline:
-                    raise _Unsendable(ticket, error) from error
-            raise
-        return edit
 
     def _abandon(self, ticket: Ticket, cause: Exception) -> None:
         """Keep the new bytes, and publish none of the deletes that counted on this save."""
@@ -388,9 +320,3 @@ def _deletes(edit: Edit) -> bool:
 
 def _destination(edit: Edit) -> Path:
     return unpack_path(edit.target if isinstance(edit, Move) else edit.path)
-
-
-def _unstage(tickets: list[Ticket]) -> None:
-    for ticket in tickets:
-        for save in ticket.saves:
-            save.unstage()
