@@ -63,7 +63,7 @@ def main():
     parser.add_argument("--imports", action="store_true")
     options = parser.parse_args()
     with measuring.server() as server, scratch() as directory:
-        url, plain = f"s3://{server.new_bucket()}", f"s3://{server.new_bucket()}"
+        url, external = f"s3://{server.new_bucket()}", f"s3://{server.new_bucket()}"
         store = open_store(url, server.endpoint, cache_dir=directory / "writer")
         fill(store, options.models, options.steps, options.small)
         store.close()
@@ -76,7 +76,7 @@ def main():
 
         def arguments(command):
             access = ["--endpoint-url", server.endpoint, "--cache-dir", "cache"] if "STORE" in command else []
-            return [{"STORE": url, "BUCKET": plain}.get(word, word) for word in command.split()] + access
+            return [{"STORE": url, "BUCKET": external}.get(word, word) for word in command.split()] + access
 
         def seconds(command):
             return statistics.median(run(arguments(command), directory)[0] for _ in range(options.repeat))

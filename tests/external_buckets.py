@@ -8,7 +8,7 @@ from tests.servers import Server
 
 
 @dataclass(frozen=True)
-class PlainBucket:
+class ExternalBucket:
     server: Server
     name: str
     prefix: str = "team a/prefix/"

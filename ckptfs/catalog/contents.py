@@ -56,8 +56,8 @@ class StoredContents:
         return records.load(read_blob(self.store.chunks, content.layout), Layout)
 
     def _parse(self, content: Content) -> Layout:
-        """A plain object's index is kept in the disk cache, unless it has a problem that a newer ckptfs may solve."""
-        blocks, name = self.store.plain_blocks, b"layout " + content.id
+        """An external object's index is cached on disk, unless it has a problem that a newer ckptfs may solve."""
+        blocks, name = self.store.external_blocks, b"layout " + content.id
         if not (kept := blocks.recall(name)):
             layout = registry.inspect(HeaderSource(blocks, content))
             kept = records.dump(layout)

@@ -15,7 +15,7 @@ from ckptfs.adapters.layout import MAX_NESTING
 from ckptfs.catalog import file_names
 from ckptfs.catalog.escapes import free_name
 from ckptfs.catalog.groups import INDEX, LAYER_SUFFIXES, LAYERS, SOURCE
-from ckptfs.store.log.entries import Directory, Entry, File, Path, Symlink, is_plain
+from ckptfs.store.log.entries import Directory, Entry, File, Path, Symlink, is_external
 
 LATEST = "latest"
 TOP_MODEL = "_"  # holds the checkpoints that lie directly in runs/
@@ -284,7 +284,7 @@ def _name_steps(saves: list[_Save], models: list[str]) -> dict[str, _Save]:
 def _is_checkpoint_file(name: str, entry: Entry) -> bool:
     if isinstance(entry, Directory) or name == TRAINER_ARGUMENTS:
         return False
-    if is_plain(entry) and file_names.suggests_a_checkpoint(name):
+    if is_external(entry) and file_names.suggests_a_checkpoint(name):
         return True
     return (isinstance(entry, File) and bool(entry.content.format)) or file_names.names_a_checkpoint(name)
 

@@ -28,7 +28,7 @@ class Version:
 
 
 def with_hidden(store: Store, state: State) -> State:
-    """With the hidden plain objects in its history: they too were deleted or replaced, and can be restored."""
+    """With the hidden external objects in its history: they too were deleted or replaced, and can be restored."""
     marks = (mark for mark in hidden_objects(store, state) if not mark.path.endswith(b"/"))
     hidden = [Retired(mark.path, mark.file, mark.at_ns / 1e9, mark.author) for mark in marks]
     history = sorted([*state.history, *hidden], key=lambda retired: -retired.until) if hidden else state.history
@@ -36,7 +36,7 @@ def with_hidden(store: Store, state: State) -> State:
 
 
 def stored_state(store: Store, path: Path) -> State:
-    """The store as it was last seen, with the plain objects below `path`."""
+    """The store as it was last seen, with the external objects below `path`."""
     return with_hidden(store, replace(store.log.state, root=store.runs(path)))
 
 

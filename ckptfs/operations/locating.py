@@ -53,8 +53,8 @@ def model_directory(store: Store, text: str) -> Path:
     """The directory in runs/ for a model that need not exist yet."""
 
     def existing(reading: Reading) -> Path | None:
-        store.plain.look(reading.path)
-        return reading.path if find(store.merged(store.log.state, store.plain.root).root, reading.path) else None
+        store.external.look(reading.path)
+        return reading.path if find(store.merged(store.log.state, store.external.root).root, reading.path) else None
 
     readings = lookup.readings(text)
     return (readings[1:] and lookup.meaning(text, existing)) or readings[0].path

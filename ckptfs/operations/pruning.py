@@ -35,7 +35,7 @@ def carry_out(store: Store, models: Models, model: str, policy: Policy, nested: 
         verdicts[:] = plan(state.root, models, model, policy, nested)
         return _removals(verdict.step for verdict in verdicts if not verdict.reason)
 
-    _list_plain(store, model)
+    _list_external(store, model)
     store.commit_merged(edits)
     return verdicts
 
@@ -88,13 +88,13 @@ def set_pin(store: Store, models: Models, model: str, step: str | int, pinned: b
         changed = (path for path, file in files.items() if file.pinned != pinned)
         return [SetAttributes(pack_path(path), time.time_ns(), pinned=pinned) for path in changed]
 
-    _list_plain(store, model)
+    _list_external(store, model)
     store.commit_merged(edits)
     return found[0]
 
 
-def _list_plain(store: Store, model: str) -> None:
-    store.plain.look(tuple(filter(None, model.split("/"))), deep=True)
+def _list_external(store: Store, model: str) -> None:
+    store.external.look(tuple(filter(None, model.split("/"))), deep=True)
 
 
 def _scores(step: Step) -> dict[str, float]:

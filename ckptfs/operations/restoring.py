@@ -40,7 +40,7 @@ def restore(store: Store, path: Path, at: int | None = None) -> Restored:
             done.versions.append(version)
         return edits
 
-    store.plain.look(path, deep=True)
+    store.external.look(path, deep=True)
     try:
         store.commit_merged(plan, [upload])
     except Stale:

@@ -1,4 +1,4 @@
-"""The plain objects that were deleted or saved over through ckptfs. Nothing but `delete_hidden` deletes one."""
+"""The external objects that were deleted or saved over through ckptfs. Nothing but `delete_hidden` deletes one."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -16,16 +16,16 @@ _BATCH = 256
 
 def hidden_objects(store: Store, state: State) -> list[Mark]:
     """Those that the listings so far still have, in the version that was hidden."""
-    plain = store.plain.root
-    return [mark for mark in state.marks.hidden() if plain.has(unpack_path(mark.path)[:-1], mark.file.content.id)]
+    external = store.external.root
+    return [mark for mark in state.marks.hidden() if external.has(unpack_path(mark.path)[:-1], mark.file.content.id)]
 
 
 def delete_hidden(store: Store) -> list[Mark]:
     """Gives what was deleted. An object that has been replaced since it was hidden is left alone."""
     store.prepare_to_write()
     state = store.log.refresh()
-    store.plain.expire()
-    store.plain.look((), deep=True)
+    store.external.expire()
+    store.external.look((), deep=True)
     marks = hidden_objects(store, state)
     gone = set(state.marks.hidden()) - set(marks)
 
@@ -34,7 +34,7 @@ def delete_hidden(store: Store) -> list[Mark]:
 
     def delete(mark: Mark) -> bool:
         content = mark.file.content
-        return stands(mark, store.log.state) and store.backend.delete_plain(os.fsdecode(content.key), content.etag)
+        return stands(mark, store.log.state) and store.backend.delete_external(os.fsdecode(content.key), content.etag)
 
     files = [mark for mark in marks if unpack_path(mark.path)[-1] != MARKER]
     folders = sorted(set(marks) - set(files), key=lambda mark: mark.path, reverse=True)  # a local one has to be empty
@@ -46,5 +46,5 @@ def delete_hidden(store: Store) -> list[Mark]:
             deleted += [mark for mark, done in zip(batch, pool.map(delete, batch), strict=True) if done]
     gone.update(deleted, filter(delete, folders))
     store.commit(lambda state: [replace(mark, kind="none") for mark in gone if stands(mark, state)])
-    store.plain.expire()
+    store.external.expire()
     return deleted

@@ -21,9 +21,9 @@ from ckptfs.store.data.fetches import Fetches
 from ckptfs.store.data.file_reader import Reader
 from ckptfs.store.data.pieces import PieceList, read_pieces
 from ckptfs.store.data.upload import Sender, Upload
-from ckptfs.store.external.blocks import ObjectBlocks, PlainBlocks, blocks_of
+from ckptfs.store.external.blocks import ExternalBlocks, ObjectBlocks, blocks_of
 from ckptfs.store.external.folders import Folder
-from ckptfs.store.external.lister import PlainTree
+from ckptfs.store.external.lister import ExternalTree
 from ckptfs.store.external.overlay import Overlay, with_marks
 from ckptfs.store.log import server_check, settings
 from ckptfs.store.log.commit_log import CommitLog
@@ -71,8 +71,8 @@ class Store:
         self._fetches = Fetches(_DOWNLOADS + CORES)
         self.chunks = Chunks(backend, self.log, cache, self._fetches)
         self.sender = Sender(backend, self.log, cache, self.prepare_to_write)
-        self.plain = PlainTree(backend, lambda: self.log.state)
-        self.plain_blocks = PlainBlocks(backend, cache, self._fetches, self.plain.expire)
+        self.external = ExternalTree(backend, lambda: self.log.state)
+        self.external_blocks = ExternalBlocks(backend, cache, self._fetches, self.external.expire)
         self._overlay = Overlay()
         self.prepared = False
         self._server_checked = -math.inf
@@ -87,7 +87,7 @@ class Store:
 
     @property
     def fetched_bytes(self) -> int:
-        return self.chunks.fetched_bytes + self.plain_blocks.fetched_bytes
+        return self.chunks.fetched_bytes + self.external_blocks.fetched_bytes
 
     def prepare_to_write(self) -> None:
         """Check that the store will keep what is written, and create it if it is new."""
@@ -130,24 +130,24 @@ class Store:
         self.prepared = True
 
     def runs(self, below: Path = ()) -> Directory:
-        """The tree of runs/ as of the last look at the log. It has all plain objects `below`, and perhaps others."""
-        self.plain.look(below, deep=True)
-        return self.merged(self.log.state, self.plain.root).root
+        """The tree of runs/ as of the last look at the log. It has all external objects `below`, and perhaps others."""
+        self.external.look(below, deep=True)
+        return self.merged(self.log.state, self.external.root).root
 
     def newest_runs(self, below: Path = ()) -> Directory:
         """As `runs`, with every commit that was made before this call."""
-        listing = run_in_thread(lambda: self.plain.look(below, deep=True))
+        listing = run_in_thread(lambda: self.external.look(below, deep=True))
         state = self.log.refresh()
         listing.result()
-        return self.merged(state, self.plain.root).root
+        return self.merged(state, self.external.root).root
 
-    def merged(self, state: State, plain: Folder) -> State:
-        return dataclasses.replace(state, root=self._overlay.merge(state.root, plain, state.marks))
+    def merged(self, state: State, external: Folder) -> State:
+        return dataclasses.replace(state, root=self._overlay.merge(state.root, external, state.marks))
 
     def open(self, content: Content, once: bool = False) -> Reader:
         """`once` is for a user who sets the reader's `limit`, and whose bytes nobody is likely to want again."""
         packed = ReadOnce(self.chunks) if once else self.chunks
-        chunks = ObjectBlocks(self.plain_blocks, content) if content.key else packed
+        chunks = ObjectBlocks(self.external_blocks, content) if content.key else packed
         return Reader(chunks, self._fetches, content.size, lambda: self.pieces(content))
 
     def expect_read(self, content: Content) -> None:
@@ -195,13 +195,13 @@ class Store:
         return self.append(planned)
 
     def commit_merged(self, plan: Callable[[State], Sequence[Edit]], uploads: Sequence[Upload] = ()) -> State:
-        """As `commit`, but the tree that `plan` gets and edits has the plain objects that have been listed."""
+        """As `commit`, but the tree that `plan` gets and edits has the external objects that have been listed."""
         return self.commit(lambda state: self.edits_of_merged(state, plan), uploads)
 
     def edits_of_merged(self, state: State, plan: Callable[[State], Sequence[Edit]]) -> list[Edit]:
-        plain, root, marks, edits = self.plain.root, state.root, state.marks, list[Edit]()
-        for planned in plan(self.merged(state, plain)):
-            for edit in with_marks(root, plain, marks, planned):
+        external, root, marks, edits = self.external.root, state.root, state.marks, list[Edit]()
+        for planned in plan(self.merged(state, external)):
+            for edit in with_marks(root, external, marks, planned):
                 root, marks = apply(root, edit), marks.adding(edit) if isinstance(edit, Mark) else marks
                 edits.append(edit)
         return edits

@@ -47,7 +47,7 @@ class Saver:
         """Commit the edits that `first` makes of the newest state, and then `files`.
 
         `first` runs when all bytes have been read, and again after each lost race. It may raise to call the save off.
-        With `merged`, its tree has the plain objects that have been listed, as in `Store.commit_merged`, and
+        With `merged`, its tree has the external objects that have been listed, as in `Store.commit_merged`, and
         all those `below`.
         """
         preparing, looking = self.store.start_preparing(), run_in_thread(self.store.log.refresh)
@@ -63,9 +63,9 @@ class Saver:
             return edits + self.store.edits_of_merged(advance(state, Commit(edits=tuple(edits))), puts)
 
         if below is not None:
-            self.store.plain.look(below, deep=True)
+            self.store.external.look(below, deep=True)
         for directory in {path[:-1] for path in files if not find(self.store.log.state.root, path)}:
-            self.store.plain.look(directory)  # a plain object that is saved over gets hidden
+            self.store.external.look(directory)  # an external object that is saved over gets hidden
         looking.result()
         while True:
             upload = self.store.upload()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ckptfs.errors import Damaged, Refused, UsageError
-from ckptfs.store.backends.s3_export import PART_SIZE, PlainObjects
+from ckptfs.store.backends.s3_export import PART_SIZE, ExportedObjects
 from ckptfs.store.backends.s3_requests import S3Requests
 from tests.catalog.memory_runs import torch_saved
 from tests.cli.commands import User
@@ -21,7 +21,7 @@ def user(connect, capsys):
 
 
 @pytest.fixture
-def plain(server):
+def target(server):
     return server.new_bucket()
 
 
@@ -58,7 +58,7 @@ def test_a_file_goes_to_a_name_or_into_a_directory(user, tmp_path, monkeypatch):
     assert "or a local path" in user.run("export", "runs/m", "gs://bucket", code=2)
 
 
-def test_a_step_is_copied_as_it_was_saved_and_a_derived_file_by_name(user, server, plain, tmp_path):
+def test_a_step_is_copied_as_it_was_saved_and_a_derived_file_by_name(user, server, target, tmp_path):
     import torch
     from safetensors.torch import load_file
 
@@ -71,18 +71,18 @@ def test_a_step_is_copied_as_it_was_saved_and_a_derived_file_by_name(user, serve
     assert (tmp_path / "m/5/step-5.pt").read_bytes() == saved
     user.run("export", "models/m/latest", tmp_path / "latest")
     assert os.listdir(tmp_path / "latest") == ["step-5.pt"]
-    assert user.json("export", "models/m", f"s3://{plain}")["left_out"] == ["models/m/latest"]
-    assert objects(server, plain) == {"5/step-5.pt": saved}
-    user.run("export", "m/5/layers", f"s3://{plain}/5/layers")
-    found = objects(server, plain)
+    assert user.json("export", "models/m", f"s3://{target}")["left_out"] == ["models/m/latest"]
+    assert objects(server, target) == {"5/step-5.pt": saved}
+    user.run("export", "m/5/layers", f"s3://{target}/5/layers")
+    found = objects(server, target)
     assert np.array_equal(np.load(io.BytesIO(found["5/layers/fc.weight.npy"])), weight.numpy())
 
 
-def test_beside_a_local_store_the_endpoint_is_the_destinations(connect, capsys, tmp_path, server, plain):
+def test_beside_a_local_store_the_endpoint_is_the_destinations(connect, capsys, tmp_path, server, target):
     user = User(connect(str(tmp_path / "store")), capsys)
     user.save({"a": b"data"})
-    user.run("export", "runs/a", f"s3://{plain}", "--endpoint-url", server.endpoint)
-    assert objects(server, plain) == {"a": b"data"}
+    user.run("export", "runs/a", f"s3://{target}", "--endpoint-url", server.endpoint)
+    assert objects(server, target) == {"a": b"data"}
 
 
 def test_a_failed_copy_of_a_directory_leaves_nothing(connect, capsys, tmp_path):
@@ -104,33 +104,33 @@ def test_a_copy_stays_in_its_destination_and_out_of_the_store(connect, capsys, t
     assert not (tmp_path / "a").exists() and not (tmp_path / "escaped").exists()
 
 
-def test_plain_objects_are_what_any_client_reads(user, server, plain):
+def test_exported_objects_are_what_any_client_reads(user, server, target):
     files = {"large": LARGE, "empty": b"", "sub dir/ü+%41?#&=.txt": b"text"}
     user.save({f"m/{name}": data for name, data in files.items()})
     user.link("m/sub dir/link", "ü+%41?#&=.txt")
     user.link("m/loop", ".")
-    assert user.json("export", "runs/m", f"s3://{plain}/out/")["left_out"] == ["runs/m/loop"]
-    assert objects(server, plain) == {f"out/{key}": data for key, data in {**files, "sub dir/link": b"text"}.items()}
-    assert server.client.stat_object(plain, "out/large").etag.endswith("-2")
+    assert user.json("export", "runs/m", f"s3://{target}/out/")["left_out"] == ["runs/m/loop"]
+    assert objects(server, target) == {f"out/{key}": data for key, data in {**files, "sub dir/link": b"text"}.items()}
+    assert server.client.stat_object(target, "out/large").etag.endswith("-2")
     user.save({"m/large": b"new"})
     for name in ("large", "empty"):
-        assert "add --force" in user.run("export", f"runs/m/{name}", f"s3://{plain}/out/", code=2)
-    user.run("export", "runs/m/large", f"s3://{plain}/out/large", "--force")
-    assert objects(server, plain)["out/large"] == b"new"
+        assert "add --force" in user.run("export", f"runs/m/{name}", f"s3://{target}/out/", code=2)
+    user.run("export", "runs/m/large", f"s3://{target}/out/large", "--force")
+    assert objects(server, target)["out/large"] == b"new"
 
 
-def test_keys_that_cannot_or_may_not_be_are_refused_before_any_write(user, server, plain):
+def test_keys_that_cannot_or_may_not_be_are_refused_before_any_write(user, server, target):
     user.save({"a/fine": b"x", "a/.ckptfs/log/1": b"x", "b/fine": b"x", "b/\udcff": b"x"})
-    assert ".ckptfs/" in user.run("export", "runs/a", f"s3://{plain}", "--force", code=2)
-    assert ".ckptfs/" in user.run("export", "runs/a/fine", f"s3://{plain}/x/.ckptfs/", code=2)
-    assert "not UTF-8" in user.run("export", "runs/b", f"s3://{plain}", code=2)
-    assert "does not exist" in user.run("export", "runs/a/fine", f"s3://{plain}-not", code=4)
-    assert objects(server, plain) == {}
+    assert ".ckptfs/" in user.run("export", "runs/a", f"s3://{target}", "--force", code=2)
+    assert ".ckptfs/" in user.run("export", "runs/a/fine", f"s3://{target}/x/.ckptfs/", code=2)
+    assert "not UTF-8" in user.run("export", "runs/b", f"s3://{target}", code=2)
+    assert "does not exist" in user.run("export", "runs/a/fine", f"s3://{target}-not", code=4)
+    assert objects(server, target) == {}
 
 
 def write(server, bucket, data, overwrite=False, read=None):
     read = read or (lambda offset, length: data[offset : offset + length])
-    PlainObjects(bucket, server.endpoint, 10, overwrite).write("key", len(data), read, lambda count: None)
+    ExportedObjects(bucket, server.endpoint, 10, overwrite).write("key", len(data), read, lambda count: None)
 
 
 def unfinished_uploads(server, bucket):
@@ -138,7 +138,7 @@ def unfinished_uploads(server, bucket):
 
 
 @pytest.mark.parametrize("code", ["InternalError", "InvalidPart"])
-def test_an_error_inside_a_200_is_not_taken_for_success(server, plain, monkeypatch, code):
+def test_an_error_inside_a_200_is_not_taken_for_success(server, target, monkeypatch, code):
     send, answers = S3Requests.send, [f"  <Error><Code>{code}</Code></Error>".encode()]
 
     def failing(self, method, *arguments, **options):
@@ -148,16 +148,16 @@ def test_an_error_inside_a_200_is_not_taken_for_success(server, plain, monkeypat
 
     monkeypatch.setattr(S3Requests, "send", failing)
     if code == "InternalError":
-        write(server, plain, LARGE)
+        write(server, target, LARGE)
     else:
         with pytest.raises(Refused, match=code):
-            write(server, plain, LARGE)
-    assert objects(server, plain) == ({"key": LARGE} if code == "InternalError" else {})
-    assert not answers and unfinished_uploads(server, plain) == 0
+            write(server, target, LARGE)
+    assert objects(server, target) == ({"key": LARGE} if code == "InternalError" else {})
+    assert not answers and unfinished_uploads(server, target) == 0
 
 
 @pytest.mark.parametrize("data", [b"", b"small", LARGE], ids=len)
-def test_a_repeated_request_succeeds_and_another_writers_object_stays(server, plain, monkeypatch, data):
+def test_a_repeated_request_succeeds_and_another_writers_object_stays(server, target, monkeypatch, data):
     send = S3Requests.send
 
     def twice(self, method, *arguments, **options):
@@ -167,19 +167,19 @@ def test_a_repeated_request_succeeds_and_another_writers_object_stays(server, pl
 
     with monkeypatch.context() as patch:
         patch.setattr(S3Requests, "send", twice)
-        write(server, plain, data)
+        write(server, target, data)
     with pytest.raises(UsageError, match="exists"):
-        write(server, plain, data + b"!")
-    assert objects(server, plain) == {"key": data}
+        write(server, target, data + b"!")
+    assert objects(server, target) == {"key": data}
 
 
-def test_an_upload_whose_source_fails_is_aborted(server, plain):
+def test_an_upload_whose_source_fails_is_aborted(server, target):
     def read(offset, length):
         if offset:
-            assert unfinished_uploads(server, plain) == 1
+            assert unfinished_uploads(server, target) == 1
             raise Damaged("gone")
         return bytes(length)
 
     with pytest.raises(Damaged):
-        write(server, plain, LARGE, read=read)
-    assert unfinished_uploads(server, plain) == 0 and objects(server, plain) == {}
+        write(server, target, LARGE, read=read)
+    assert unfinished_uploads(server, target) == 0 and objects(server, target) == {}

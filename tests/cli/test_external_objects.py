@@ -1,9 +1,9 @@
 import pytest
 
 from ckptfs.store.log import snapshots
-from ckptfs.store.log.entries import File, is_plain, walk
+from ckptfs.store.log.entries import File, is_external, walk
 from tests.cli.commands import User, run
-from tests.external_buckets import PlainBucket
+from tests.external_buckets import ExternalBucket
 from tests.storing import checkpoint, floats
 
 STEPS = {f"m/step-{n}.safetensors": checkpoint(frozen=floats(0), head=floats(n, 1000)) for n in (1, 2, 3)}
@@ -11,14 +11,14 @@ STEP_SIZE = len(STEPS["m/step-1.safetensors"])
 
 
 @pytest.fixture
-def plain(server, bucket):
-    bucket = PlainBucket(server, bucket)
+def external(server, bucket):
+    bucket = ExternalBucket(server, bucket)
     bucket.put(STEPS)
     return bucket
 
 
 @pytest.fixture
-def user(plain, connect, capsys):
+def user(external, connect, capsys):
     return User(connect(), capsys)
 
 
@@ -27,8 +27,8 @@ def shown(store):
     return {path: store.open(file.content).read(0, file.content.size) for path, file in files.items()}
 
 
-def test_commands_read_a_bucket_that_has_only_plain_objects(user, plain, tmp_path):
-    before = plain.objects(ours=True)
+def test_commands_read_a_bucket_that_has_only_external_objects(user, external, tmp_path):
+    before = external.objects(ours=True)
     assert [(each["model"], each["steps"], each["latest"]) for each in user.json("ls")] == [("m", 3, "3")]
     assert user.json("ls", "m/1")["files"][0]["format"] == "safetensors"
     assert "frozen" in user.run("show", "m/2", "--stats")
@@ -39,11 +39,11 @@ def test_commands_read_a_bucket_that_has_only_plain_objects(user, plain, tmp_pat
     assert "were not checked" in user.run("verify")
     user.run("export", "runs/m", tmp_path / "out")
     assert {f"m/{path.name}": path.read_bytes() for path in (tmp_path / "out").iterdir()} == STEPS
-    assert plain.objects(ours=True) == before
+    assert external.objects(ours=True) == before
 
 
 @pytest.mark.parametrize("out", ["out", "runs", "7", "out.tmp"])
-def test_latest_prints_a_path_on_disk_for_plain_files(tmp_path, capsys, monkeypatch, out):
+def test_latest_prints_a_path_on_disk_for_external_files(tmp_path, capsys, monkeypatch, out):
     (tmp_path := tmp_path / "apart from the cache").mkdir()
     monkeypatch.chdir(tmp_path)
     assert "nothing was ever saved" in run(capsys, "latest", out, code=3)
@@ -58,8 +58,8 @@ def test_latest_prints_a_path_on_disk_for_plain_files(tmp_path, capsys, monkeypa
         assert run(capsys, "latest", ".", out) == "out/checkpoint-40\n"
 
 
-def test_prune_hides_around_a_pin_and_restore_brings_back(user, plain, connect):
-    before = plain.objects()
+def test_prune_hides_around_a_pin_and_restore_brings_back(user, external, connect):
+    before = external.objects()
     user.run("pin", "m/1")
     user.run("prune", "m", "--keep-last", 1)
     user.save({"m/step-3.safetensors": b"over"})
@@ -68,16 +68,16 @@ def test_prune_hides_around_a_pin_and_restore_brings_back(user, plain, connect):
     assert shown(connect()) == {"m/step-1.safetensors": STEPS["m/step-1.safetensors"], "m/step-3.safetensors": b"over"}
     assert user.json("du")["hidden"] == 2 * STEP_SIZE
     user.run("gc", "--grace", 0)
-    assert plain.objects() == before
+    assert external.objects() == before
     user.run("restore", "runs/m")
     user.run("restore", "runs/m/step-3.safetensors")
     assert shown(connect()) == STEPS
     user.run("gc", "--delete-hidden")
-    assert plain.objects() == before
+    assert external.objects() == before
 
 
-def test_import_packs_and_only_unchanged_hidden_objects_are_deleted(user, plain, connect):
-    plain.put({"other/_SUCCESS": b"", "empty/": b"", "kept/file": b"kept"})
+def test_import_packs_and_only_unchanged_hidden_objects_are_deleted(user, external, connect):
+    external.put({"other/_SUCCESS": b"", "empty/": b"", "kept/file": b"kept"})
     user.run("pin", "m/1")
     before = shown(connect())
     done = user.json("import", "runs/m")
@@ -88,12 +88,12 @@ def test_import_packs_and_only_unchanged_hidden_objects_are_deleted(user, plain,
     assert "the nearest is 'runs/kept'" in user.run("import", "runs/kpet", code=3)
     assert "hidden plain objects" in user.run("du")
 
-    plain.put({"m/step-2.safetensors": b"replaced since"})
+    external.put({"m/step-2.safetensors": b"replaced since"})
     assert "Deleted 3 hidden objects" in user.run("gc", "--delete-hidden")
-    assert set(plain.objects()) == {"m/step-2.safetensors", "kept/file"}
+    assert set(external.objects()) == {"m/step-2.safetensors", "kept/file"}
     store = connect()
     assert shown(store) == before and "empty" in store.runs().children
-    assert [path for path, entry in walk(store.runs()) if is_plain(entry)] == [("kept", "file")]
+    assert [path for path, entry in walk(store.runs()) if is_external(entry)] == [("kept", "file")]
     assert [step["pinned"] for step in user.json("ls", "m")] == [True, False, False]
     assert not list(store.log.state.marks.hidden())
 

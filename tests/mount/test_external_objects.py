@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests import matorage_buckets as real
-from tests.external_buckets import PlainBucket
+from tests.external_buckets import ExternalBucket
 from tests.mounting import ckptfs
 from tests.servers import REPOSITORY, wait_until
 from tests.storing import checkpoint, floats
@@ -17,8 +17,8 @@ matorage_buckets = real.matorage_buckets
 
 
 @pytest.fixture
-def plain(server, bucket):
-    return PlainBucket(server, bucket)
+def external(server, bucket):
+    return ExternalBucket(server, bucket)
 
 
 def files(directory):
@@ -36,7 +36,7 @@ def mxnet(code):
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
-def test_a_public_bucket_loads_natively_and_shows_its_layers_with_no_write(plain, mount, tmp_path, monkeypatch):
+def test_a_public_bucket_loads_natively_and_shows_its_layers_with_no_write(external, mount, tmp_path, monkeypatch):
     import keras
     import tensorflow as tf
     import torch
@@ -54,9 +54,9 @@ def test_a_public_bucket_loads_natively_and_shows_its_layers_with_no_write(plain
     gpt2 = transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_head=1, n_embd=8, vocab_size=50, n_positions=8))
     gpt2.save_pretrained(local / "hub", max_shard_size="2KB")
     mxnet(f"mx.nd.save('{local}/mxnet/net-0003.params', {{'w': mx.nd.arange(3)}})")
-    plain.upload(local)
-    plain.make_public()
-    before = plain.objects(ours=True)
+    external.upload(local)
+    external.make_public()
+    before = external.objects(ours=True)
     with monkeypatch.context() as anonymous:
         anonymous.delenv("AWS_ACCESS_KEY_ID")
         anonymous.delenv("AWS_SECRET_ACCESS_KEY")
@@ -83,13 +83,13 @@ def test_a_public_bucket_loads_natively_and_shows_its_layers_with_no_write(plain
     for write in (lambda: open(runs / "log", "a"), (runs / "new").touch, (runs / "torch/step-5.pt").unlink):  # noqa: SIM115
         assert errno_of(write) == errno.EIO
     assert "no credentials were found" in mounted.log
-    assert plain.objects(ours=True) == before
+    assert external.objects(ours=True) == before
 
 
-def test_changes_in_a_mount_hide_plain_objects_and_leave_them_as_they_are(plain, mount):
+def test_changes_in_a_mount_hide_external_objects_and_leave_them_as_they_are(external, mount):
     names = ["edited", "log", "saved", "renamed-over", "mode", "moved", "tree/a/b", "tree/c", "both/plain", "last/one"]
-    plain.put({name: name.encode() for name in names} | {"marked/": b""})
-    before, one = plain.objects(), mount()
+    external.put({name: name.encode() for name in names} | {"marked/": b""})
+    before, one = external.objects(), mount()
     runs = one.runs
     with open(runs / "edited", "r+b") as file:
         file.write(b"E")
@@ -121,29 +121,29 @@ def test_changes_in_a_mount_hide_plain_objects_and_leave_them_as_they_are(plain,
     for name in ("edited", "log", "saved", "renamed-over", "mode"):
         (runs / name).unlink()
     assert sorted(os.listdir(runs)) == ["both", "emptied"]
-    assert plain.objects() == before
+    assert external.objects() == before
 
 
-def test_what_another_tool_does_shows_and_a_read_never_mixes_versions(plain, mount):
+def test_what_another_tool_does_shows_and_a_read_never_mixes_versions(external, mount):
     mounted = mount(expect=["was replaced or deleted while it was read"])
-    plain.put({"m/big": b"a" * (24 << 20), "m/gone": b"x"})
+    external.put({"m/big": b"a" * (24 << 20), "m/gone": b"x"})
     wait_until((mounted.runs / "m/big").exists)
     with open(mounted.runs / "m/big", "rb", buffering=0) as reader:
         assert reader.read(1) == b"a"
-        plain.put({"m/big": b"b" * (24 << 20), "m/step-1.safetensors": checkpoint(w=floats(1))})
-        plain.delete("m/gone")
+        external.put({"m/big": b"b" * (24 << 20), "m/step-1.safetensors": checkpoint(w=floats(1))})
+        external.delete("m/gone")
         assert errno_of(os.pread, reader.fileno(), 1, 23 << 20) == errno.EIO
     wait_until(lambda: sorted(os.listdir(mounted.runs / "m")) == ["big", "step-1.safetensors"])
     assert (mounted.runs / "m/big").read_bytes() == b"b" * (24 << 20)
     assert np.array_equal(np.load(mounted.models / "m/1/layers/w.npy"), floats(1))
 
     (mounted.runs / "m/big").unlink()
-    plain.put({"m/big": b"again"})
+    external.put({"m/big": b"again"})
     wait_until((mounted.runs / "m/big").exists)
 
 
-def test_runs_is_listed_by_directory_and_an_outage_leaves_cached_files_readable(plain, mount, proxy):
-    plain.put({"a/file": b"data", "b/file": b"other"})
+def test_runs_is_listed_by_directory_and_an_outage_leaves_cached_files_readable(external, mount, proxy):
+    external.put({"a/file": b"data", "b/file": b"other"})
     mounted = mount("--deadline", "1s", endpoint=proxy.endpoint, expect=["cannot reach"])
     assert sorted(os.listdir(mounted.path)) == ["models", "runs"]
     assert (mounted.runs / "a/file").read_bytes() == b"data"
@@ -155,8 +155,8 @@ def test_runs_is_listed_by_directory_and_an_outage_leaves_cached_files_readable(
     assert errno_of(os.listdir, mounted.runs / "b") == errno.EIO
 
 
-def test_an_edit_of_a_plain_object_is_recovered_after_a_crash(plain, mount, proxy):
-    plain.put({"file": b"plain"})
+def test_an_edit_of_an_external_object_is_recovered_after_a_crash(external, mount, proxy):
+    external.put({"file": b"plain"})
     mounted = mount("--write-back", endpoint=proxy.endpoint)
     proxy.fault = lambda request: "503" if request.kind == "PUT packs" else None
     with open(mounted.runs / "file", "r+b") as file:
@@ -166,7 +166,7 @@ def test_an_edit_of_a_plain_object_is_recovered_after_a_crash(plain, mount, prox
     mounted.start().flush()
     assert files(mounted.runs) == {"file": b"Plain"}
     (mounted.runs / "file").unlink()
-    assert os.listdir(mounted.runs) == [] and list(plain.objects()) == ["file"]
+    assert os.listdir(mounted.runs) == [] and list(external.objects()) == ["file"]
 
 
 def test_a_local_directory_works_alike_and_its_links_stay_links(mount, tmp_path):

@@ -28,7 +28,7 @@ from ckptfs.store.log.entries import (
     Path,
     Symlink,
     find,
-    is_plain,
+    is_external,
     pack_path,
     version_of,
     walk,
@@ -124,9 +124,9 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem, metaclass=_WithStore):  # type
     def cp_file(self, path1: str, path2: str, **kwargs: Any) -> None:
         """Takes no time and no space."""
         source, target = self._names(path1), self._names(path2)
-        if is_plain(plain := self._find(path1)) and isinstance(plain, File):  # but for an external object
+        if is_external(external := self._find(path1)) and isinstance(external, File):  # but for an external object
             with self._open(path2, "wb") as copy:
-                copy.writelines(blocks(self._connection.saver.contents.open_whole(plain.content)))
+                copy.writelines(blocks(self._connection.saver.contents.open_whole(external.content)))
             return
 
         def plan(state: State) -> list[Edit]:
@@ -175,7 +175,7 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem, metaclass=_WithStore):  # type
         target, moved = checked_target(root), dict(walk(find(root, source) or Directory()))
         if target == source:
             return
-        if not any(map(is_plain, moved.values())):
+        if not any(map(is_external, moved.values())):
             self._commit(plan, *places)
             return
         for below in moved:  # an external object stays at its key
@@ -258,14 +258,14 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem, metaclass=_WithStore):  # type
         store = self._connection.saver.store
         store.log.refresh()
         for path in paths:
-            store.plain.look(path[:-1])
-            store.plain.look(path, deep)
+            store.external.look(path[:-1])
+            store.external.look(path, deep)
         return self._linked(paths)
 
     def _linked(self, paths: Sequence[Path]) -> Directory:
         """The tree as far as it is listed; all of it if a link on these paths may lead to what is not."""
         store = self._connection.saver.store
-        root = store.merged(store.log.state, store.plain.root).root
+        root = store.merged(store.log.state, store.external.root).root
         for path in paths:
             has_link = any(isinstance(find(root, path[: end + 1]), Symlink) for end in range(len(path)))
             if has_link and not isinstance(follow(root, path), File):

@@ -34,7 +34,8 @@ def du(access: Access, store: str, model: str, as_json: bool) -> None:
     unneeded = max(found.stored - found.current - found.history - found.hidden, 0)
     if as_json:
         steps = {name: [{"step": k, **dataclasses.asdict(v)} for k, v in found.steps[name].items()] for name in models}
-        totals = {name: getattr(found, name) for name in ("size", "stored", "current", "history", "plain", "hidden")}
+        totals = {name: getattr(found, name) for name in ("size", "stored", "current", "history")}
+        totals |= {"plain": found.external, "hidden": found.hidden}
         listed = [{"model": name, **dataclasses.asdict(use), "steps": steps[name]} for name, use in models.items()]
         return print_json({**totals, "unneeded": unneeded, "models": listed, "other": dataclasses.asdict(found.other)})
     rows = []

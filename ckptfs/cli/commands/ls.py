@@ -87,7 +87,7 @@ def _files(step: "Step", as_json: bool) -> None:
     def format_of(content: "Content") -> str:
         return step.reader.contents.layout(content).format if content.key else content.format
 
-    described = descriptions.describe_step(step)  # this parses plain objects side by side
+    described = descriptions.describe_step(step)  # this parses external objects side by side
     files: list[dict[str, Any]] = [
         {"path": shown(step.path_of(name)), "size": file.content.size, "format": format_of(file.content)}
         for name, file in step.files.items()

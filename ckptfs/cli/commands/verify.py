@@ -40,7 +40,7 @@ def verify(access: Access, store: str, repair: bool) -> None:
         if repair and found.breaks:
             found = _repaired(opened, found)
         steps = damaged_steps(opened, found.files)
-        has_plain = opened.plain.probe()
+        has_external = opened.external.probe()
     lines = [
         *(f"damaged file: runs/{'/'.join(path)}" for path in found.files),
         *(f"damaged step: models/{step}" for step in steps),
@@ -54,7 +54,7 @@ def verify(access: Access, store: str, repair: bool) -> None:
         cure = "save the same data again to heal it, or delete the files" if found.files else "see docs/failures.md"
         raise Damaged(f"the store is damaged: {found.unrecorded or cure}")
     click.echo(f"Checked {text.size(found.checked_bytes)}; every file is whole.")
-    if has_plain:
+    if has_external:
         click.echo("Plain objects have no hash in ckptfs, and were not checked.")
 
 

@@ -24,7 +24,7 @@ from ckptfs.mount.vfs.outbox.publisher import Publisher
 from ckptfs.mount.vfs.outbox.ranges import RangeMap
 from ckptfs.mount.vfs.waiting import about_to_wait, stop_if_abandoned
 from ckptfs.store.log.edits import Put
-from ckptfs.store.log.entries import Content, File, find, is_plain, pack_path, version_of
+from ckptfs.store.log.entries import Content, File, find, is_external, pack_path, version_of
 from ckptfs.system.cores import CORES
 from ckptfs.writing.cutting import new_content
 from ckptfs.writing.delta_bases import Lineage
@@ -303,7 +303,7 @@ class EditedFiles:
         # A shell's `>` closes a duplicate before the first write, which saves the file empty.
         if save.content.size:
             edited.emptied = None
-        elif inode.entry.content.size and not is_plain(inode.entry):
+        elif inode.entry.content.size and not is_external(inode.entry):
             edited.emptied = replace(inode.entry, last_whole=None)
         if save.revision.failure:
             self._spoiled.pop(inode.entry.content.id, None)

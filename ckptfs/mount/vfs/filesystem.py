@@ -60,7 +60,7 @@ class Filesystem:
         self.store = store
         self.options = options
         self.unlisted: Mapping[str, Node] = {}  # more names for the root
-        store.plain.probe()
+        store.external.probe()
         contents = StoredContents(store)
         lock, lineage = threading.RLock(), Lineage(contents)
         inodes = InodeTable(Folder(time.time_ns(), lambda: ["models"], self._top_child))
@@ -81,7 +81,7 @@ class Filesystem:
             self.every(5, self.publisher.recover)  # the daemon before may still have been giving up
             self.every(1, UnattendedCollector(self.store))
         self.every(POLL_SECONDS, self.freshness.poll)
-        self.every(_PROBE_SECONDS, self.freshness.probe_plain)
+        self.every(_PROBE_SECONDS, self.freshness.probe_external)
         self.every(1, self.handles.save_lazy)
         self.every(1, self._deleted.keep)
         self.every(0.5, self.publisher.spool.sweep_if_due)
@@ -168,8 +168,8 @@ class Filesystem:
         return f"cannot write to the spool in {self.store.cache_dir}: {error.strerror}"
 
     def _models_root(self) -> Folder:
-        """models/ needs every plain object."""
-        self.freshness.list_plain((), deep=True)
+        """models/ needs every external object."""
+        self.freshness.list_external((), deep=True)
         return self.models.root(self.publisher.view)
 
     def _top_child(self, name: str) -> Node | None:

@@ -20,10 +20,10 @@ class Freshness:
         self.problem: CkptfsError | None = None  # why the last look failed
 
     def require(self) -> None:
-        """See every save that has returned anywhere, or fail; and all plain objects."""
+        """See every save that has returned anywhere, or fail; and all external objects."""
         about_to_wait()
         self._store.log.refresh()
-        self.list_plain((), deep=True)
+        self.list_external((), deep=True)
 
     def prefer(self) -> None:
         """As `require`, but in an outage go on with what is known, so that cached files stay readable."""
@@ -31,23 +31,23 @@ class Freshness:
             about_to_wait()
             self.poll()
 
-    def list_plain(self, path: Path, deep: bool = False) -> None:
-        """See the plain objects in a directory as they were seconds ago. Never call it with the filesystem's lock."""
-        if self._store.plain.present:
+    def list_external(self, path: Path, deep: bool = False) -> None:
+        """See a directory's external objects as they were seconds ago. Never call it with the filesystem's lock."""
+        if self._store.external.present:
             patience = min(_PATIENCE, self._store.backend.deadline)
-            self._store.plain.look(path, deep, Patience(patience, self.problem, about_to_wait))
+            self._store.external.look(path, deep, Patience(patience, self.problem, about_to_wait))
 
     def list_model(self, path: Path) -> None:
         """For a path below models/. One model is kept as fresh as in a small bucket, however large the bucket is."""
-        plain = self._store.plain.root
-        if depth := sum(plain.at(path[: index + 1]) is not None for index in range(len(path))):
-            self.list_plain(path[:depth], deep=True)
+        external = self._store.external.root
+        if depth := sum(external.at(path[: index + 1]) is not None for index in range(len(path))):
+            self.list_external(path[:depth], deep=True)
 
-    def probe_plain(self) -> None:
-        """Notice the first plain object. `poll` reports an outage."""
+    def probe_external(self) -> None:
+        """Notice the first external object. `poll` reports an outage."""
         with suppress(CkptfsError):
             if not self.problem:
-                self._store.plain.probe()
+                self._store.external.probe()
 
     def poll(self) -> None:
         try:

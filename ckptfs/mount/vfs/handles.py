@@ -23,7 +23,7 @@ from ckptfs.mount.vfs.runs import Runs
 from ckptfs.mount.vfs.waiting import WouldWait, about_to_wait
 from ckptfs.store.backends.interface import Bytes
 from ckptfs.store.data.file_reader import Reader
-from ckptfs.store.log.entries import Directory, File, is_plain
+from ckptfs.store.log.entries import Directory, File, is_external
 from ckptfs.writing.conflicts import is_pinned
 from ckptfs.writing.delta_bases import Lineage
 
@@ -99,8 +99,8 @@ class Handles:
             if isinstance(inode.entry, File) and not writable and not self._freshness.problem:
                 self._contents.store.expect_read(inode.entry.content)  # while the log is looked at
             self._freshness.prefer()
-        if is_plain(inode.entry) and inode.parent and not insist:
-            self._names.list_plain_for(inode.parent, inode.name)
+        if is_external(inode.entry) and inode.parent and not insist:
+            self._names.list_external_for(inode.parent, inode.name)
         if not (insist or inode.unlinked or self._names.is_current(inode)):
             raise failure(errno.ESTALE)
         if isinstance(inode.entry, Blob):

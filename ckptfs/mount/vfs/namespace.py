@@ -47,24 +47,24 @@ class Namespace:
     def lookup(self, parent: int, name: str) -> Attributes:
         if len(os.fsencode(name)) > NAME_MAX:
             raise failure(errno.ENAMETOOLONG)
-        self.list_plain_for(self._inodes[parent], name)
+        self.list_external_for(self._inodes[parent], name)
         found = self._lookup(self._inodes[parent], name)
         if found is None:
             self._freshness.prefer()
-            self.list_plain_for(self._inodes[parent], name)
+            self.list_external_for(self._inodes[parent], name)
             found = self._lookup(self._inodes[parent], name)
         if found is None:
             raise failure(errno.ENOENT)
         return found
 
-    def list_plain_for(self, parent: Inode, name: str) -> None:
-        """Look at the plain objects in a directory, unless `name` is ckptfs's own and so lies over them."""
-        if not parent.derived and self._publisher.has_plain:
+    def list_external_for(self, parent: Inode, name: str) -> None:
+        """Look at the external objects in a directory, unless `name` is ckptfs's own and so lies over them."""
+        if not parent.derived and self._publisher.has_external:
             with self._lock:
                 path, known = parent.path, parent.children.get(name)
                 is_own = find(self._publisher.own_view, (*path, name)) or (known and self._edited.unsaved(known))
             if not is_own:
-                self._freshness.list_plain(path)
+                self._freshness.list_external(path)
 
     def forget(self, number: int, holds: int) -> None:
         with self._lock:
@@ -84,7 +84,7 @@ class Namespace:
             self._freshness.require()
         elif not inode.derived:
             self._freshness.prefer()
-            self.list_plain_for(inode.parent or inode, inode.name)
+            self.list_external_for(inode.parent or inode, inode.name)
         link = self._node(inode) if inode.derived else self.entry(inode)
         if isinstance(link, Link):
             return os.fsencode(link.target)
@@ -106,7 +106,7 @@ class Namespace:
             if not isinstance(folder, Folder):
                 raise failure(errno.ENOENT)
             return Listing(inode, folder, [*folder.names(), *(["runs"] if number == ROOT else [])])
-        self._freshness.list_plain(inode.path)
+        self._freshness.list_external(inode.path)
         with self._lock:
             entry = self.entry(inode)
             unsaved = [name for name, child in inode.children.items() if self._is_unsaved(child, entry)]
@@ -211,7 +211,7 @@ class Namespace:
 
     def _node(self, inode: Inode) -> Node | None:
         about_to_wait()
-        if self._publisher.has_plain and inode.path[:1] == ("models",):
+        if self._publisher.has_external and inode.path[:1] == ("models",):
             self._freshness.list_model(inode.path[1:])
         node = self._inodes[ROOT].entry
         assert isinstance(node, Folder)

@@ -18,7 +18,7 @@ from ckptfs.mount.vfs.outbox.journal import QueuedChange, Ticket
 from ckptfs.mount.vfs.outbox.publisher import Publisher
 from ckptfs.mount.vfs.waiting import about_to_wait, stop_if_abandoned
 from ckptfs.store.log.edits import Edit, MakeDirectory, Move, Put, Remove, SetAttributes, with_attributes
-from ckptfs.store.log.entries import Content, Directory, Entry, File, Symlink, find, is_plain, pack_path, version_of
+from ckptfs.store.log.entries import Content, Directory, Entry, File, Symlink, find, is_external, pack_path, version_of
 from ckptfs.store.store import Store
 from ckptfs.writing.conflicts import is_pinned, move_problem
 
@@ -49,7 +49,7 @@ class Runs:
         if inode.derived or self._read_only:
             raise failure(errno.EROFS)
         # A bucket that ckptfs has never written to may well be read-only, which an append should hear of too.
-        may_wait |= self._store.plain.present and not self._store.id
+        may_wait |= self._store.external.present and not self._store.id
         if may_wait and not self._store.prepared and not self._freshness.problem:
             about_to_wait()
             self._store.prepare_to_write()
@@ -95,7 +95,7 @@ class Runs:
             raise failure(errno.EXDEV)
         if edited := self._edited.get(inode):
             self._edited.save(edited, unfinished_too=True, wait=not self._edited.write_back)
-        if is_plain(inode.entry):
+        if is_external(inode.entry):
             raise failure(errno.EXDEV)
         assert isinstance(inode.entry, File | Symlink)
         return self._put(parent, name, inode.entry)
@@ -156,8 +156,8 @@ class Runs:
                     edited.mtime_ns = mtime_ns
 
     def _list_inside(self, directory: Inode, name: str) -> None:
-        if self._store.plain.present and isinstance(find(self._publisher.view, (*directory.path, name)), Directory):
-            self._freshness.list_plain((*directory.path, name))
+        if self._store.external.present and isinstance(find(self._publisher.view, (*directory.path, name)), Directory):
+            self._freshness.list_external((*directory.path, name))
 
     def _check_move(self, inode: Inode, target: Inode, name: str, replacing: bool) -> None:
         with self._lock:
@@ -172,7 +172,7 @@ class Runs:
                 if problem or self._edited.unsaved_below(occupant):
                     raise failure(problem or errno.ENOTEMPTY)
                 self._edited.check_may_replace(inode)
-            # A plain object stays at its key, so it has to be copied, which is what `mv` does on EXDEV.
+            # An external object stays at its key, so it has to be copied, which is what `mv` does on EXDEV.
             entry = self._names.entry(inode)
             if entry is not find(self._publisher.own_view, inode.path) and not _is_placeholder(inode):
                 raise failure(errno.EXDEV)

@@ -1,4 +1,4 @@
-"""Copying files out of a store with no mount: to a local directory, or to S3 as plain objects."""
+"""Copying files out of a store with no mount: to a local directory, or to S3 as one object each."""
 
 import functools
 import os
@@ -95,7 +95,7 @@ def _to_disk(items: Items, dest: str, store: str, overwrite: bool, advance: _Adv
 
 
 def _to_bucket(items: Items, dest: str, endpoint: str, deadline: float, overwrite: bool, advance: _Advance) -> None:
-    from ckptfs.store.backends.s3_export import PART_SIZE, PlainObjects, check_key
+    from ckptfs.store.backends.s3_export import PART_SIZE, ExportedObjects, check_key
 
     bucket, *prefix = dest.removeprefix("s3://").split("/")
     if not BUCKET_NAME.fullmatch(bucket):
@@ -103,7 +103,7 @@ def _to_bucket(items: Items, dest: str, endpoint: str, deadline: float, overwrit
     files = {"/".join((*filter(None, prefix), *path)): item for path, item in items.items() if isinstance(item, Copy)}
     for key in files:
         check_key(key)
-    objects = PlainObjects(bucket, endpoint, deadline, overwrite)
+    objects = ExportedObjects(bucket, endpoint, deadline, overwrite)
 
     def write(key: str) -> None:
         objects.write(key, files[key].size, functools.partial(read_exactly, files[key].open()), advance)

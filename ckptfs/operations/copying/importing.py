@@ -1,4 +1,4 @@
-"""Copying plain objects into the store, where they are packed. The objects stay where they are, hidden."""
+"""Copying external objects into the store, where they are packed. The objects stay where they are, hidden."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -28,8 +28,8 @@ class Imported:
 
 def import_objects(store: Store, path: Path, progress: Callable[[int, int], None] = lambda *_: None) -> Imported:
     """Each file appears whole, so an import that was cut off goes on where it stopped."""
-    runs, state, plain = store.newest_runs(path), store.log.state, store.plain.root
-    found = dict(showing(state.root, plain, state.marks, path, deep=True))
+    runs, state, external = store.newest_runs(path), store.log.state, store.external.root
+    found = dict(showing(state.root, external, state.marks, path, deep=True))
     files = {at: entry for at in found if isinstance(entry := find(runs, at), File)}
     saver, sent = Saver(store), store.sender.sent_bytes
     done, total = 0, sum(file.content.size for file in files.values())

@@ -54,7 +54,7 @@ def statistics(array: Array) -> Statistics:
         if values.size:
             values = np.abs(values) if values.dtype.kind == "c" else values
             low, high, own = min(low, float(values.min())), max(high, float(values.max())), float(values.mean())
-            # Deviations from each block's own mean: a plain sum of squares would cancel where the mean is large.
+            # Deviations from each block's own mean: a simple sum of squares would cancel where the mean is large.
             shift, share = own - mean, values.size / (count + values.size)
             squares += _squares(values - own) + shift * share * count * shift
             count, mean = count + values.size, mean + shift * share

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ckptfs.operations.view import View
 from ckptfs.store.hidden_objects import hidden_objects
 from ckptfs.store.log.chunk_index import Location
-from ckptfs.store.log.entries import File, Path, find, is_plain, walk
+from ckptfs.store.log.entries import File, Path, find, is_external, walk
 from ckptfs.store.log.state import contents_of
 from ckptfs.store.store import Store
 
@@ -36,34 +36,34 @@ class Usage:
     models: dict[str, Use]
     other: Use  # the files of no step
     size: int
-    stored: int  # all packs and plain objects
+    stored: int  # all packs and external objects
     current: int  # what the files in runs/ need of that
     history: int  # what only replaced and deleted files need
-    plain: int  # the part of `current` that is plain objects
-    hidden: int  # the plain objects that were deleted, replaced or imported
+    external: int  # the part of `current` that is external objects
+    hidden: int  # the external objects that were deleted, replaced or imported
 
 
 class _Copies:
-    """Numbers the stored chunks and the plain objects, so that what is known of each takes a few bytes of an array."""
+    """Numbers stored chunks and external objects, so that what is known of each takes a few bytes of an array."""
 
-    def __init__(self, store: Store, plain: dict[bytes, int]) -> None:
+    def __init__(self, store: Store, external: dict[bytes, int]) -> None:
         self._store = store
         self._packs = {name: number for number, name in enumerate(store.log.index.pack_sizes())}
         chunks = ((self._key(each), each.length) for each in store.log.index.locations())
         table = np.fromiter(chunks, [("key", "i8"), ("length", "i8")])
         table.sort(order="key")
         self._keys = table["key"].copy()
-        self._plain = {name: row for row, name in enumerate(plain, len(table))}
+        self._plain = {name: row for row, name in enumerate(external, len(table))}
         self._kept = functools.lru_cache(_REMEMBERED)(self._find_kept)
-        self.lengths = np.append(table["length"], np.fromiter(plain.values(), "i8"))
+        self.lengths = np.append(table["length"], np.fromiter(external.values(), "i8"))
 
     def of(self, file: File) -> _Rows:
         """The rows of the copies that the collector would keep for a file."""
         contents = list(contents_of(file))
         keys = {key for each in contents for digest in self._store.digests(each) for key in self._kept(digest)}
         rows = self._keys.searchsorted(np.fromiter((key for key in keys if key >= 0), "i8"))
-        plain = [self._plain[each.id] for each in contents if each.key]
-        return np.append(rows, plain) if plain else rows
+        external = [self._plain[each.id] for each in contents if each.key]
+        return np.append(rows, external) if external else rows
 
     def _find_kept(self, digest: bytes, whole: bool = False) -> tuple[int, ...]:
         copy = self._store.log.index.sound(digest, whole)
@@ -107,7 +107,7 @@ def usage(view: View) -> Usage:
     unclaimed = {path: entry for path, entry in walk(view.runs) if isinstance(entry, File)}
     retired = [each.file for each in store.log.state.history]
     total = sum(file.content.size for file in unclaimed.values())
-    plain = sum(file.content.size for file in unclaimed.values() if is_plain(file))
+    external = sum(file.content.size for file in unclaimed.values() if is_external(file))
     hidden = sum(mark.file.content.size for mark in hidden_objects(store, store.log.state))
     contents = (each for file in (*unclaimed.values(), *retired) for each in contents_of(file))
     copies = _Copies(store, {each.id: each.size for each in contents if each.key})
@@ -138,10 +138,10 @@ def usage(view: View) -> Usage:
         models={model: next(of_models) for model in steps},
         other=next(of_models),
         size=total,
-        stored=sum(store.log.index.pack_sizes().values()) + plain + hidden,
+        stored=sum(store.log.index.pack_sizes().values()) + external + hidden,
         current=int(copies.lengths[current].sum()),
         history=int(copies.lengths[earlier & ~current].sum()),
-        plain=plain,
+        external=external,
         hidden=hidden,
     )
 

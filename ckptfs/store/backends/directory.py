@@ -54,7 +54,7 @@ class DirectoryBackend:
                     status = os.stat(self._path(prefix + name))
                     yield Listed(prefix + name, status.st_size, status.st_mtime)
 
-    def list_plain(self, prefix: str, deep: bool) -> Iterator[Listed]:
+    def list_external(self, prefix: str, deep: bool) -> Iterator[Listed]:
         """A symbolic link is listed as one and never followed, so nothing outside the directory is reached."""
         folders, top = [prefix], os.path.realpath(self.url)
         if os.path.realpath(self._path(prefix)) != os.path.normpath(os.path.join(top, prefix)):
@@ -76,7 +76,7 @@ class DirectoryBackend:
                             elif entry.is_dir():
                                 yield Listed(f"{key}/", 0, 0)
 
-    def get_plain(self, key: str, etag: str, span: tuple[int, int]) -> bytes | None:
+    def get_external(self, key: str, etag: str, span: tuple[int, int]) -> bytes | None:
         with self._errors(), suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
             fd = os.open(self._path(key), os.O_RDONLY | os.O_NONBLOCK)  # it may be a FIFO by now
             try:
@@ -86,7 +86,7 @@ class DirectoryBackend:
                 os.close(fd)
         return None
 
-    def delete_plain(self, key: str, etag: str) -> bool:
+    def delete_external(self, key: str, etag: str) -> bool:
         path = self._path(key).rstrip("/")
         with self._errors(), suppress(FileNotFoundError, NotADirectoryError):
             if _etag(os.lstat(path)) == etag:

@@ -50,13 +50,13 @@ class Backend(Protocol):
     def list(self, prefix: str, after: str = "", deadline: float | None = None) -> Iterator[Listed]:
         """The objects in the folder `prefix`, which ends in a slash, in order of key."""
 
-    def list_plain(self, prefix: str, deep: bool) -> Iterator[Listed]:
+    def list_external(self, prefix: str, deep: bool) -> Iterator[Listed]:
         """The objects and folders in the folder `prefix`, or if `deep` all objects below it. It may skip ROOT."""
 
-    def get_plain(self, key: str, etag: str, span: tuple[int, int]) -> bytes | None:
+    def get_external(self, key: str, etag: str, span: tuple[int, int]) -> bytes | None:
         """As `get`, and None if the object has another ETag."""
 
-    def delete_plain(self, key: str, etag: str) -> bool:
+    def delete_external(self, key: str, etag: str) -> bool:
         """Delete an object if it still has this ETag, and say whether it had."""
 
     def now(self) -> float:

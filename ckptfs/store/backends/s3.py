@@ -46,13 +46,13 @@ class S3Backend:
     def list(self, prefix: str, after: str = "", deadline: float | None = None) -> Iterator[Listed]:
         return self._list(prefix, {"start-after": self._prefix + after} if after else {}, False, deadline)
 
-    def list_plain(self, prefix: str, deep: bool) -> Iterator[Listed]:
+    def list_external(self, prefix: str, deep: bool) -> Iterator[Listed]:
         return self._list(prefix, {} if deep else {"delimiter": "/"}, skip_stores=deep)
 
-    def get_plain(self, key: str, etag: str, span: tuple[int, int]) -> bytes | None:
+    def get_external(self, key: str, etag: str, span: tuple[int, int]) -> bytes | None:
         return self._get(key, span, self.deadline, etag)
 
-    def delete_plain(self, key: str, etag: str) -> bool:
+    def delete_external(self, key: str, etag: str) -> bool:
         """Not every server heeds If-Match on a DELETE, so the ETag is looked at just before it too."""
         first = next(self._list(key, {"max-keys": "1"}, skip_stores=False), None)
         if not first or (first.key, first.etag) != (key, etag):

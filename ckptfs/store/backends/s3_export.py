@@ -34,7 +34,7 @@ def check_key(key: str) -> None:
         raise UsageError(f"{key!r} cannot be a key: it has an empty name, '.' or '..', or over {_MAX_KEY_BYTES} bytes")
 
 
-class PlainObjects:
+class ExportedObjects:
     """The objects of one bucket. Safe to use from several threads."""
 
     def __init__(self, bucket: str, endpoint: str | None, deadline: float, overwrite: bool) -> None:

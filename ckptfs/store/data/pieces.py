@@ -12,7 +12,7 @@ from ckptfs.store.log.entries import Content, Piece
 
 
 class Chunks(Protocol):
-    """Packed chunks, or the blocks of a plain object."""
+    """Packed chunks, or the blocks of an external object."""
 
     def get(self, digest: bytes) -> Bytes: ...
 

@@ -1,4 +1,4 @@
-"""The bytes of plain objects, by range. Every request names the object's ETag, so no read mixes two versions."""
+"""The bytes of external objects, by range. Every request names the object's ETag, so no read mixes two versions."""
 
 import functools
 import os
@@ -23,7 +23,7 @@ _PAGE = 4096
 
 
 class Changed(Damaged):
-    """Another program has replaced or deleted a plain object since it was listed."""
+    """Another program has replaced or deleted an external object since it was listed."""
 
 
 def blocks_of(content: Content) -> PieceList:
@@ -36,7 +36,7 @@ def _number(block: bytes) -> int:
     return int.from_bytes(block[-4:], "big")
 
 
-class PlainBlocks:
+class ExternalBlocks:
     def __init__(self, backend: Backend, cache: Cache, fetches: Fetches, on_change: Callable[[], None]) -> None:
         self._backend = backend
         self._cache = cache
@@ -48,7 +48,7 @@ class PlainBlocks:
     def fetch(self, content: Content, offset: int, length: int) -> bytes:
         """Exactly this range, from the store."""
         key = os.fsdecode(content.key)
-        data = self._backend.get_plain(key, content.etag, (offset, length))
+        data = self._backend.get_external(key, content.etag, (offset, length))
         if data is None or len(data) != length:
             self._on_change()
             raise Changed(f"{key!r} in {self._backend.url} was replaced or deleted while it was read: open it again")
@@ -106,7 +106,7 @@ class PlainBlocks:
 class ObjectBlocks:
     """One object's blocks, as a Reader takes chunks."""
 
-    def __init__(self, shared: PlainBlocks, content: Content) -> None:
+    def __init__(self, shared: ExternalBlocks, content: Content) -> None:
         self.is_cached = shared.is_cached
         self.get = functools.partial(shared.get, content)
         self.prefetch = functools.partial(shared.prefetch, content)
@@ -115,7 +115,7 @@ class ObjectBlocks:
 class HeaderSource:
     """For a parser, which reads a little here and there. It fetches a page, and more for as long as reads follow on."""
 
-    def __init__(self, shared: PlainBlocks, content: Content) -> None:
+    def __init__(self, shared: ExternalBlocks, content: Content) -> None:
         self.size = content.size
         self._fetch = functools.partial(shared.fetch, content)
         self._lock = threading.Lock()

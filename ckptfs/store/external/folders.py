@@ -1,4 +1,4 @@
-"""Listings of plain objects, as an immutable tree in which every key has a valid path."""
+"""Listings of external objects, as an immutable tree in which every key has a valid path."""
 
 import functools
 import os

@@ -1,4 +1,4 @@
-"""The plain objects of a store, as far as they have been listed, and when they are listed again."""
+"""The external objects of a store, as far as they have been listed, and when they are listed again."""
 
 import logging
 import math
@@ -46,7 +46,7 @@ class _Pass:
 _UNHURRIED = Patience()
 
 
-class PlainTree:
+class ExternalTree:
     def __init__(self, backend: Backend, state: Callable[[], State]) -> None:
         self._backend = backend
         self._state = state
@@ -61,7 +61,7 @@ class PlainTree:
     def probe(self) -> bool:
         """Whether there are any. Until there are, this one request is all that they cost."""
         if not self.present:
-            self.present = any(item.key not in ("", ROOT) for item in self._backend.list_plain("", deep=False))
+            self.present = any(item.key not in ("", ROOT) for item in self._backend.list_external("", deep=False))
             self._probed = time.monotonic()
         return self.present
 
@@ -159,7 +159,7 @@ class PlainTree:
             return replace(folder, folders={**others, rest[0]: inner} if inner else others)
 
         if folder := self.root.at(path):
-            listing = self._backend.list_plain(folder.prefix, deep or len(path) >= MAX_DEPTH)
+            listing = self._backend.list_external(folder.prefix, deep or len(path) >= MAX_DEPTH)
             found: Found | None = gather(listing, folder.prefix, len(path))
             with self._grafting:
                 self.root = graft(self.root, path) or Folder(listed=True)

@@ -1,4 +1,4 @@
-"""runs/ as users see it: the committed tree laid over the plain objects, less those that the log hides."""
+"""runs/ as users see it: the committed tree laid over the external objects, less those that the log hides."""
 
 import threading
 from collections.abc import Iterator, Mapping
@@ -19,7 +19,7 @@ class _Merged:
     marks: Marks
     shown: "HashTrieMap[str, Entry]"  # the folder's own objects
     below: Mapping[str, "_Merged"]
-    result: Directory | None  # `committed` itself where no plain object shows
+    result: Directory | None  # `committed` itself where no external object shows
 
 
 class Overlay:
@@ -29,11 +29,11 @@ class Overlay:
         self._lock = threading.Lock()
         self._last: _Merged | None = None
 
-    def merge(self, committed: Directory, plain: Folder, marks: Marks) -> Directory:
-        if not (plain.objects or plain.folders):
+    def merge(self, committed: Directory, external: Folder, marks: Marks) -> Directory:
+        if not (external.objects or external.folders):
             return committed
         with self._lock:
-            self._last = _merge(committed, plain, marks, self._last)
+            self._last = _merge(committed, external, marks, self._last)
             return self._last.result or committed
 
 
@@ -79,11 +79,13 @@ def _marked(file: File, marks: Marks) -> File | None:
     return file if mark is None else None if mark.kind == "hidden" else mark.file
 
 
-def showing(committed: Directory, plain: Folder, marks: Marks, path: Path, deep: bool) -> Iterator[tuple[Path, File]]:
-    """The plain object that shows at `path`; for a directory its marker, and if `deep` all that shows below it."""
+def showing(
+    committed: Directory, external: Folder, marks: Marks, path: Path, deep: bool
+) -> Iterator[tuple[Path, File]]:
+    """The external object that shows at `path`; for a directory its marker, and if `deep` all that shows below it."""
     if any(not isinstance(find(committed, path[:depth]), Directory | None) for depth in range(1, len(path) + 1)):
         return
-    folder, parent = plain.at(path), plain.at(path[:-1])
+    folder, parent = external.at(path), external.at(path[:-1])
     if folder:
         markers = [((*path, name), folder.objects[name]) for name in folder.objects.keys() & {MARKER}]
         found = list(folder.walk(path)) if deep else markers
@@ -95,20 +97,22 @@ def showing(committed: Directory, plain: Folder, marks: Marks, path: Path, deep:
             yield at, file
 
 
-def with_marks(committed: Directory, plain: Folder, marks: Marks, edit: Edit, deep: bool = True) -> list[Edit]:
-    """What to commit for an edit of the merged tree. It hides the plain objects that the edit replaces or removes."""
-    if not (plain.objects or plain.folders) or not isinstance(edit, Put | Remove | Move | SetAttributes):
+def with_marks(committed: Directory, external: Folder, marks: Marks, edit: Edit, deep: bool = True) -> list[Edit]:
+    """What to commit for an edit of the merged tree. It hides the external objects that it replaces or removes."""
+    if not (external.objects or external.folders) or not isinstance(edit, Put | Remove | Move | SetAttributes):
         return [edit]
     path = unpack_path(edit.target if isinstance(edit, Move) else edit.path)
-    if isinstance(edit, SetAttributes) and plain.at(path):
+    if isinstance(edit, SetAttributes) and external.at(path):
         return [edit] if find(committed, path) else [MakeDirectory(edit.path, edit.at_ns), edit]
     if isinstance(edit, Put) and isinstance(edit.entry, File) and edit.entry.content.key:  # a hidden one is restored
         return [Remove(edit.path, edit.at_ns), Mark(edit.path, edit.at_ns, edit.entry, "changed")]
-    found = list(showing(committed, plain, marks, path, deep))
+    found = list(showing(committed, external, marks, path, deep))
     if isinstance(edit, SetAttributes):
         changed = with_attributes(found[0][1], edit) if found else None
         return [Mark(edit.path, edit.at_ns, changed, "changed") if isinstance(changed, File) else edit]
     hides = [Mark(pack_path(at), edit.at_ns, file, "hidden") for at, file in found]
     # As on a disk, a directory outlasts its last file.
-    kept = [MakeDirectory(pack_path(path[:-1]), edit.at_ns)] if plain.at(path[:-1]) and isinstance(edit, Remove) else []
+    kept = (
+        [MakeDirectory(pack_path(path[:-1]), edit.at_ns)] if external.at(path[:-1]) and isinstance(edit, Remove) else []
+    )
     return [edit, *(kept if not find(committed, path[:-1]) else ()), *hides]

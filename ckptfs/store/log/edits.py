@@ -38,7 +38,7 @@ class SetAttributes(_Edit, frozen=True, tag="set"):
 
 
 class Mark(_Edit, frozen=True, tag="mark"):
-    """Hides one version of a plain object, gives it the attributes of `file`, or undoes either. The tree stays."""
+    """Hides one version of an external object, gives it the attributes of `file`, or undoes either. The tree stays."""
 
     file: File
     kind: Literal["hidden", "changed", "none"]

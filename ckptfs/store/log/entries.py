@@ -33,7 +33,7 @@ class Content(Struct, frozen=True, array_like=True, gc=False):
     pieces: tuple[Piece, ...] = ()
     indirect: bool = False  # `pieces` hold the list of the file's pieces, not its bytes
     layout: tuple[Piece, ...] = ()  # the tensor index
-    # Of a plain object, which has no pieces, and whose format is not known before it is parsed.
+    # Of an external object, which has no pieces, and whose format is not known before it is parsed.
     key: bytes = b""
     etag: str = ""
 
@@ -83,7 +83,7 @@ def walk(entry: Entry, path: Path = ()) -> Iterator[tuple[Path, Entry]]:
             stack.extend(((*path, name), child) for name, child in entry.children.items())
 
 
-def is_plain(entry: object) -> bool:
+def is_external(entry: object) -> bool:
     return isinstance(entry, File) and bool(entry.content.key)
 
 

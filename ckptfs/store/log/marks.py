@@ -1,4 +1,4 @@
-"""What the log says about plain objects: which are hidden, and which have a mode, a time or a pin of their own."""
+"""What the log says about external objects: which are hidden, and which have a mode, a time or a pin of their own."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

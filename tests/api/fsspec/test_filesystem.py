@@ -97,7 +97,7 @@ def test_an_outage_is_not_taken_for_a_missing_file(files, monkeypatch):
         files.exists("m/last.ckpt")
 
 
-@pytest.mark.parametrize("plain", [False, True])
+@pytest.mark.parametrize("external", [False, True])
 @pytest.mark.parametrize(
     ("source", "target", "after"),
     [
@@ -110,9 +110,9 @@ def test_an_outage_is_not_taken_for_a_missing_file(files, monkeypatch):
         (["x/a.pt", "x/d"], "y", ["y/a.pt", "y/d/b"]),
     ],
 )
-def test_no_move_loses_a_file(files, store, plain, source, target, after):
+def test_no_move_loses_a_file(files, store, external, source, target, after):
     for name, data in (("x/a.pt", b"1"), ("x/d/b", b"2")):
-        if plain:
+        if external:
             (store / name).parent.mkdir(parents=True, exist_ok=True)
             (store / name).write_bytes(data)
         else:
@@ -183,12 +183,12 @@ def test_appends_that_overlap_are_both_kept(files):
     assert files.cat_file("log") == b"012"
 
 
-def test_only_the_plain_objects_on_the_way_are_listed(files, store, monkeypatch):
+def test_only_the_external_objects_on_the_way_are_listed(files, store, monkeypatch):
     write(store, {"data/deep/x": b"1", "m/old/a.pt": b"2", "m/b.pt": b"3"})
     opened = files._connection.saver.store
-    listed, list_plain = set(), opened.backend.list_plain
+    listed, list_external = set(), opened.backend.list_external
     monkeypatch.setattr(
-        opened.backend, "list_plain", lambda prefix, deep: listed.add((prefix, deep)) or list_plain(prefix, deep)
+        opened.backend, "list_external", lambda prefix, deep: listed.add((prefix, deep)) or list_external(prefix, deep)
     )
     files.pipe("m/new", b"4")
     assert (files.ls("m", detail=False), files.cat_file("m/b.pt")) == (["m/b.pt", "m/new", "m/old"], b"3")

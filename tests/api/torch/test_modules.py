@@ -130,16 +130,16 @@ def test_a_subset_of_the_layers_fetches_just_those(torch, run, machine, natively
     assert fetched(cold) < 5 * whole["a"].weight.nbytes
 
 
-@pytest.mark.parametrize("is_plain", [False, True])
-def test_a_value_of_a_native_step_fetches_no_tensors(torch, machine, natively, store, is_plain):
+@pytest.mark.parametrize("is_external", [False, True])
+def test_a_value_of_a_native_step_fetches_no_tensors(torch, machine, natively, store, is_external):
     def write(directory):
         directory.mkdir(parents=True, exist_ok=True)
         torch.save({"model": {str(at): torch.randn(400_000) for at in range(20)}, "epoch": 3}, directory / "step-1.pt")
 
-    write(store / "m") if is_plain else natively(write)
+    write(store / "m") if is_external else natively(write)
     cold = machine()
     assert cold.read("epoch") == 3
-    assert cold.connection.saver.store.fetched_bytes < (3 << 20 if is_plain else 50_000)
+    assert cold.connection.saver.store.fetched_bytes < (3 << 20 if is_external else 50_000)
 
 
 @pytest.mark.parametrize("native", [False, True])

@@ -17,7 +17,7 @@ from ckptfs.errors import Refused, Unavailable, UsageError
 from ckptfs.store.backends.aws_settings import Keys, Settings, read_settings
 from ckptfs.store.backends.connecting import connect
 from ckptfs.store.backends.interface import Archived
-from ckptfs.store.backends.s3_export import PART_SIZE, PlainObjects
+from ckptfs.store.backends.s3_export import PART_SIZE, ExportedObjects
 from ckptfs.store.backends.s3_signature import signed
 from tests.proxy import Request, serving
 
@@ -228,7 +228,7 @@ def test_a_store_without_conditions_is_refused_a_commit_and_not_a_delete(s3):
     missing = error(501, "NotImplemented")
     with pytest.raises(Refused, match="conditional writes"):
         s3.answering(missing, missing).create("key", b"data")
-    assert s3.answering(page("key"), missing, (204, "", {})).delete_plain("key", "tag")
+    assert s3.answering(page("key"), missing, (204, "", {})).delete_external("key", "tag")
 
 
 def test_a_listing_goes_past_empty_pages_and_ends_where_it_says(s3):
@@ -259,7 +259,7 @@ def test_a_slow_download_does_not_set_the_clock_back(s3, monkeypatch):
 def test_an_export_whose_parts_meet_a_conflict_is_ended(s3):
     started = (200, "<Result><UploadId>1</UploadId></Result>", {})
     s3.answers += [started, OK, OK, error(409, "ConditionalRequestConflict"), error(404, "NoSuchKey"), (204, "", {})]
-    objects = PlainObjects("bucket", s3.endpoint, 60, overwrite=False)
+    objects = ExportedObjects("bucket", s3.endpoint, 60, overwrite=False)
     with pytest.raises(Refused, match="export it again"):
         objects.write("key", PART_SIZE + 1, lambda offset, length: bytes(length), lambda count: None)
     assert s3.requests[-1].method == "DELETE"

@@ -12,13 +12,13 @@ from ckptfs.store.external.folders import Folder, gather, updated
 from ckptfs.store.log.edits import Remove
 from ckptfs.store.log.entries import NAME_MAX, File, find, pack_path, walk
 from tests.catalog.memory_runs import torch_saved
-from tests.external_buckets import PlainBucket
+from tests.external_buckets import ExternalBucket
 from tests.storing import save
 
 
 @pytest.fixture
-def plain(server, bucket):
-    return PlainBucket(server, bucket)
+def external(server, bucket):
+    return ExternalBucket(server, bucket)
 
 
 def test_every_key_has_a_valid_path_of_its_own():
@@ -36,11 +36,11 @@ def test_every_key_has_a_valid_path_of_its_own():
                 assert name not in ("", ".", "..") and not {"/", "\0"} & set(name) and len(name.encode()) <= NAME_MAX
 
 
-def test_odd_names_and_long_listings_arrive_and_no_stores_own_objects(plain, connect):
+def test_odd_names_and_long_listings_arrive_and_no_stores_own_objects(external, connect):
     odd = {key: key.encode() for key in ("a b+c%20&?#.txt", "é/ü", "~tilde", "z")}
     many = [f"{folder}/{number}" for folder in ("inner/.ckptfs/log", "many") for number in range(1010)]
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(plain.put, [odd, *({key: b""} for key in many)]))
+        list(pool.map(external.put, [odd, *({key: b""} for key in many)]))
     save(connect(), own=b"own")
     store = connect()
     files = {"/".join(path): entry.content for path, entry in walk(store.runs()) if isinstance(entry, File)}
@@ -48,26 +48,26 @@ def test_odd_names_and_long_listings_arrive_and_no_stores_own_objects(plain, con
     assert {key: store.open(files[key]).read(0, 100) for key in odd} == odd
 
 
-def test_directories_keep_their_identity_through_listings_and_commits(plain, connect):
-    plain.put({"a/1": b"1", "b/1": b"1", "b/2": b"2"})
+def test_directories_keep_their_identity_through_listings_and_commits(external, connect):
+    external.put({"a/1": b"1", "b/1": b"1", "b/2": b"2"})
     store = connect()
     first = store.runs()
-    store.plain.expire()
+    store.external.expire()
     assert store.runs() is first
-    plain.put({"b/3": b"3"})
-    store.plain.expire()
+    external.put({"b/3": b"3"})
+    store.external.expire()
     save(store, own=b"own")
     store.commit_merged(lambda state: [Remove(pack_path(("b", "1")), 0)])
     assert find(store.runs(), ("a",)) is find(first, ("a",))
     assert sorted(find(store.runs(), ("b",)).children) == ["2", "3"]
 
 
-def test_a_layer_costs_little_and_a_second_read_nothing(plain, connect, proxy, tmp_path):
+def test_a_layer_costs_little_and_a_second_read_nothing(external, connect, proxy, tmp_path):
     import torch
 
     weights = {f"w{number}": torch.randn(100_000) for number in range(60)}
     data = torch_saved(weights)
-    plain.put({"m/step-1.pt": data})
+    external.put({"m/step-1.pt": data})
 
     def traffic(action):
         before = proxy.sent_down
@@ -103,11 +103,11 @@ def test_a_local_file_that_changes_is_neither_read_nor_deleted(connect, tmp_path
     os.utime(file, (1, 1))
     with pytest.raises(Changed):
         store.open(content).read(0, 3)
-    assert not store.backend.delete_plain("file", content.etag) and file.exists()
+    assert not store.backend.delete_external("file", content.etag) and file.exists()
 
 
-def test_an_archived_object_spoils_only_its_own_step_and_only_until_it_is_restored(plain, connect, proxy):
-    plain.put({f"m/step-{step}.pt": torch_saved({"w": np.ones(1, np.float32)}) for step in (1, 2)})
+def test_an_archived_object_spoils_only_its_own_step_and_only_until_it_is_restored(external, connect, proxy):
+    external.put({f"m/step-{step}.pt": torch_saved({"w": np.ones(1, np.float32)}) for step in (1, 2)})
     proxy.fault = lambda request: "403 archived" if "step-1.pt" in request.path else None
     view = view_of(connect(endpoint=proxy.endpoint))
     first, second = view.models.steps(view.runs, "m")

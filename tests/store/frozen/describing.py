@@ -9,12 +9,12 @@ from ckptfs.operations.view import view_of
 from ckptfs.store.log.entries import File, Symlink, pack_path, walk
 
 PREFIX = "prefix"
-PLAIN = {"old/hidden.bin": b"hidden", "old/changed.bin": b"changed", "old/left.bin": b"left"}
+EXTERNAL = {"old/hidden.bin": b"hidden", "old/changed.bin": b"changed", "old/left.bin": b"left"}
 
 
-def put_plain_objects(client, bucket):
+def put_external_objects(client, bucket):
     """Their time is part of what a mark names, and MinIO lets a client set it."""
-    for key, data in PLAIN.items():
+    for key, data in EXTERNAL.items():
         headers = {"X-Minio-Source-Mtime": "2026-01-01T00:00:00Z"}
         client._put_object(bucket, f"{PREFIX}/{key}", data, headers)
         assert client.stat_object(bucket, f"{PREFIX}/{key}").last_modified.year == 2026

@@ -23,7 +23,7 @@ from ckptfs.store.log.entries import File, walk
 from ckptfs.store.log.state import Commit
 from ckptfs.store.verification import verify
 from tests.servers import REPOSITORY
-from tests.store.frozen.describing import PREFIX, describe, plain_values, put_plain_objects, table_columns
+from tests.store.frozen.describing import PREFIX, describe, plain_values, put_external_objects, table_columns
 from tests.storing import save
 
 FROZEN = 1  # the newest format that has been released
@@ -40,7 +40,7 @@ def frozen(version):
 @pytest.fixture
 def thaw(server, bucket):
     def thaw(objects):
-        put_plain_objects(server.client, bucket)
+        put_external_objects(server.client, bucket)
         for key, data in objects.items():
             server.client.put_object(bucket, f"{PREFIX}/{key}", io.BytesIO(data), len(data))
         return f"s3://{bucket}/{PREFIX}"

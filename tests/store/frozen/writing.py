@@ -26,7 +26,7 @@ from ckptfs.store.verification import verify
 from tests import mounting
 from tests.adapters.tensorflow.test_sok import DUMP
 from tests.servers import REPOSITORY, minio_server, use_test_credentials
-from tests.store.frozen.describing import PREFIX, describe, plain_values, put_plain_objects, table_columns
+from tests.store.frozen.describing import PREFIX, describe, plain_values, put_external_objects, table_columns
 
 MXNET = """
 import mxnet as mx
@@ -96,7 +96,7 @@ def use_as_a_disk(mount):
 
 def write(server, bucket, home):
     url = f"s3://{bucket}/{PREFIX}"
-    put_plain_objects(server.client, bucket)
+    put_external_objects(server.client, bucket)
     mount = mounting.Mount(url, server.endpoint, home).start()
     store = open_store(url, server.endpoint, cache_dir=home / "other")
     try:

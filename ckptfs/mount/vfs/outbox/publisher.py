@@ -65,19 +65,19 @@ class Publisher:
 
     @property
     def view(self) -> Directory:
-        """runs/ as it will be when the queue is empty, with the plain objects that have been listed."""
+        """runs/ as it will be when the queue is empty, with the external objects that have been listed."""
         with self._changed:
             root, marks = self._future()
-            return self._overlay.merge(root, self._store.plain.root, marks)
+            return self._overlay.merge(root, self._store.external.root, marks)
 
     @property
     def own_view(self) -> Directory:
-        """`view` without the plain objects."""
+        """`view` without the external objects."""
         return self._future()[0]
 
     @property
-    def has_plain(self) -> bool:
-        return self._store.plain.present
+    def has_external(self) -> bool:
+        return self._store.external.present
 
     def _future(self) -> tuple[Directory, Marks]:
         with self._changed:
@@ -90,14 +90,15 @@ class Publisher:
             return self._view[1]
 
     def _with_marks(self, change: QueuedChange) -> list[QueuedChange]:
-        """A change touches a plain object only if that is the version which it saw."""
-        edit, plain = change.edit, self._store.plain.root
+        """A change touches an external object only if that is the version which it saw."""
+        edit, external = change.edit, self._store.external.root
         path, seen = (edit.target, change.seen_target) if isinstance(edit, Move) else (edit.path, change.seen)
-        if not self.has_plain or version_of(find(self.view, unpack_path(path))) != seen:
+        if not self.has_external or version_of(find(self.view, unpack_path(path))) != seen:
             return [change]
         root, marks = self._future()
         return [
-            change if each is edit else QueuedChange(each) for each in with_marks(root, plain, marks, edit, deep=False)
+            change if each is edit else QueuedChange(each)
+            for each in with_marks(root, external, marks, edit, deep=False)
         ]
 
     def pending(self) -> list[Ticket]:

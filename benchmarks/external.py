@@ -1,6 +1,6 @@
-"""A bucket that a plain S3 client filled: one layer's traffic, a cold load beside the peers, and many objects.
+"""A bucket that another S3 client filled: one layer's traffic, a cold load beside the peers, and many objects.
 
-Run: python -m benchmarks.plain
+Run: python -m benchmarks.external
 """
 
 import argparse
