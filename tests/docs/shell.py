@@ -16,7 +16,7 @@ from ckptfs import control
 from ckptfs.cli.main import ckptfs
 from ckptfs.mount import mountpoint
 
-_NEEDS_NO_SHELL = re.compile(r"ckptfs (?!mount|unmount|sync)[^$|&;<>]*")
+_NEEDS_NO_SHELL = re.compile(r"ckptfs (?!mount|unmount|sync)[^$|&;<>\n]*")
 
 
 @dataclass(frozen=True)

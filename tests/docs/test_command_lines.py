@@ -11,11 +11,13 @@ from tests.docs.pages import MANUAL, PAGES, blocks, inline
 
 COMMAND = re.compile(r"""(?<![\w.-])ckptfs(?:\)")? ([a-z-][^|;&>)#\n]*)""")
 YAML_LIST = re.compile(r"\[(ckptfs, [^\]]*)\]")
+TRAP = re.compile(r"""\btrap (['"])(.*)\1 \w+""")
 WORD = re.compile(r"""'[^']*'|"[^"]*"|[^\s'"\[\]]+""")
 
 
 def command_lines(text):
     text = YAML_LIST.sub(lambda match: match[1].replace(",", "") + ";", re.sub(r"(?m)(^| )# .*", "", text))
+    text = TRAP.sub(r"\2", text)
     return [[word.strip("'\"") for word in WORD.findall(line)] for line in COMMAND.findall(text)]
 
 
@@ -42,6 +44,11 @@ def test_commands_are_found_wherever_a_shell_or_a_pod_would_run_them():
         command: [ckptfs, gc, "s3://b/p"], other: 1
     """
     assert command_lines(text) == [["latest", "$work/mnt", "bert"], ["install-units", "--user"], ["gc", "s3://b/p"]]
+
+
+@pytest.mark.parametrize("line", ["trap 'ckptfs unmount mnt' EXIT", 'trap "ckptfs unmount mnt" EXIT'])
+def test_a_trap_gives_its_command_without_the_signal(line):
+    assert command_lines(line) == [["unmount", "mnt"]]
 
 
 @pytest.mark.parametrize("extract", [commands_in_blocks, commands_in_sentences])

@@ -29,7 +29,8 @@ def linked_headings(page):
 
 
 def source_files(page):
-    rooms = "adapters|api|cli|daemon|mount|store|tree|ckptfs|examples|scripts|tests"
+    packages = {file.parent.name for file in REPOSITORY.glob("ckptfs/*/__init__.py")}
+    rooms = "|".join([*packages, "tree", "ckptfs", "examples", "scripts", "tests"])
     return re.findall(rf"(?<![\w/])(?:{rooms})/[\w/]+\.(?:py|sh)\b", text_of(page))
 
 

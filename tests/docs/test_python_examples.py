@@ -16,10 +16,10 @@ EXAMPLES = {
     "open": ("docs/python.md", "run.steps()"),
     "mxnet": ("docs/python.md", "run.save_mxnet("),
     "fsspec": ("docs/python.md", "ckptfs://"),
-    "loop": ("docs/checkpointer.md", "checkpoints.next_step"),
-    "keras": ("docs/checkpointer.md", "KerasCallback"),
-    "export": ("docs/checkpointer.md", "run.export("),
-    "table": ("docs/tables.md", "ckptfs.Table("),
+    "loop": ("docs/python.md", "checkpoints.next_step"),
+    "keras": ("docs/python.md", "KerasCallback"),
+    "export": ("docs/python.md", "run.export("),
+    "table": ("docs/python.md", "ckptfs.Table("),
     "adapter": ("docs/development.md", "ADAPTER"),
 }
 

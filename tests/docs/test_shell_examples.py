@@ -59,6 +59,20 @@ def test_the_readme_and_then_editing_its_model(shell):
     assert [torch.load("mnt/models/edited/1/model.pt")[name].sum() for name in LAYERS] == [0, 4, 4]
 
 
+@pytest.mark.parametrize("page", ["failures", "frameworks", "inspecting", "models", "retention", "semantics"])
+def test_the_commands_that_lead_a_page(page, shell, gpt2):
+    if page in ("frameworks", "models"):
+        shell("ckptfs mount s3://bucket/prefix mnt")
+    shell.run(blocks(f"docs/{page}.md")[0])
+
+
+def test_a_job_starts_a_run_and_then_resumes_it(shell, store):
+    Path("train.py").write_text(COUNTING_JOB)
+    for _ in range(2):
+        shell.run(block("docs/deploy.md", "ckptfs latest mnt bert"))
+    assert ckptfs.open(store, "bert").steps() == [1, 2]
+
+
 def test_inspecting(shell, gpt2):
     consoles = [each for each in blocks("docs/inspecting.md") if each.language == "console"]
     exchanges = [exchange for each in consoles for exchange in shell.run(each)]
@@ -80,15 +94,15 @@ def test_undo_and_export(shell, files, server, bucket):
     files.pipe("gpt2/checkpoint-500/model.safetensors", save(weights(500)))
     files.pipe("gpt2/last.pt", whole)
     files.pipe("gpt2/last.pt", whole[:-1])
-    [(log, _)] = shell.run(block("docs/undo.md", "ckptfs log"))
+    [(log, _)] = shell.run(block("docs/retention.md", "$ ckptfs log"))
     assert "cut short" in log
 
-    lines = block("docs/undo.md", "ckptfs restore").text.splitlines()
+    lines = block("docs/retention.md", "killed while saving").text.splitlines()
     shell(next(line for line in lines if "killed while saving" in line))
     files.rm("gpt2", recursive=True)
     shell(next(line for line in lines if "after rm -r" in line))
 
-    shell.run(block("docs/undo.md", "ckptfs export"))
+    shell.run(block("docs/import-export.md", "runs/gpt2 ./gpt2"))
     assert Path("gpt2/last.pt").read_bytes() == whole
     np.testing.assert_equal(load_file("model.safetensors"), weights(500))
     assert server.client.get_object(bucket, "gpt2/model.safetensors").data == save(weights(500))
@@ -97,8 +111,8 @@ def test_undo_and_export(shell, files, server, bucket):
 def test_importing_an_existing_bucket(shell, server, bucket):
     data = save(weights(7))
     server.client.put_object(bucket, "prefix/gpt2/step-7.safetensors", io.BytesIO(data), len(data))
-    shell.run(block("docs/existing-buckets.md", "ckptfs mount"))
-    shell.run(block("docs/existing-buckets.md", "ckptfs import"))
+    shell.run(block("docs/import-export.md", "ckptfs mount"))
+    shell.run(block("docs/import-export.md", "ckptfs import"))
     assert not list(server.client.list_objects(bucket, "prefix/gpt2/"))
     assert Path("mnt/runs/gpt2/step-7.safetensors").read_bytes() == data
 
@@ -123,26 +137,26 @@ def test_syncing_a_directory(shell, store):
 
 def test_trying_a_server(shell, files):
     shell.replacements["20M"] = "20K"
-    shell.run(block("docs/stores.md", "trial"))
+    shell.run(block("docs/setup.md", "trial"))
     assert files.cat("trial/data") == Path("trial/data").read_bytes()
 
 
 def test_backing_up_a_directory(shell):
     ckptfs.open("checkpoints", "gpt2").save(1, model=weights(1))
-    shell.run(block("docs/stores.md", "backup"))
+    shell.run(block("docs/import-export.md", "backup"))
     shutil.rmtree("checkpoints")
     np.testing.assert_equal(ckptfs.open("backup", "gpt2").read("model"), weights(1))
 
 
 def test_leaving_with_export(shell, files, server, bucket):
     files.pipe("gpt2/step-1.safetensors", data := save(weights(1)))
-    shell.run(block("docs/leaving.md", "ckptfs export"))
+    shell.run(block("docs/import-export.md", "runs everything"))
     assert Path("everything/gpt2/step-1.safetensors").read_bytes() == data
     assert server.client.get_object(bucket, "all/gpt2/step-1.safetensors").data == data
 
 
 def test_the_slurm_scripts_start_a_run_and_resume_each_other(shell, files):
     Path("train.py").write_text(COUNTING_JOB)
-    for words in ("ckptfs sync", "ckptfs mount", "ckptfs sync"):
-        shell.run(block("docs/slurm.md", words))
+    for words in ("ckptfs sync", "--cache-dir", "ckptfs sync"):
+        shell.run(block("docs/deploy.md", words))
     assert np.load(io.BytesIO(files.cat("bert/checkpoint-3/model.npy"))) == 3

@@ -130,7 +130,7 @@ def test_a_long_outage_is_told_of_once_and_a_short_one_not_at_all(connect, proxy
 
 
 def test_the_documented_policy_is_enough_for_everything(connect, server, bucket, monkeypatch):
-    policy = (REPOSITORY / "docs/failures.md").read_text().split("```json")[1].split("```")[0]
+    policy = (REPOSITORY / "docs/setup.md").read_text().split("```json")[1].split("```")[0]
     policy = policy.replace("BUCKET", bucket).replace("PREFIX", "team")
     keys = temporary_keys(server, policy=policy)
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", keys.access_key)
