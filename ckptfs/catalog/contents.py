@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ckptfs.adapters import registry
 from ckptfs.adapters.layout import Layout, Source, Span
-from ckptfs.store.data.file_reader import Reader
+from ckptfs.store.data.file_reader import FileReader
 from ckptfs.store.data.pieces import read_blob
 from ckptfs.store.external.blocks import HeaderSource
 from ckptfs.store.log import records
@@ -73,7 +73,7 @@ class _TensorReader:
         self.size = content.size
         self._open = functools.partial(store.open, content)
         self._spans = spans
-        self._pass: tuple[Reader, set[int]] = (self._open(), set())
+        self._pass: tuple[FileReader, set[int]] = (self._open(), set())
         self._last_read = time.monotonic()
 
     def read(self, offset: int, length: int) -> bytes:
@@ -81,20 +81,23 @@ class _TensorReader:
             self._pass = (self._open(), set())
         reader, touched = self._pass
         if len(touched) < _SWEEP:
-            part, end = self._part_at(offset, length)
-            touched.update(part)
-            reader.limit = end if len(touched) < _SWEEP else None
+            tensor, start, end = self._range_at(offset, length)
+            touched.update(tensor)
+            if len(touched) < _SWEEP:
+                reader.will_read(start, end)
+            else:
+                reader.may_read_anything()
         try:
             return reader.read(offset, length)
         finally:
             self._last_read = time.monotonic()
 
-    def _part_at(self, offset: int, length: int) -> tuple[list[int], int]:
-        """Where the tensor starts that a read is of, if it is of one, and how far its reader is sure to go on."""
+    def _range_at(self, offset: int, length: int) -> tuple[list[int], int, int]:
+        """Return the offset of the tensor that a read is in, if any, and the range that its caller is sure to read."""
         number = bisect.bisect_right(self._spans, offset, key=lambda span: span.offset + span.length)
         if number == len(self._spans):  # as in a TensorFlow data file, whose tensors only its index knows
-            return [offset - offset % _UNKNOWN_TENSOR], offset + length
+            return [offset - offset % _UNKNOWN_TENSOR], offset, offset + length
         span = self._spans[number]
         if offset < span.offset:  # a header
-            return [], max(span.offset, offset + length)
-        return [span.offset], span.offset + span.length
+            return [], 0, max(span.offset, offset + length)
+        return [span.offset], span.offset, span.offset + span.length

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Access:
-    """How to reach a store."""
+    """The options that say how to reach a store."""
 
     endpoint: str | None
     cache_dir: str | None
@@ -33,7 +33,7 @@ class Access:
 
     @contextmanager
     def reading(self, store: str) -> Iterator["Store"]:
-        """The store, or the one that is mounted there."""
+        """Open STORE for reading. A mountpoint stands for the store that is mounted there."""
         endpoint = self.endpoint
         if place := control.locate(store):
             status = control.ask(place[0], "status")
@@ -64,7 +64,7 @@ class Access:
 
 
 def url_of(store: str) -> str:
-    """One spelling for all that name a store, a path in its mount among them."""
+    """Return the canonical URL of the store that STORE names, even by a path in its mount."""
     place = control.locate(store)
     url = _url(control.ask(place[0], "status")["store"] if place else store)
     return os.path.realpath(url) if os.path.isabs(url) else url
@@ -76,7 +76,7 @@ def refuse_mountpoint(store: str) -> None:
 
 
 def novelty(store: str) -> str:
-    """A notice if STORE is a local directory with nothing in it, as a mistyped one is."""
+    """Return a notice if STORE is an empty or missing local directory, which may be a typing mistake."""
     url = _url(store)
     is_new = os.path.isabs(url) and not (os.path.isdir(url) and os.listdir(url))
     return f"{url} is a new local store, which the first save creates" if is_new else ""

@@ -1,4 +1,4 @@
-"""STORE, and the arguments that name something in it. `catalog.lookup` reads them once they are free of local paths."""
+"""The STORE argument, and those that name something in a store. Local paths become names for `catalog.lookup`."""
 
 import os
 from collections.abc import Callable
@@ -21,7 +21,7 @@ store = click.argument("store", shell_complete=completion.local_paths)
 def name(
     parameter: str, metavar: str, complete: completion.Completer, required: bool = False, default: str = ""
 ) -> Callable[[Command], Command]:
-    """A model, a step or a path. Unless it is `required`, a STORE that leads into a mount can stand for it."""
+    """Declare an argument for a model, a step or a path. If it is optional, a STORE inside a mount can supply it."""
 
     def read(context: click.Context, _: click.Parameter, typed: str | None) -> str:
         return in_store(context.params["store"], typed or "") or default
@@ -30,7 +30,7 @@ def name(
 
 
 def in_store(store: str, typed: str) -> str:
-    """`typed`, or if it or STORE is a local path to a part of the store, the whole path from the mount's root."""
+    """Return the name `typed`. If it or STORE is a local path into the store, return the path from the mount's root."""
     names = tuple(filter(None, typed.split("/")))
     is_path = typed.startswith("/") or names[:1] in ((".",), ("..",))
     _, inner = control.locate(typed) or ("", ())

@@ -21,7 +21,7 @@ Completer = Callable[[click.Context, click.Parameter, str], list[str]]
 
 @add_completion_class
 class _Bash(BashComplete):
-    """bash cuts words at : and =, which s3://bucket and epoch=3.ckpt have. It replaces only the last cut."""
+    """Completion for bash, which splits words at : and =, as in s3://bucket, and replaces only the last part."""
 
     _kept = ""
 
@@ -99,7 +99,7 @@ def mount_paths(view: "View", typed: str) -> Iterable[str]:
 
 @_from_store
 def logged_paths(view: "View", typed: str) -> Iterable[str]:
-    """Deleted files too."""
+    """Complete the paths in the store's history, including those of deleted files."""
     from ckptfs.operations.history import stored_state, versions
     from ckptfs.operations.locating import in_runs
 

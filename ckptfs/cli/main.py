@@ -1,4 +1,4 @@
-"""The group of commands, and how an error ends one."""
+"""The `ckptfs` command group, and how errors become messages and exit codes."""
 
 import atexit
 import gc
@@ -16,7 +16,7 @@ from ckptfs.errors import CkptfsError
 
 
 class _Commands(click.Group):
-    """Every command that a module of commands/ defines. One in a module of its own name starts without the rest."""
+    """Finds the commands in commands/. A command in a module of its own name starts without importing the others."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         import pkgutil

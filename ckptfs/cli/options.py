@@ -12,6 +12,8 @@ from ckptfs.errors import UsageError
 
 
 class _Quantity(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    """An option's value that is a number with a unit."""
+
     def __init__(self, name: str, units: Mapping[str, int], example: str) -> None:
         self.name, self._units, self._example = name, units, example
 

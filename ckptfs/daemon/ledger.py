@@ -1,4 +1,4 @@
-"""Which local files have been synced. It outlives the process, and tells a pruned step from a new one."""
+"""The record on disk of which local files have been synced. It tells a step that was pruned from a new one."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 from blake3 import blake3
 
-from ckptfs.daemon.scanner import Version
+from ckptfs.daemon.scanner import FileStatus
 from ckptfs.errors import CkptfsError, UsageError
 from ckptfs.store.log.entries import Path, pack_path, unpack_path
 from ckptfs.store.store import Store
@@ -28,16 +28,18 @@ _SET_UP = """
 """
 
 
-class Record(NamedTuple):
-    version: Version
+class SyncedFile(NamedTuple):
+    """A local file as it was when it was synced."""
+
+    version: FileStatus
     origin: bytes = b""  # for a pulled file, what it is a copy of
 
 
-_decode = msgspec.msgpack.Decoder(Record).decode
+_decode = msgspec.msgpack.Decoder(SyncedFile).decode
 
 
 class Ledger:
-    """One for each store, directory, model and direction. It is held by one process at a time.
+    """The synced files of one store, directory, model and direction. One process at a time may hold it.
 
     The records are in memory, so a sync goes on while the cache's disk fails. `save` brings the file up to date again.
     """
@@ -46,7 +48,7 @@ class Ledger:
         self.key = blake3(ascii((store.id, directory, base, direction)).encode()).hexdigest(16)
         self.problem = ""  # why the file is behind
         self._place = os.path.join(store.cache_dir, "sync", f"{self.key}.db")
-        self._records: dict[Path, Record] = {}
+        self._records: dict[Path, SyncedFile] = {}
         self._by_inode: dict[int, tuple[Path, ...]] = defaultdict(tuple)
         self._unsaved: set[Path] = set()
         try:
@@ -60,25 +62,25 @@ class Ledger:
         except (sqlite3.Error, msgspec.DecodeError) as error:
             raise UsageError(f"cannot use {self._place} ({error}): delete it, or choose another --cache-dir") from error
 
-    def get(self, path: Path) -> Record | None:
+    def get(self, path: Path) -> SyncedFile | None:
         return self._records.get(path)
 
     def paths(self) -> list[Path]:
         return list(self._records)
 
-    def earlier_names(self, version: Version) -> list[Path]:
-        """Where a file of this inode, size and time was synced."""
+    def earlier_names(self, version: FileStatus) -> list[Path]:
+        """Return the paths under which a file of this inode, size and mtime was synced."""
         paths = self._by_inode.get(version.inode, ())
         return [path for path in paths if self._records[path].version.stamp == version.stamp]
 
-    def write(self, records: Mapping[Path, Record], forget: Iterable[Path] = ()) -> None:
+    def write(self, records: Mapping[Path, SyncedFile], forget: Iterable[Path] = ()) -> None:
         for path, record in (dict.fromkeys(forget) | dict(records)).items():
             self._set(path, record)
             self._unsaved.add(path)
         self.save()
 
     def save(self) -> None:
-        """Write what the file lacks, and make it anew if it was deleted. A failure is logged, and left in `problem`."""
+        """Write the unsaved records, or all if the file was deleted. A failure is logged, and left in `problem`."""
         try:
             if _identity_of(self._place) != self._identity:
                 self._database.close()
@@ -111,7 +113,7 @@ class Ledger:
             raise
         return database, _identity_of(self._place)
 
-    def _set(self, path: Path, record: Record | None) -> None:
+    def _set(self, path: Path, record: SyncedFile | None) -> None:
         if before := self._records.pop(path, None):
             inode = before.version.inode
             if others := tuple(each for each in self._by_inode.pop(inode) if each != path):

@@ -12,7 +12,7 @@ import weakref
 from contextlib import suppress
 
 from ckptfs.catalog.scanning import POINTERS
-from ckptfs.daemon.scanner import Version
+from ckptfs.daemon.scanner import FileStatus
 from ckptfs.store.log.entries import Path
 
 BEING_WRITTEN = "is being written"
@@ -45,14 +45,14 @@ def is_pointer(name: str) -> bool:
 
 
 def is_log(name: str) -> bool:
-    """Whether the start of such a file is of use without its end."""
+    """Return whether the name is that of a log, which is useful before it is finished."""
     return bool(_LOG.fullmatch(name)) and not is_pointer(name)
 
 
 class LocalFile:
     """One version of a file, held open so that it outlasts a delete. Reading raises NotReady once it has changed."""
 
-    def __init__(self, place: str, path: Path, version: Version | None) -> None:
+    def __init__(self, place: str, path: Path, version: FileStatus | None) -> None:
         self.path, self.bytes_read, self._place = path, 0, place
         self._is_copy = False
         try:
@@ -60,7 +60,7 @@ class LocalFile:
         except OSError as error:
             raise NotReady.of(path, error) from error
         self._close = weakref.finalize(self, os.close, self._fd)
-        self.version = Version.of(os.fstat(self._fd))
+        self.version = FileStatus.of(os.fstat(self._fd))
         self.size = self.version.size
         if version and version != self.version:
             raise NotReady(path)
@@ -91,7 +91,7 @@ class LocalFile:
         return not is_held
 
     def hold_off_writers(self) -> bool | None:
-        """Make an open for writing wait until `admit_writers`. False if it is open, and None as in `has_writer`."""
+        """Take a lease that blocks writers until `admit_writers`. Return False if one has it open, None if unknown."""
         if not self.is_local:
             return None
         try:
@@ -106,7 +106,7 @@ class LocalFile:
             fcntl.fcntl(self._fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
 
     def copy_to(self, folder: str) -> None:
-        """Read from a nameless copy in `folder` from now on, which no writer can change."""
+        """Switch to reading from an unlinked copy in `folder`, which no writer can change."""
         with tempfile.TemporaryFile(dir=folder) as copy, open(self._fd, "rb", closefd=False) as original:
             original.seek(0)
             shutil.copyfileobj(original, copy, _COPY_BLOCK)
@@ -124,7 +124,7 @@ class LocalFile:
 
     @functools.cached_property
     def _head(self) -> bytes:
-        """Every adapter looks at this."""
+        """The start of the file, which is kept because every adapter reads it."""
         return self._checked(self._read(0, _HEAD))
 
     def _checked(self, data: bytes) -> bytes:
@@ -145,7 +145,7 @@ class LocalFile:
 
     def _is_unchanged(self) -> bool:
         try:
-            return self._is_copy or Version.of(os.fstat(self._fd)).stamp == self.version.stamp
+            return self._is_copy or FileStatus.of(os.fstat(self._fd)).stamp == self.version.stamp
         except OSError as error:
             raise NotReady.of(self.path, error) from error
 

@@ -1,4 +1,4 @@
-"""The daemon's loop, which no failure ends."""
+"""The daemon's main loop."""
 
 import logging
 import queue
@@ -16,6 +16,8 @@ _MAX_BACKOFF = 30.0
 
 
 class Loop:
+    """Calls a function again and again. An exception is logged, and retried with backoff."""
+
     def __init__(self) -> None:
         self.wake: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe in a signal handler
         self.problem = ""

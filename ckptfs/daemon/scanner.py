@@ -9,7 +9,9 @@ from ckptfs.catalog.file_names import is_temporary
 from ckptfs.store.log.entries import Entry, File, Path, Symlink
 
 
-class Version(NamedTuple):
+class FileStatus(NamedTuple):
+    """The fields of `stat` that tell one version of a local file from another."""
+
     size: int
     mtime_ns: int
     inode: int
@@ -17,14 +19,14 @@ class Version(NamedTuple):
     mode: int
 
     @staticmethod
-    def of(status: os.stat_result) -> "Version":
+    def of(status: os.stat_result) -> "FileStatus":
         if stat.S_ISDIR(status.st_mode):
             return _DIRECTORY
-        return Version(status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns, status.st_mode)
+        return FileStatus(status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns, status.st_mode)
 
     @property
     def stamp(self) -> tuple[int, int]:
-        """What survives a rename, a chmod and a copy."""
+        """The size and the mtime, which survive a rename, a chmod and a copy."""
         return self.size, self.mtime_ns
 
     @property
@@ -40,23 +42,23 @@ class Version(NamedTuple):
         )
 
 
-_DIRECTORY = Version(0, 0, 0, 0, stat.S_IFDIR)
+_DIRECTORY = FileStatus(0, 0, 0, 0, stat.S_IFDIR)
 _KINDS = (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR)
 
 
 class Scanner:
-    """Paths are those of the store: `base` stands for `directory`. Links are not followed."""
+    """Keeps the listing of a local directory, without following links. Paths are the store's: `base` is `directory`."""
 
     def __init__(self, directory: str, base: Path) -> None:
         self.directory, self.base = directory, base
         self.problems: dict[Path, str] = {}  # directories that cannot be listed, and so keep their last listing
-        self._listings: dict[Path, dict[str, Version]] = {}
+        self._listings: dict[Path, dict[str, FileStatus]] = {}
 
     def place(self, path: Path) -> str:
         return os.path.join(self.directory, *path[len(self.base) :])
 
-    def version(self, path: Path) -> Version | None:
-        """Of a file or a link, as it was last seen."""
+    def version(self, path: Path) -> FileStatus | None:
+        """Return the status of a file or a link, as it was last seen."""
         version = self._listings.get(path[:-1], {}).get(path[-1])
         return None if version is _DIRECTORY else version
 
@@ -69,13 +71,16 @@ class Scanner:
         return any(map(is_temporary, listing)) or any(map(self.holds_temporary, below))
 
     def look(self, path: Path) -> list[Path]:
-        """Look again at `path` and all below it. Gives what came, changed or went, temporary names too."""
+        """Scan `path` and all below it again.
+
+        Return the paths that were added, changed or removed, temporary ones too.
+        """
         while len(path) > len(self.base) and path[:-1] not in self._listings:
             path = path[:-1]
         if len(path) <= len(self.base):
             return list(self._list(self.base))
         try:
-            version: Version | None = Version.of(os.lstat(self.place(path)))
+            version: FileStatus | None = FileStatus.of(os.lstat(self.place(path)))
         except OSError as error:
             if not isinstance(error, FileNotFoundError):
                 return self.look(path[:-1])
@@ -99,7 +104,7 @@ class Scanner:
                     yield from self._set((*path, name), found.get(name))
             waiting += [(*path, name) for name, each in found.items() if each is _DIRECTORY and not is_temporary(name)]
 
-    def _set(self, path: Path, version: Version | None) -> Iterator[Path]:
+    def _set(self, path: Path, version: FileStatus | None) -> Iterator[Path]:
         listing = self._listings[path[:-1]]
         version = version if version and stat.S_IFMT(version.mode) in _KINDS else None
         before = listing.get(path[-1])
@@ -120,7 +125,7 @@ class Scanner:
         yield path
 
 
-def _read_directory(place: str) -> dict[str, Version]:
+def _read_directory(place: str) -> dict[str, FileStatus]:
     try:
         fd = os.open(place, os.O_RDONLY | os.O_DIRECTORY)
     except (FileNotFoundError, NotADirectoryError):
@@ -129,7 +134,7 @@ def _read_directory(place: str) -> dict[str, Version]:
     try:
         for name in os.listdir(fd):
             try:
-                found[name] = Version.of(os.lstat(name, dir_fd=fd))
+                found[name] = FileStatus.of(os.lstat(name, dir_fd=fd))
             except FileNotFoundError:
                 continue
     finally:

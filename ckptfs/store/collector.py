@@ -40,7 +40,7 @@ class _Overtaken(Exception):
     """Another collector, `verify` or a new setting changed what is to be kept."""
 
 
-class _Marks:
+class _LiveCopies:
     """The copy of each chunk that is kept. Marks only grow, so a newer state costs only what is new in it."""
 
     def __init__(self, store: Store, forget_before: float) -> None:
@@ -135,7 +135,7 @@ def _drop_dead(store: Store, first: State, grace: float) -> int:
     sizes, damaged = index.pack_sizes(), index.damaged
     state = store.log.refresh()
     forget_before = store.backend.now() - grace
-    marks = _Marks(store, forget_before)
+    marks = _LiveCopies(store, forget_before)
     marks.catch_up(state)
     chosen = _worth_dropping(sizes, {pack: sum(c.length for c in marks.kept.get(pack, ())) for pack in sizes})
     if not chosen and all(retired.until >= forget_before for retired in state.history):

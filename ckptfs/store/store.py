@@ -15,10 +15,10 @@ from ckptfs.store import format_file
 from ckptfs.store.backends.connecting import connect
 from ckptfs.store.backends.interface import DEFAULT_DEADLINE, Backend
 from ckptfs.store.data.cache import DEFAULT_CACHE_SIZE, Cache
-from ckptfs.store.data.chunks import Chunks, ReadOnce
+from ckptfs.store.data.chunks import ChunkLoader, UncachedChunks
 from ckptfs.store.data.codec import SMALL
 from ckptfs.store.data.fetches import Fetches
-from ckptfs.store.data.file_reader import Reader
+from ckptfs.store.data.file_reader import FileReader
 from ckptfs.store.data.pieces import PieceList, read_pieces
 from ckptfs.store.data.upload import Sender, Upload
 from ckptfs.store.external.blocks import ExternalBlocks, ObjectBlocks, blocks_of
@@ -69,7 +69,7 @@ class Store:
         self._identified = time.monotonic()
         self.log = CommitLog(backend)
         self._fetches = Fetches(_DOWNLOADS + CORES)
-        self.chunks = Chunks(backend, self.log, cache, self._fetches)
+        self.chunks = ChunkLoader(backend, self.log, cache, self._fetches)
         self.sender = Sender(backend, self.log, cache, self.prepare_to_write)
         self.external = ExternalTree(backend, lambda: self.log.state)
         self.external_blocks = ExternalBlocks(backend, cache, self._fetches, self.external.expire)
@@ -144,11 +144,11 @@ class Store:
     def merged(self, state: State, external: Folder) -> State:
         return dataclasses.replace(state, root=self._overlay.merge(state.root, external, state.marks))
 
-    def open(self, content: Content, once: bool = False) -> Reader:
-        """`once` is for a user who sets the reader's `limit`, and whose bytes nobody is likely to want again."""
-        packed = ReadOnce(self.chunks) if once else self.chunks
+    def open(self, content: Content, once: bool = False) -> FileReader:
+        """Open a file for reading. `once` keeps its bytes out of the cache, for a caller that announces its ranges."""
+        packed = UncachedChunks(self.chunks) if once else self.chunks
         chunks = ObjectBlocks(self.external_blocks, content) if content.key else packed
-        return Reader(chunks, self._fetches, content.size, lambda: self.pieces(content))
+        return FileReader(chunks, self._fetches, content.size, lambda: self.pieces(content))
 
     def expect_read(self, content: Content) -> None:
         """Start to fetch what any first read needs: a small file, or a large one's list of pieces."""

@@ -11,7 +11,7 @@ _LARGEST_LEARNED = 31 << 20  # glibc learns from blocks under 32 MiB
 
 
 def warm_allocator() -> None:
-    """For a process that is not ours to tune.
+    """Make glibc reuse chunk-sized blocks, without changing the settings of a user's process.
 
     glibc keeps freed memory up to twice the largest block that it has seen freed, and faults the rest in again.
     """
@@ -19,9 +19,9 @@ def warm_allocator() -> None:
 
 
 def tune_allocator() -> None:
-    """Call before any thread starts.
+    """Tune malloc and the garbage collector for a process of our own. Call it before any thread starts.
 
-    Left alone, glibc hands each chunk's memory back to the kernel and faults it in again, and keeps a heap a thread.
+    Left alone, glibc hands each chunk's memory back to the kernel and faults it in again, and keeps a heap per thread.
     """
     gc.set_threshold(20_000, 20, 100)  # a large index is many objects and no cycles
     libc = ctypes.CDLL(None)
@@ -34,7 +34,10 @@ def tune_allocator() -> None:
 
 
 def _reserve_huge_heap(libc: ctypes.CDLL) -> None:
-    """Faults of small pages would take a third of a first load. The room costs no memory until it is used."""
+    """Grow the heap and ask for huge pages in it, since faults of small pages take a third of a first load.
+
+    The room costs no memory until it is used.
+    """
     libc.sbrk.restype = libc.malloc.restype = ctypes.c_void_p
     libc.mallopt(_M_TOP_PAD, _HUGE_HEAP)
     start = libc.sbrk(0) // mmap.PAGESIZE * mmap.PAGESIZE

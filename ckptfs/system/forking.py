@@ -23,7 +23,11 @@ _imports_before: dict[int, set[str]] = {}  # by forking thread: the imports in p
 
 
 def protect_children() -> None:
-    """Thread pools and logging have fork hooks too, which would run by halves if they were imported during the wait."""
+    """Register the fork hooks.
+
+    Thread pools and logging must be imported first. They have fork hooks too, and if they were imported while a fork
+    waits, their `after` hooks would run without their `before` hooks.
+    """
     os.register_at_fork(before=_wait_for_imports, after_in_parent=_forget_imports, after_in_child=_release_locks)
 
 

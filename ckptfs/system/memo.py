@@ -1,4 +1,4 @@
-"""A memory of computed values, bounded by their size."""
+"""An in-memory cache of computed values, bounded by their total size."""
 
 import threading
 from collections import OrderedDict
@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class Memo:
-    """Forgets the least recently used first, and keeps no error. Threads that want one key share the work."""
+    """An LRU cache. Threads that ask for the same key share one computation, and exceptions are not cached."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity, self._size = capacity, 0

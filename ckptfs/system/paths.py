@@ -12,7 +12,7 @@ def default_cache_dir() -> str:
 
 
 def is_local(location: str) -> bool:
-    """Whether a STORE or a destination is a local path. A slip in a URL must not pass for one."""
+    """Return whether a STORE or a destination is a local path. A mistyped URL raises UsageError."""
     if location.startswith("s3://"):
         return False
     if "://" in location or location.lower().startswith("s3:") or not location:
@@ -21,7 +21,7 @@ def is_local(location: str) -> bool:
 
 
 def is_inside(path: str, directory: str) -> bool:
-    """False if either is a URL."""
+    """Return whether `path` is `directory` or below it. False if either is a URL."""
     local = os.path.isabs(path) and os.path.isabs(directory)
     return local and os.path.join(os.path.realpath(path), "").startswith(os.path.join(os.path.realpath(directory), ""))
 

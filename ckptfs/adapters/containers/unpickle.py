@@ -51,7 +51,7 @@ class Record:
 
 
 @dataclass(frozen=True, slots=True)
-class Blob:
+class LongBytes:
     """A long byte string in the file. Protocols below 3 store each byte as a character of UTF-8 text."""
 
     offset: int
@@ -331,7 +331,7 @@ class _Unpickler:
         self.check_limit(start + length)
         is_bytes = bool(self.stack) and self.stack[-1] is ENCODE if code in _TEXT else code not in _LONG
         if is_bytes and length > _SHORT:
-            self.stack.append(Blob(self.base + start, length, as_text=code in _TEXT))
+            self.stack.append(LongBytes(self.base + start, length, as_text=code in _TEXT))
             return start + length
         if start + length > self.valid:
             start = self.fill(at, start - at + length) + start - at

@@ -17,7 +17,7 @@ _INDEX = re.compile(r"\.index(\.\w+)?\.json\Z")
 _SHARD = re.compile(r"(.*)-[0-9]{5,6}-of-([0-9]{5,6})((?:\.\w+)?\.(?:safetensors|bin|pth?))", re.DOTALL)
 
 
-class _Index(msgspec.Struct):
+class _ShardMap(msgspec.Struct):
     weight_map: dict[str, str]
 
 
@@ -50,7 +50,7 @@ def join(members: Mapping[str, Member]) -> Iterator[Checkpoint]:
 def _weight_map(name: str, member: Member) -> dict[str, str]:
     """The member that holds each tensor. Empty for the index of something else."""
     try:
-        index = msgspec.convert(read_json(member), _Index)
+        index = msgspec.convert(read_json(member), _ShardMap)
     except msgspec.ValidationError:
         return {}
     directory = posixpath.dirname(name)

@@ -21,7 +21,7 @@ _INDEX_SUFFIX = ".weights.json"
 _SHARD = re.compile(r"(.*)_([0-9]{5})\.weights\.h5", re.DOTALL)
 
 
-class _Index(msgspec.Struct):
+class _WeightsMap(msgspec.Struct):
     weight_map: dict[str, str | list[str]]
     metadata: dict[str, Any] = {}
 
@@ -66,7 +66,7 @@ def detail(checkpoint: Checkpoint, layout_of: Callable[[str], Layout]) -> Any:
 def _read_index(name: str, member: Member) -> tuple[list[str], float]:
     """The shards that it names, and the bytes that it says their arrays take."""
     try:
-        index = msgspec.convert(read_json(member), _Index)
+        index = msgspec.convert(read_json(member), _WeightsMap)
     except (FormatError, msgspec.ValidationError):
         return [], 0
     files = {file for entry in index.weight_map.values() for file in ([entry] if isinstance(entry, str) else entry)}

@@ -30,10 +30,10 @@ _PART_ORDER = ("forward_layer", "backward_layer", "query_dense", "key_dense", "v
 
 
 @dataclass
-class _Node:
+class _SavedObject:
     name: str | None = None  # None for a list, and empty for an object whose name was not saved
     tensors: dict[str, Tensor] = field(default_factory=dict)
-    children: dict[str, "_Node"] = field(default_factory=dict)
+    children: dict[str, "_SavedObject"] = field(default_factory=dict)
 
 
 def object_names(contents: Hdf5Contents) -> dict[str, str]:
@@ -45,12 +45,12 @@ def object_names(contents: Hdf5Contents) -> dict[str, str]:
 
 
 def describe(tensors: Sequence[Tensor], names: Mapping[str, str], model: LayerSpec) -> Layout:
-    root = _Node()
+    root = _SavedObject()
 
-    def owner(path: str) -> _Node:
+    def owner(path: str) -> _SavedObject:
         node = root
         for step in path.split("/")[:-1]:
-            node = node.children.setdefault(step, _Node())
+            node = node.children.setdefault(step, _SavedObject())
         return node
 
     for path, name in names.items():
@@ -71,7 +71,7 @@ def _last(path: str) -> str:
 
 
 def _layers(
-    node: _Node, spec: LayerSpec, label: tuple[str, ...], path: tuple[str, ...], group: str
+    node: _SavedObject, spec: LayerSpec, label: tuple[str, ...], path: tuple[str, ...], group: str
 ) -> Iterator[tuple[str, KerasLayer]]:
     """The layers at and below `node`, each with its group. A recurrent or attention layer includes its parts."""
     variables = _variables(node, spec, label, group)
@@ -95,7 +95,7 @@ def _layers(
     yield from below
 
 
-def _children(node: _Node, spec: LayerSpec) -> Iterator[tuple[tuple[str, ...], _Node, LayerSpec]]:
+def _children(node: _SavedObject, spec: LayerSpec) -> Iterator[tuple[tuple[str, ...], _SavedObject, LayerSpec]]:
     """The objects that `node` holds, directly or in lists, with the steps that lead to each."""
     counts: Counter[str] = Counter()
     configured = {}
@@ -115,7 +115,7 @@ def _children(node: _Node, spec: LayerSpec) -> Iterator[tuple[tuple[str, ...], _
         )
 
 
-def _objects(node: _Node, steps: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], _Node]]:
+def _objects(node: _SavedObject, steps: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], _SavedObject]]:
     for step, child in node.children.items():
         if child.name is None:
             yield from _objects(child, (*steps, step))
@@ -123,7 +123,7 @@ def _objects(node: _Node, steps: tuple[str, ...]) -> Iterator[tuple[tuple[str, .
             yield (*steps, step), child
 
 
-def _attribute_spec(parent: LayerSpec, attribute: str, node: _Node) -> LayerSpec:
+def _attribute_spec(parent: LayerSpec, attribute: str, node: _SavedObject) -> LayerSpec:
     if not parent.custom:
         if attribute == "cell" and parent.kind in CELLS:
             return LayerSpec(CELLS[parent.kind])
@@ -143,7 +143,7 @@ def _attribute_spec(parent: LayerSpec, attribute: str, node: _Node) -> LayerSpec
     return LayerSpec(kind)
 
 
-def _group(node: _Node, path: tuple[str, ...], inherited: str) -> str:
+def _group(node: _SavedObject, path: tuple[str, ...], inherited: str) -> str:
     if inherited != MODEL:
         return inherited
     if path[0] in _METRIC_LISTS:
@@ -152,12 +152,12 @@ def _group(node: _Node, path: tuple[str, ...], inherited: str) -> str:
     return OPTIMIZER if path == ("optimizer",) or (called_so and _counts_steps(node)) else MODEL
 
 
-def _counts_steps(node: _Node) -> bool:
+def _counts_steps(node: _SavedObject) -> bool:
     first = node.tensors.get("0")
     return first is not None and not first.shape and "int" in first.dtype
 
 
-def _variables(node: _Node, spec: LayerSpec, label: tuple[str, ...], group: str) -> list[Variable]:
+def _variables(node: _SavedObject, spec: LayerSpec, label: tuple[str, ...], group: str) -> list[Variable]:
     keys = [str(number) for number in range(len(node.tensors))]
     names: Sequence[str] = [""] * len(keys)
     if node.tensors.keys() != set(keys):

@@ -33,7 +33,7 @@ _Path = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class _Node:
+class _Trackable:
     children: dict[str, int]
     owner: str | None  # how the keys of its values start
     variable: str  # the name that the variable had in its program
@@ -86,14 +86,14 @@ def _group_by_name(key: str) -> str:
     return STATE if key in _COUNTERS else MODEL
 
 
-def _nodes(graph: bytes) -> list[_Node]:
+def _nodes(graph: bytes) -> list[_Trackable]:
     nodes = []
     for record in Message(graph).messages(1):
         value = next(record.messages(2), None)
         children = {child.text(2): child.number(1) for child in record.messages(1)}
         slots = [(slot.number(1), slot.text(2), slot.number(3)) for slot in record.messages(3)]
         owner = value.text(3).rpartition(_ATTRIBUTES)[0] if value else None
-        nodes.append(_Node(children, owner, value.text(2) if value else "", slots))
+        nodes.append(_Trackable(children, owner, value.text(2) if value else "", slots))
     targets = [index for node in nodes for index in node.children.values()]
     targets += [index for node in nodes for variable, _, slot in node.slots for index in (variable, slot)]
     if max(targets, default=0) >= len(nodes):
@@ -101,7 +101,7 @@ def _nodes(graph: bytes) -> list[_Node]:
     return nodes
 
 
-def _places(nodes: Sequence[_Node]) -> dict[int, tuple[str, _Path]]:
+def _places(nodes: Sequence[_Trackable]) -> dict[int, tuple[str, _Path]]:
     """Each object's group and shortest path. Only what cannot be reached without an optimizer is the optimizer's."""
     optimizers = {
         index
@@ -137,7 +137,7 @@ def _places(nodes: Sequence[_Node]) -> dict[int, tuple[str, _Path]]:
     return places
 
 
-def _names(nodes: Sequence[_Node], places: Mapping[int, tuple[str, _Path]]) -> dict[int, str]:
+def _names(nodes: Sequence[_Trackable], places: Mapping[int, tuple[str, _Path]]) -> dict[int, str]:
     """Names each object by its variable's scoped name if those are unique in its group, and otherwise by path."""
     groups: dict[str, dict[int, _Path]] = {}
     for index, (group, path) in places.items():

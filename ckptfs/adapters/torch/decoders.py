@@ -11,13 +11,13 @@ from ckptfs.adapters.containers import zip_reader
 from ckptfs.adapters.dtypes import number_width, numpy_dtype
 from ckptfs.adapters.layout import Decoder, Part, Source, Tensor
 from ckptfs.adapters.sources import BytesSource, Computed, Slice, blocks, read_exactly
-from ckptfs.adapters.torch.pickled_tensors import Embedded, View
+from ckptfs.adapters.torch.pickled_tensors import Embedded, TensorView
 from ckptfs.errors import FormatError
 
 _SIGNS, _TEXT, _HEX = "torch-signs", "pickle-text", "hex"
 
 
-def view_part(view: View, entry: zip_reader.ZipEntry, big_endian: bool) -> Part:
+def view_part(view: TensorView, entry: zip_reader.ZipEntry, big_endian: bool) -> Part:
     part = zip_reader.member_part(entry, view.offset, view.length)
     if view.conjugated or view.negated:
         part = _encoded(part, _SIGNS, (view.conjugated, view.negated))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from ckptfs.adapters.containers.unpickle import ENCODE, PERSISTENT, Blob, Global, Record, as_dict
+from ckptfs.adapters.containers.unpickle import ENCODE, PERSISTENT, Global, LongBytes, Record, as_dict
 from ckptfs.adapters.dtypes import from_descr, itemsize, numpy_dtype
 from ckptfs.adapters.layout import MAX_RANK
 from ckptfs.adapters.shapes import checked_shape, extent, fortran_strides, is_contiguous
@@ -61,7 +61,7 @@ class Storage(Struct, frozen=True, gc=False):
     skip: int = 0  # early versions saved views of storages, which start this many bytes in
 
 
-class View(Struct, frozen=True, gc=False):
+class TensorView(Struct, frozen=True, gc=False):
     """A tensor in a storage."""
 
     storage: Storage
@@ -77,7 +77,7 @@ class View(Struct, frozen=True, gc=False):
 class Embedded(Struct, frozen=True):
     """An array whose bytes are in the pickle itself."""
 
-    data: bytes | Blob
+    data: bytes | LongBytes
     dtype: str
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None = None
@@ -96,7 +96,7 @@ class Compound(Struct, frozen=True):
     components: dict[Any, Any]
 
 
-def tensor_of(record: Record) -> View | Embedded | Omitted | Compound | None:
+def tensor_of(record: Record) -> TensorView | Embedded | Omitted | Compound | None:
     """The tensor that `record` stands for, if any."""
     reader = _READERS.get(record.kind)
     try:
@@ -166,15 +166,15 @@ def _storage_of(record: Any) -> Storage:
     return found
 
 
-def _whole_storage(record: Record) -> View | None:
+def _whole_storage(record: Record) -> TensorView | None:
     found = _storage(record)
     if found is None:
         return None
     length = found.length - found.skip
-    return View(found, found.dtype, (length // itemsize(found.dtype),), found.skip, length)
+    return TensorView(found, found.dtype, (length // itemsize(found.dtype),), found.skip, length)
 
 
-def _view(args: tuple[Any, ...], torch_dtype: str = "", flags: Any = None) -> View | Omitted:
+def _view(args: tuple[Any, ...], torch_dtype: str = "", flags: Any = None) -> TensorView | Omitted:
     source, start, shape, strides = _storage_of(args[0]), args[1], _sequence(args[2]), _sequence(args[3])
     if not {int}.issuperset(map(type, (start, *shape, *strides))) or start < 0:
         raise ValueError
@@ -188,9 +188,9 @@ def _view(args: tuple[Any, ...], torch_dtype: str = "", flags: Any = None) -> Vi
     if offset + length > source.length:
         return Omitted("it lies outside its storage")
     if type(flags) is not dict:
-        return View(source, dtype, shape, offset, length, kept)
+        return TensorView(source, dtype, shape, offset, length, kept)
     conjugated = bool(flags.get("conj")) and (torch_dtype == "complex32" or dtype.startswith("complex"))
-    return View(source, dtype, shape, offset, length, kept, conjugated, bool(flags.get("neg")))
+    return TensorView(source, dtype, shape, offset, length, kept, conjugated, bool(flags.get("neg")))
 
 
 @functools.lru_cache(1024)
@@ -201,11 +201,11 @@ def _geometry(shape: _Numbers, strides: _Numbers, dtype: str) -> tuple[_Numbers,
     return shape, None if is_contiguous(shape, strides) else strides, extent(shape, strides) * itemsize(dtype)
 
 
-def _tensor(record: Record) -> View | Omitted:
+def _tensor(record: Record) -> TensorView | Omitted:
     return _view(record.args, flags=record.args[6] if len(record.args) > 6 else None)
 
 
-def _typed_tensor(record: Record) -> View | Omitted:
+def _typed_tensor(record: Record) -> TensorView | Omitted:
     dtype, *flags = record.args[6:]
     if type(dtype) is not Global:
         raise TypeError
@@ -288,7 +288,7 @@ def _array(data: Any, dtype: Any, shape: Any, fortran: bool) -> Embedded | Omitt
     size = math.prod(shape) * itemsize(name)
     if type(data) is bytes and len(data) == size > _LONGEST_INLINE:
         return Omitted("pickle protocol 0 stores it as escaped text")
-    if not (len(data) == size if type(data) is bytes else type(data) is Blob and size <= data.length <= 2 * size):
+    if not (len(data) == size if type(data) is bytes else type(data) is LongBytes and size <= data.length <= 2 * size):
         raise ValueError
     return Embedded(data, name, shape, fortran_strides(shape) if fortran else None, big_endian)
 
@@ -324,7 +324,7 @@ def numpy_scalar(record: Record) -> Any:
     return None
 
 
-_READERS: dict[str, Callable[[Record], View | Embedded | Omitted | Compound | None]] = {
+_READERS: dict[str, Callable[[Record], TensorView | Embedded | Omitted | Compound | None]] = {
     PERSISTENT.name: _whole_storage,
     FOLDED.name: lambda record: record.args[0],
     "torch._utils._rebuild_tensor": _tensor,

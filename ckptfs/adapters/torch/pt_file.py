@@ -17,7 +17,7 @@ from ckptfs.adapters.layout import MAX_HEADER_BYTES, MAX_TENSORS, Adapter, Layou
 from ckptfs.adapters.sources import Slice
 from ckptfs.adapters.torch import writer
 from ckptfs.adapters.torch.decoders import DECODERS, embedded_part, view_part
-from ckptfs.adapters.torch.pickled_tensors import Embedded, Omitted, Storage, View, fold
+from ckptfs.adapters.torch.pickled_tensors import Embedded, Omitted, Storage, TensorView, fold
 from ckptfs.adapters.torch.training_state import NamedTensor, describe, name_tensors
 from ckptfs.errors import FormatError, Truncated
 
@@ -52,7 +52,7 @@ class _PickleContents:
 
     def span(self, key: str, offset: int) -> Span:
         group, name, leaf = self.owners.get(key, ("", "", None))
-        width = number_width(leaf.dtype) if isinstance(leaf, View) else 1
+        width = number_width(leaf.dtype) if isinstance(leaf, TensorView) else 1
         return Span(offset, self.storages[key].length, width, f"{group}/{name}" if group else name)
 
 
@@ -116,7 +116,7 @@ def _read(stream: Stream, offset: int, budget: unpickle.Budget | None = None) ->
     pickle = unpickle.load(stream, offset, functools.partial(fold, storages), budget)
     partial = any(name.endswith(_SHARDED_CLASSES) for name in pickle.globals)
     tensors = name_tensors(pickle.value, pickle.operations, partial=partial)
-    owners = {named.leaf.storage.key: named for named in reversed(tensors) if type(named.leaf) is View}
+    owners = {named.leaf.storage.key: named for named in reversed(tensors) if type(named.leaf) is TensorView}
     return _PickleContents(tensors, storages, owners, pickle.value, pickle.end)
 
 
@@ -218,7 +218,7 @@ def _layout(
     *,
     big_endian: bool,
 ) -> Layout:
-    def place(group: str, name: str, leaf: View | Embedded) -> Tensor:
+    def place(group: str, name: str, leaf: TensorView | Embedded) -> Tensor:
         if isinstance(leaf, Embedded):
             part = embedded_part(leaf, pickle)
         elif leaf.storage.length != places[leaf.storage.key].size:
@@ -227,12 +227,12 @@ def _layout(
             part = view_part(leaf, places[leaf.storage.key], big_endian)
         return Tensor(group, name, leaf.dtype, leaf.shape, (part,))
 
-    def read_scalar(leaf: View | Tensor) -> Any:
+    def read_scalar(leaf: TensorView | Tensor) -> Any:
         tensor = leaf if isinstance(leaf, Tensor) else place("", "", leaf)
         return to_numpy(bind(tensor, lambda _: source)).item()
 
     tensors = tuple(
-        place(group, name, leaf) for group, name, leaf in saved.tensors if isinstance(leaf, View | Embedded)
+        place(group, name, leaf) for group, name, leaf in saved.tensors if isinstance(leaf, TensorView | Embedded)
     )
     omitted = [(name, leaf.reason) for _, name, leaf in saved.tensors if isinstance(leaf, Omitted)]
     scalar = metadata.small_scalar(saved.root)

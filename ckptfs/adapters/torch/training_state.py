@@ -16,7 +16,7 @@ from ckptfs.adapters.torch.pickled_tensors import (
     Compound,
     Embedded,
     Omitted,
-    View,
+    TensorView,
     embedded_scalar,
     numpy_scalar,
     tensor_of,
@@ -33,10 +33,10 @@ _MODEL_KEYS = frozenset(
 _WRAPPER_KEYS = ("app", "state", "checkpoint")
 _SECTION_KEYS = ("metrics", "meta", "metadata", "train_state", "hyper_parameters")
 _MODULE_KEYS = ("_parameters", "_buffers", "_modules")
-_LEAVES = (View, Embedded, Omitted, Tensor)
+_LEAVES = (TensorView, Embedded, Omitted, Tensor)
 _SEARCHED = frozenset({dict, list, tuple, Record, *_LEAVES})
 
-Leaf = View | Embedded | Omitted | Tensor
+Leaf = TensorView | Embedded | Omitted | Tensor
 
 
 class NamedTensor(NamedTuple):
@@ -47,11 +47,11 @@ class NamedTensor(NamedTuple):
 
 class _Edge(Struct, frozen=True, gc=False):
     label: str | None  # None where the child goes by its parent's name
-    node: "_Node"
+    node: "_TensorHolder"
     is_attribute_only: bool = False  # outside a module's state dict
 
 
-class _Node(Struct, frozen=True, gc=False):
+class _TensorHolder(Struct, frozen=True, gc=False):
     """An object that holds tensors. Shared objects share a node, so the totals are known before any name is made."""
 
     value: Any
@@ -87,7 +87,7 @@ def name_tensors(root: Any, size: int, *, partial: bool = False) -> list[NamedTe
     return list(_unique(found))
 
 
-def describe(root: Any, read_scalar: Callable[[View | Tensor], Any]) -> dict[str, Any]:
+def describe(root: Any, read_scalar: Callable[[TensorView | Tensor], Any]) -> dict[str, Any]:
     """The metadata of a training state. `read_scalar` gives the value of a tensor with no axes."""
 
     def value_of(value: Any) -> Any:
@@ -95,7 +95,7 @@ def describe(root: Any, read_scalar: Callable[[View | Tensor], Any]) -> dict[str
             value = tensor_of(value) or numpy_scalar(value)
         if isinstance(value, Embedded):
             return embedded_scalar(value)
-        return read_scalar(value) if isinstance(value, View | Tensor) and not value.shape else value
+        return read_scalar(value) if isinstance(value, TensorView | Tensor) and not value.shape else value
 
     def section(entries: dict[Any, Any]) -> dict[str, Any]:
         return metadata.scalars((key, value_of(value)) for key, value in entries.items())
@@ -115,18 +115,18 @@ def describe(root: Any, read_scalar: Callable[[View | Tensor], Any]) -> dict[str
 
 
 def _search(
-    value: Any, nodes: dict[int, tuple[Any, _Node | None]], steps_left: Iterator[int], depth: int
-) -> _Node | None:
+    value: Any, nodes: dict[int, tuple[Any, _TensorHolder | None]], steps_left: Iterator[int], depth: int
+) -> _TensorHolder | None:
     """`nodes` holds each object beside its node, so that no id is used twice. Each child uses up some `effort`."""
     if type(value) is Record and value.maker is FOLDED:
-        return _Node(value.args[0])
+        return _TensorHolder(value.args[0])
     if type(value) in (dict, list, tuple) and not value:
         return None
     if id(value) in nodes:
         return nodes[id(value)][1]
     nodes[id(value)] = value, None  # until it is done, which ends a cycle
     tensor = tensor_of(value) if type(value) is Record else value
-    node = _Node(tensor) if isinstance(tensor, _LEAVES) else None
+    node = _TensorHolder(tensor) if isinstance(tensor, _LEAVES) else None
     if node is None and not (type(value) in (list, tuple) and _SEARCHED.isdisjoint(map(type, value))):
         if depth >= MAX_NESTING:
             raise FormatError(f"is nested more than {MAX_NESTING} deep")
@@ -141,7 +141,7 @@ def _search(
     return node
 
 
-def _branch(value: Any, edges: list[_Edge], is_tensor: bool) -> _Node:
+def _branch(value: Any, edges: list[_Edge], is_tensor: bool) -> _TensorHolder:
     count = sum(edge.node.count for edge in edges)
     characters = sum(edge.node.characters + edge.node.count * len(edge.label or "") for edge in edges)
     height = 1 + max(edge.node.height for edge in edges)
@@ -151,7 +151,7 @@ def _branch(value: Any, edges: list[_Edge], is_tensor: bool) -> _Node:
         raise FormatError(f"has more than {MAX_HEADER_BYTES >> 20} MiB of tensor names")
     if height > MAX_NESTING:
         raise FormatError(f"is nested more than {MAX_NESTING} deep")
-    return _Node(value, tuple(edges), is_tensor, count, characters, height)
+    return _TensorHolder(value, tuple(edges), is_tensor, count, characters, height)
 
 
 def _children(value: Any) -> Iterator[tuple[Any, Any, bool]]:
@@ -202,7 +202,7 @@ def _dotted(prefix: str, label: str | None) -> str:
 
 
 def _leaves(
-    node: _Node, name: str | None = None, is_attribute_only: bool = False
+    node: _TensorHolder, name: str | None = None, is_attribute_only: bool = False
 ) -> Iterator[tuple[str | None, Leaf, bool]]:
     """The name is None for a tensor that no key leads to. An empty key is a name."""
     if not node.edges:
@@ -226,7 +226,7 @@ def _nested(edges: Iterable[_Edge], keys: frozenset[str]) -> list[_Edge]:
     return [edge for edge in edges if edge.label in keys and not edge.node.is_tensor]
 
 
-def _groups(root: _Node) -> Iterator[tuple[str, str, _Node]]:
+def _groups(root: _TensorHolder) -> Iterator[tuple[str, str, _TensorHolder]]:
     """For each part of the file: its group, its key, and its node."""
     is_script = type(root.value) is Record and root.value.kind.startswith("__torch__.")
     if root.is_tensor or is_script or _is_module(root.value) or _has_param_groups(root.value):
@@ -257,7 +257,7 @@ def _groups(root: _Node) -> Iterator[tuple[str, str, _Node]]:
         else:
             yield f"{label}_" if label in ("", MODEL) else label, label, edge.node
     if flat:
-        yield "", "", _Node(root.value, tuple(flat))
+        yield "", "", _TensorHolder(root.value, tuple(flat))
 
 
 def _is_deepspeed_part(root: Any, found: list[NamedTensor]) -> bool:

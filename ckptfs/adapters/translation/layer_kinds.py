@@ -1,24 +1,24 @@
 """What kind of layer a matched pair is, where one file alone does not say."""
 
-from ckptfs.adapters.translation.layer_transfer import Transfer
+from ckptfs.adapters.translation.layer_transfer import LayerTransfer
 from ckptfs.adapters.translation.layers import CommonLayer, Interpretation, Slot
 from ckptfs.adapters.translation.map_file import Rule
 
 
 def possible_transfers(
     source: CommonLayer, target: CommonLayer, rule: Rule, crosses_keras: bool
-) -> dict[str, Transfer]:
+) -> dict[str, LayerTransfer]:
     """The ways from `source` to `target` that give different results, by the `as=` that chooses each."""
     wanted = rule.options.get("as")
     misfit = f"{source.describe()} does not fit {target.describe()}"
     if wanted in ("copy", "transpose"):
-        literal = Transfer(_literal(source, wanted == "transpose"), _literal(target, False))
+        literal = LayerTransfer(_literal(source, wanted == "transpose"), _literal(target, False))
         shared = any(slot.pieces > 1 for layer in (source, target) for slot in layer.interpretations[0].slots.values())
         if shared or literal.source.signature != literal.target.signature:
             raise rule.error(f"with as={wanted}, {misfit}")
         return {wanted: literal}
     ways = [
-        Transfer(ours, theirs)
+        LayerTransfer(ours, theirs)
         for ours in source.interpretations
         for theirs in target.interpretations
         if ours.signature == theirs.signature
@@ -30,7 +30,7 @@ def possible_transfers(
         raise rule.error(f"as={wanted} does not fit {source.describe()} and {target.describe()}")
     if not crosses_keras:  # whatever they are, layers of one architecture that are stored alike need no change
         ways = [way for way in ways if way.source.kind == way.target.kind][:1] or ways
-    distinct: dict[str, Transfer] = {}
+    distinct: dict[str, LayerTransfer] = {}
     for way in ways:
         if all((way.source.slots, way.target.slots) != (it.source.slots, it.target.slots) for it in distinct.values()):
             distinct[(way.target if len(target.interpretations) > len(source.interpretations) else way.source).kind] = (

@@ -21,7 +21,7 @@ _NEUTRAL = {"weight": 1, "bias": 0}  # what a batch norm without a scale or an o
 
 
 @dataclass(frozen=True)
-class Transfer:
+class LayerTransfer:
     """One layer's way from the source to the template."""
 
     source: Interpretation
@@ -59,9 +59,9 @@ class Transfer:
         return slot.unpack(to_numpy(slot.array))
 
 
-def filled(template: Sequence[Array], transfers: Sequence[Transfer]) -> list[Array]:
+def filled(template: Sequence[Array], transfers: Sequence[LayerTransfer]) -> list[Array]:
     """`template`, with new values wherever a transfer leads."""
-    writers: dict[str, list[tuple[Transfer, str]]] = {}
+    writers: dict[str, list[tuple[LayerTransfer, str]]] = {}
     for transfer in transfers:
         for role, slot in transfer.target.slots.items():
             writers.setdefault(slot.array.name, []).append((transfer, role))
@@ -79,7 +79,7 @@ def filled(template: Sequence[Array], transfers: Sequence[Transfer]) -> list[Arr
     ]
 
 
-def _compute(array: Array, writers: Sequence[tuple[Transfer, str]]) -> bytes:
+def _compute(array: Array, writers: Sequence[tuple[LayerTransfer, str]]) -> bytes:
     transfer, role = writers[0]
     if (slot := transfer.target.slots[role]).pieces == 1:
         return _cast(slot.pack(transfer.common(role)), array).tobytes()
@@ -90,7 +90,7 @@ def _compute(array: Array, writers: Sequence[tuple[Transfer, str]]) -> bytes:
     return values.tobytes()
 
 
-def _unchanged(transfer: Transfer, role: str) -> Array | None:
+def _unchanged(transfer: LayerTransfer, role: str) -> Array | None:
     """The source's array, if its bytes will do as they are: an embedding table need not fit in memory."""
     origin, slot = transfer.source.slots.get(role), transfer.target.slots[role]
     if origin is None or slot.pieces > 1 or role in transfer.reorders or role.startswith("bias_ih"):

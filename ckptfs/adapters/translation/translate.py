@@ -10,7 +10,7 @@ from ckptfs.adapters.layout import Array
 from ckptfs.adapters.translation import flattening
 from ckptfs.adapters.translation.keras_layers import is_keras, keras_classes, keras_layers
 from ckptfs.adapters.translation.layer_kinds import possible_transfers
-from ckptfs.adapters.translation.layer_transfer import Transfer, filled
+from ckptfs.adapters.translation.layer_transfer import LayerTransfer, filled
 from ckptfs.adapters.translation.layers import (
     PROJECTIONS,
     CommonLayer,
@@ -57,7 +57,7 @@ class _MappingRow:
     rule: Rule
     source: CommonLayer | None
     target: CommonLayer | None
-    transfer: Transfer | None = None
+    transfer: LayerTransfer | None = None
     notes: tuple[str, ...] = ()
     questions: tuple[str, ...] = ()
 

@@ -21,7 +21,7 @@ from ckptfs.catalog.step import Step
 from ckptfs.errors import Damaged
 from ckptfs.store.backends.interface import Bytes
 from ckptfs.store.data.codec import MAX_CHUNK
-from ckptfs.store.data.file_reader import Reader
+from ckptfs.store.data.file_reader import FileReader
 from ckptfs.store.log.entries import Content
 from ckptfs.store.store import Store
 
@@ -188,8 +188,7 @@ class _SequentialRead:
     def _expect(self, current: int, horizon: int) -> None:
         stop = min(bisect.bisect_left(self._starts, horizon), len(self._runs), current + _MAX_RUNS_AHEAD)
         for number in range(self._expected, stop):
-            run = self._runs[number]
-            self._open(number).expect(run.offset, run.offset + min(run.length, _AHEAD))
+            self._open(number).prefetch(_AHEAD)
         self._expected = max(self._expected, stop)
 
 
@@ -198,7 +197,7 @@ def _continues(run: Extent, extent: Extent) -> bool:
     return is_alike and 0 <= extent.offset - run.offset <= run.length + _MAX_GAP
 
 
-def _reader_of(store: Store, run: Extent) -> Reader:
+def _reader_of(store: Store, run: Extent) -> FileReader:
     reader = store.open(run.content, run.once)
-    reader.limit = run.offset + run.length
+    reader.will_read(run.offset, run.offset + run.length)
     return reader

@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from ckptfs.adapters.containers import unpickle, zip_reader
-from ckptfs.adapters.containers.unpickle import Blob, Global, Record
+from ckptfs.adapters.containers.unpickle import Global, LongBytes, Record
 from ckptfs.adapters.layout import Layout, Source, Tensor
-from ckptfs.adapters.torch.pickled_tensors import Compound, Embedded, View, numpy_scalar, tensor_of
+from ckptfs.adapters.torch.pickled_tensors import Compound, Embedded, TensorView, numpy_scalar, tensor_of
 from ckptfs.adapters.torch.training_state import name_tensors
 from ckptfs.api.state.encoding import Sparse, Unreadable
 from ckptfs.api.state.tensor_fetch import StoredTensor
@@ -32,12 +32,14 @@ _MAKERS: dict[str, Callable[..., Any]] = {
 def read(source: Source, layout: Layout, store: Callable[[Tensor], StoredTensor]) -> Any:
     """Each tensor of `layout` becomes a Stored, and what only its class could make an Unreadable."""
     pickle = _pickle(source)
-    leaves = [it.leaf for it in name_tensors(pickle.value, pickle.operations) if isinstance(it.leaf, View | Embedded)]
+    leaves = [
+        it.leaf for it in name_tensors(pickle.value, pickle.operations) if isinstance(it.leaf, TensorView | Embedded)
+    ]
     stored: dict[object, StoredTensor] = dict(zip(leaves, map(store, layout.tensors), strict=False))
     done: dict[int, Any] = {}
 
     def value_of(value: Any) -> Any:
-        if not isinstance(value, Record | dict | list | tuple | Global | Blob):
+        if not isinstance(value, Record | dict | list | tuple | Global | LongBytes):
             return value
         if id(value) not in done:
             done[id(value)] = Unreadable("a value that holds itself")
@@ -61,7 +63,7 @@ def read(source: Source, layout: Layout, store: Callable[[Tensor], StoredTensor]
                 return value_of(leaf.components[""])
             return Unreadable("a quantized, nested or compressed sparse tensor")
         if leaf in stored:
-            return stored[leaf] if isinstance(leaf, View) else StoredTensor(stored[leaf].array)
+            return stored[leaf] if isinstance(leaf, TensorView) else StoredTensor(stored[leaf].array)
         if (number := numpy_scalar(value)) is not None:
             return number
         if make := _MAKERS.get(value.kind.replace("__builtin__.", "builtins.")):

@@ -40,7 +40,7 @@ class Column(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Segment:
+class _RowBlock:
     held: NDArray[np.intp]  # for each row, its place among all keys, or -1 if it is dead
     start: int = -1  # its first row in the earlier file, if it is from there
 
@@ -84,9 +84,9 @@ def file(
     for segment in segments:
         kept[segment.held] = True
     fresh = np.flatnonzero(~kept[:-1])
-    segments += [_Segment(fresh[start : start + size]) for start in range(0, len(fresh), size)]
+    segments += [_RowBlock(fresh[start : start + size]) for start in range(0, len(fresh), size)]
 
-    def open_segment(name: str, segment: _Segment) -> Source:
+    def open_segment(name: str, segment: _RowBlock) -> Source:
         if segment.start < 0:
             return borrow(name, take(name, segment.held)).open()
         return earlier[name].rows(segment.start, segment.start + len(segment.held)).array.open()
@@ -130,7 +130,7 @@ def _unchanged(
     earlier: Mapping[str, StoredTensor],
     take: Callable[[str, NDArray[np.intp]], NDArray[Any]],
     fetch: TensorFetch,
-) -> list[_Segment]:
+) -> list[_RowBlock]:
     """The earlier segments, in which a row is live if it was, and is still the same in every column."""
     held = np.where(_was_live(earlier, fetch), find(keys, fetch.now(earlier[KEYS])), -1)
     bounds = list(itertools.pairwise([0, *fetch.now(earlier[SEGMENTS]).tolist()]))
@@ -145,7 +145,7 @@ def _unchanged(
         for start, stop in bounds:
             fetch.then(earlier[name].rows(start, stop), functools.partial(compare, name, held[start:stop]))
     fetch.run()
-    return [_Segment(held[start:stop], start) for start, stop in bounds]
+    return [_RowBlock(held[start:stop], start) for start, stop in bounds]
 
 
 def _was_live(earlier: Mapping[str, StoredTensor], fetch: TensorFetch) -> NDArray[np.bool_]:
@@ -154,8 +154,8 @@ def _was_live(earlier: Mapping[str, StoredTensor], fetch: TensorFetch) -> NDArra
 
 
 def _cleaned(
-    segments: list[_Segment], earlier: Mapping[str, StoredTensor], count: int, size: int, fetch: TensorFetch
-) -> list[_Segment]:
+    segments: list[_RowBlock], earlier: Mapping[str, StoredTensor], count: int, size: int, fetch: TensorFetch
+) -> list[_RowBlock]:
     """The segments that are worth repeating."""
     died = int(_was_live(earlier, fetch).sum()) - sum(segment.live for segment in segments)
     if 2 * len(segments[-1].held) < size and sum(segment.live for segment in segments) < count:

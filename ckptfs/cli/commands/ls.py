@@ -105,7 +105,7 @@ def _latest(view: "View", model: str) -> str | None:
 
 
 def _in_parallel(describe: Callable[[T], dict[str, Any]], things: Sequence[T]) -> list[dict[str, Any]]:
-    """Each may wait for a stored index."""
+    """Describe the items on several threads, since each may have to fetch a stored index."""
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor(8) as pool:

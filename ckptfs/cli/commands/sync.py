@@ -79,9 +79,9 @@ def sync(
             closing(Pull(opened, directory, model_directory(opened, model), step, form)) as puller,
         ):
             return sync_loops.pull_once(puller) if once else sync_loops.keep_pulling(puller, directory, metrics_port)
-    from ckptfs.daemon.push.pusher import Options, Push
+    from ckptfs.daemon.push.pusher import Push, PushOptions
 
-    options, notice = Options(delete, policy, settle), novelty(store)
+    options, notice = PushOptions(delete, policy, settle), novelty(store)
     with (
         access.writing(store, existing=False) as opened,
         closing(Push(opened, directory, model_directory(opened, model), options)) as pusher,

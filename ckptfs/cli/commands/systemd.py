@@ -60,7 +60,7 @@ def install_units(user: bool, root: str) -> None:
 
 
 def _own_path() -> str:
-    """A service has its own PATH, on which a virtual environment is not."""
+    """Return the absolute path of this command, since a service's PATH has no virtual environment."""
     found = shutil.which("ckptfs", path=os.pathsep.join([os.path.dirname(sys.argv[0]), sysconfig.get_path("scripts")]))
     if not found:
         raise UsageError("cannot find the ckptfs command that the units should run: install ckptfs with pip or pipx")

@@ -26,7 +26,7 @@ def layer_options(default: str) -> Callable[[Command], Command]:
 
 
 def saved_ms(step: "Step") -> int:
-    """When its last file was committed, by the store's clock. An mtime is whatever the writer chose."""
+    """Return when the step's last file was committed, by the store's clock. A writer can set an mtime to anything."""
     return int(1000 * max((file.saved for file in step.own_files), default=0)) or step.mtime_ns // 1_000_000
 
 
@@ -53,7 +53,7 @@ def describe_tensor(tensor: "Tensor | None") -> dict[str, Any] | None:
 
 
 def describe_groups(step: "Step") -> list[dict[str, Any]]:
-    """Tied weights have several names and one place in their file, and count once among the parameters."""
+    """Summarise each group of tensors. Tied weights count once among the parameters."""
     from ckptfs.adapters.arrays import nbytes
     from ckptfs.adapters.layout import MODEL
 
@@ -67,7 +67,7 @@ def describe_groups(step: "Step") -> list[dict[str, Any]]:
 
 
 def warn_of_gaps(step: "Step") -> None:
-    """Layers may be missing from such a step, which must not pass for a change to the model."""
+    """Warn of a step whose layers may be missing, so that this is not mistaken for a change to the model."""
     problems = [f"{each.path or '.'}: {each.problem}" for each in step.grouping.checkpoints if each.problem]
     reasons = [f" is incomplete: {reason}" for reason in step.incomplete[:3]] or [f": {each}" for each in problems[:3]]
     print_lines((f"Warning: {step.model}/{step.name}{reason}" for reason in reasons), err=True)

@@ -14,7 +14,7 @@ from ckptfs.errors import UsageError
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-    from ckptfs.operations.inspecting.comparison import Move
+    from ckptfs.operations.inspecting.comparison import LayerChange
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _MAX_ROWS = 400
@@ -25,7 +25,7 @@ _NAN, _INF, _STILL = "#e31a1c", "#ff7fe0", "#d9d9d9"
 
 
 def check(path: str) -> None:
-    """Refuse now what would fail after the long work."""
+    """Check that the picture can be written, before the long work of measuring."""
     if not importlib.util.find_spec("matplotlib"):
         raise UsageError("plot needs matplotlib: pip install 'ckptfs[plot]'")
     if os.path.splitext(path)[1].lower() not in _SUFFIXES:
@@ -34,7 +34,7 @@ def check(path: str) -> None:
         raise UsageError(f"{os.path.dirname(path)} is not a directory")
 
 
-def draw(title: str, steps: Sequence[str], moves: Mapping[str, Sequence["Move | None"]]) -> "Figure":
+def draw(title: str, steps: Sequence[str], moves: Mapping[str, Sequence["LayerChange | None"]]) -> "Figure":
     import numpy as np
     from matplotlib.colors import ListedColormap, LogNorm
     from matplotlib.figure import Figure
@@ -88,5 +88,5 @@ def _label(text: str, size: int) -> str:
 
 
 def _natural(name: str) -> list[tuple[int, str]]:
-    """Puts h.2 before h.10."""
+    """Return a sort key that puts h.2 before h.10."""
     return [(len(part) if index % 2 else 0, part) for index, part in enumerate(re.split(r"(\d+)", name))]

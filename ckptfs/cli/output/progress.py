@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def progress(label: str) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function that takes the bytes done and the bytes in all."""
+    """Show a progress bar. Yields a function that takes the bytes done and the total."""
     if not sys.stderr.isatty():
         yield lambda done, total: None
         return

@@ -15,7 +15,7 @@ _NARROWEST = 10
 
 
 def print_json(value: object) -> None:
-    """Strict JSON, in which NaN and the infinities are null."""
+    """Print strict JSON, in which NaN and the infinities are null."""
     click.echo(json.dumps(json.loads(json.dumps(value, default=repr), parse_constant=lambda _: None)))
 
 
@@ -24,7 +24,7 @@ def print_lines(lines: Iterable[str], err: bool = False) -> None:
 
 
 def print_table(header: str, rows: Iterable[Sequence[str]]) -> None:
-    """A pipe gets every cell whole. See `layout` for `header`."""
+    """Print a table. Cells are shortened only for a terminal. See `layout` for `header`."""
     print_lines(layout(header, rows, shutil.get_terminal_size().columns if sys.stdout.isatty() else None))
 
 
@@ -51,7 +51,7 @@ def layout(header: str, rows: Iterable[Sequence[str]], width: int | None) -> lis
 
 
 def shorten(text: str, size: int) -> str:
-    """Names differ at either end, and more often at the last."""
+    """Cut out the middle of a text. It keeps more of the end, where names differ most."""
     short, keep = text, min(size, len(text)) - 1
     while _cells(short) > size:
         short, keep = f"{text[: keep // 4]}…{text[len(text) - keep + keep // 4 :]}", keep - 1

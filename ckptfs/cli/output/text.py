@@ -2,7 +2,7 @@
 
 
 def printable(text: str) -> str:
-    """Users' names may hold control characters, and a terminal would obey those."""
+    """Escape control characters, which users' names may hold and a terminal would obey."""
     return text if text.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 

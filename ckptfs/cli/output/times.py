@@ -18,7 +18,7 @@ _ISO = re.compile(
 
 
 def exact(milliseconds: int) -> str:
-    """In local time with its zone, and in one word, so that it can be pasted after --at on any machine."""
+    """Format a time as local time with its zone, in one word, so that it can be pasted after --at on any machine."""
     moment = (_EPOCH + milliseconds * _MILLISECOND).astimezone()
     return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
@@ -28,13 +28,13 @@ def brief(exact_time: str) -> str:
 
 
 def duration(seconds: float) -> str:
-    """In the largest unit that gives a whole number, as the options take it."""
+    """Format a duration as the options take it, in the largest unit that gives a whole number."""
     unit, size = next(each for each in _UNITS if each[1] == 1 or (seconds and not seconds % each[1]))
     return f"{seconds / size:.15g}{unit}"
 
 
 def parse(text: str, now: float) -> int:
-    """The milliseconds of an ISO time, which is local if it has no zone, or of an age before `now`."""
+    """Parse an ISO time, which is local if it has no zone, or an age before `now`. Return milliseconds."""
     text = text.strip()
     with suppress(ValueError, OverflowError, click.BadParameter):
         if match := _ISO.fullmatch(text):

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class _WarningCounter(logging.Handler):
+    """Counts the warnings and errors that are logged."""
+
     count = 0
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -21,7 +23,7 @@ class _WarningCounter(logging.Handler):
 
 
 def serve(port: int, store: "Store", base: "Path", pending: Callable[[], int], problems: Callable[[], int]) -> None:
-    """`base` is the part of runs/ whose checkpoints count."""
+    """Start the metrics server. Only the checkpoints below `base` in runs/ are counted."""
     from prometheus_client import CollectorRegistry, Metric, start_http_server
     from prometheus_client.core import CounterMetricFamily as Counter
     from prometheus_client.core import GaugeMetricFamily as Gauge
@@ -32,6 +34,8 @@ def serve(port: int, store: "Store", base: "Path", pending: Callable[[], int], p
     logging.getLogger("ckptfs").addHandler(warnings)
 
     class Figures:
+        """Collects the metrics for each scrape."""
+
         def collect(self) -> Iterator[Metric]:
             age = store.backend.now() - _last_saved(find(store.log.state.root, base))
             yield Gauge("ckptfs_pending_bytes", "Bytes that have yet to be transferred.", pending())

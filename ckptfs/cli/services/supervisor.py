@@ -1,4 +1,4 @@
-"""What both daemons owe a service manager: word that they are ready, and logs in its form."""
+"""Running under a service manager: the readiness notice, and log lines in its format."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ _PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4}  # syslog'
 
 
 def notify(message: str) -> None:
-    """As sd_notify does. Outside systemd it does nothing."""
+    """Send a message to systemd, as sd_notify does. Outside systemd it does nothing."""
     if address := os.environ.get("NOTIFY_SOCKET"):
         with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
             try:
@@ -34,7 +34,7 @@ class _Formatter(logging.Formatter):
 
 
 class _JournalFormatter(logging.Formatter):
-    """The journal keeps the time itself, and reads each line's priority from its start."""
+    """Formats log lines for the journal: a priority prefix, and no time, which the journal adds."""
 
     def format(self, record: logging.LogRecord) -> str:
         lines = [record.getMessage(), *(self.formatException(record.exc_info).splitlines() if record.exc_info else ())]

@@ -1,4 +1,4 @@
-"""Puts the files of a step into a local directory together, over nothing but what an earlier pull wrote."""
+"""Putting a step's files into a local directory together. Only what an earlier pull wrote is ever replaced."""
 
 import ctypes
 import errno
@@ -11,10 +11,10 @@ from dataclasses import dataclass
 
 from ckptfs.adapters.sources import blocks
 from ckptfs.catalog.file_names import is_shard_index
-from ckptfs.daemon.ledger import Ledger, Record
-from ckptfs.daemon.scanner import Version
+from ckptfs.daemon.ledger import Ledger, SyncedFile
+from ckptfs.daemon.scanner import FileStatus
 from ckptfs.errors import CkptfsError
-from ckptfs.operations.copying.tree_writer import Copy, check_names, write_tree
+from ckptfs.operations.copying.tree_writer import OutputFile, check_names, write_tree
 from ckptfs.store.log.entries import Path
 from ckptfs.system import durable
 
@@ -24,16 +24,20 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 class LocalChange(CkptfsError):
-    """Something that no pull wrote is in the way."""
+    """A file that was written or changed locally is in the way of a pull."""
 
 
 @dataclass(frozen=True)
-class Wanted:
-    copy: Copy
+class WantedFile:
+    """A file that the local directory should have."""
+
+    copy: OutputFile
     origin: bytes  # equal only for equal bytes
 
 
 class Placer:
+    """Writes files to a staging directory, then renames them into place."""
+
     def __init__(self, directory: str, ledger: Ledger) -> None:
         self.directory, self.ledger = directory, ledger
         self._staging = os.path.join(directory, f".ckptfs-{ledger.key[:16]}.tmp")
@@ -41,8 +45,8 @@ class Placer:
         self._new, self._old, self._place = (os.path.join(self._staging, name) for name in ("new", "old", "place"))
         self._clear_staging()  # what a killed pull left
 
-    def place(self, files: Mapping[Path, Wanted], whole: Path, advance: Callable[[int], None]) -> bool:
-        """`whole` is the directory that the files make up, if any. Says whether any had to be written."""
+    def place(self, files: Mapping[Path, WantedFile], whole: Path, advance: Callable[[int], None]) -> bool:
+        """Put the files in place, and return whether any had to be written. `whole` is the step's directory, if any."""
         check_names({path: file.copy for path, file in files.items()})
         needed = {path: file for path, file in files.items() if self._is_needed(path, file)}
         if not needed and not self._surplus(files, whole):
@@ -54,7 +58,7 @@ class Placer:
             write_tree(self._new, {path: file.copy for path, file in needed.items()}, advance=advance)
             for path, file in needed.items():  # again, since the copy may have taken long
                 self._is_needed(path, file)
-            staged = {path: Version.of(os.lstat(os.path.join(self._new, *path))) for path in needed}
+            staged = {path: FileStatus.of(os.lstat(os.path.join(self._new, *path))) for path in needed}
             surplus = self._surplus(files, whole)
             if whole and os.path.lexists(os.path.join(self.directory, *whole)):
                 self._replace(whole, {*needed, *surplus})
@@ -62,13 +66,13 @@ class Placer:
                 for path in [whole] if whole else sorted(needed, key=_is_marker):
                     durable.make_directories(os.path.join(self.directory, *path[:-1]))
                     durable.rename(os.path.join(self._new, *path), os.path.join(self.directory, *path))
-            self.ledger.write({path: Record(staged[path], file.origin) for path, file in needed.items()}, surplus)
+            self.ledger.write({path: SyncedFile(staged[path], file.origin) for path, file in needed.items()}, surplus)
         finally:
             self._clear_staging()
         return True
 
     def _replace(self, whole: Path, outdated: set[Path]) -> None:
-        """Swap a step's directory for the staged one, which first gets all else that it holds: the user's files too."""
+        """Swap a step's directory for the staged one, after adding its other files, such as the user's own."""
         final, new = os.path.join(self.directory, *whole), os.path.join(self._new, *whole)
         os.makedirs(new, exist_ok=True)
         _add_missing(final, new, whole, outdated)
@@ -83,7 +87,7 @@ class Placer:
         durable.sync_directory(os.path.dirname(final))
 
     def _clear_staging(self) -> None:
-        """Remove the staging directory, after putting back a step that had stepped aside for one that never came."""
+        """Remove the staging directory. If a pull was killed between its two renames, first put the old step back."""
         if os.path.islink(self._place) and os.path.isdir(self._old):
             final = os.path.join(self.directory, os.readlink(self._place))
             if not os.path.lexists(final):
@@ -92,7 +96,7 @@ class Placer:
             os.unlink(self._place)
         shutil.rmtree(self._staging, ignore_errors=True)
 
-    def _is_needed(self, path: Path, file: Wanted) -> bool:
+    def _is_needed(self, path: Path, file: WantedFile) -> bool:
         version, record = self._version(path), self.ledger.get(path)
         if version is None:
             return True
@@ -100,16 +104,16 @@ class Placer:
             return record.origin != file.origin
         is_alike = stat.S_ISREG(version.mode) and version.stamp == (file.copy.size, file.copy.mtime_ns)
         if is_alike and (version.has_distinct_time or self._holds(path, file.copy)):
-            self.ledger.write({path: Record(version, file.origin)})
+            self.ledger.write({path: SyncedFile(version, file.origin)})
             return False
         raise LocalChange(f"{os.path.join(self.directory, *path)} was written or changed here; move it away")
 
-    def _holds(self, path: Path, copy: Copy) -> bool:
+    def _holds(self, path: Path, copy: OutputFile) -> bool:
         with open(os.path.join(self.directory, *path), "rb") as file:
             return all(file.read(len(block)) == block for block in blocks(copy.open()))
 
-    def _surplus(self, files: Mapping[Path, Wanted], whole: Path) -> list[Path]:
-        """What an earlier save of the step had, and this one has not."""
+    def _surplus(self, files: Mapping[Path, WantedFile], whole: Path) -> list[Path]:
+        """Return the files that an earlier pull of this step wrote, and that the step no longer has."""
         found = os.walk(os.path.join(self.directory, *whole)) if whole else ()
         inside = (
             (*os.path.relpath(folder, self.directory).split("/"), name) for folder, _, names in found for name in names
@@ -121,13 +125,13 @@ class Placer:
         version = record and self._version(path)
         return bool(record and version and stat.S_ISREG(version.mode) and version.stamp == record.version.stamp)
 
-    def _version(self, path: Path) -> Version | None:
-        """Raises where a link or a file stands in for one of the directories above."""
+    def _version(self, path: Path) -> FileStatus | None:
+        """Return the status of a local file. Raise LocalChange if one of its parents is a link or a file."""
         with suppress(FileNotFoundError):
             for end in range(1, len(path)):
                 if not stat.S_ISDIR(os.lstat(place := os.path.join(self.directory, *path[:end])).st_mode):
                     raise LocalChange(f"{place} is a link or a file, where a directory is needed; move it away")
-            return Version.of(os.lstat(os.path.join(self.directory, *path)))
+            return FileStatus.of(os.lstat(os.path.join(self.directory, *path)))
         return None
 
 
@@ -136,7 +140,7 @@ def _is_marker(path: Path) -> bool:
 
 
 def _add_missing(source: str, target: str, path: Path, left_out: set[Path]) -> None:
-    """Give `target` all that only `source` has, as hard links where possible. Both stand for `path`."""
+    """Hard-link or copy into `target` the files that only `source` has. Both are versions of the directory `path`."""
     for entry in list(os.scandir(source)):
         below, place = (*path, entry.name), os.path.join(target, entry.name)
         if entry.is_dir(follow_symlinks=False):

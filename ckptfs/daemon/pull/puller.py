@@ -20,9 +20,9 @@ from ckptfs.catalog.scanning import LATEST
 from ckptfs.catalog.step import Step
 from ckptfs.daemon.ledger import Ledger
 from ckptfs.daemon.local_files import is_log, is_pointer
-from ckptfs.daemon.pull.placing import LocalChange, Placer, Wanted
+from ckptfs.daemon.pull.placing import LocalChange, Placer, WantedFile
 from ckptfs.errors import Damaged, FormatError, NotFound, UsageError
-from ckptfs.operations.copying.tree_writer import Copy
+from ckptfs.operations.copying.tree_writer import OutputFile
 from ckptfs.store.log.entries import Directory, Entry, File, Path, Symlink, find
 from ckptfs.store.store import Store
 from ckptfs.system import durable
@@ -35,18 +35,21 @@ _MAX_COMPANION = 32 << 20  # a tokenizer is smaller than this, and a data set is
 
 @dataclass(frozen=True)
 class _Delivery:
-    """Files that appear together."""
+    """Files that must appear in the local directory together."""
 
     name: str
     version: bytes
-    files: Callable[[], dict[Path, Wanted]]  # by path below the directory
+    files: Callable[[], dict[Path, WantedFile]]  # by path below the directory
     whole: Path = ()  # the directory that they make up, if they do
     is_step: bool = True
     is_pointer: bool = False
 
 
 class Pull:
-    """`step` is a name, `latest`, or None for all. `form` is a suffix, `layers`, or None for the files as saved."""
+    """Pulls one model.
+
+    `step` is a name, `latest`, or None for all. `form` is a suffix, `layers`, or None for the files as saved.
+    """
 
     def __init__(self, store: Store, directory: str, base: Path, step: str | None, form: str | None) -> None:
         self.store, self.base, self.model = store, base, "/".join(base)
@@ -70,7 +73,7 @@ class Pull:
         return self.store.newest_runs(self.base)
 
     def work(self, stopped: Callable[[], bool]) -> float:
-        """Bring what is missing. Gives the time.monotonic at which more may be."""
+        """Pull what is missing. Return the time.monotonic at which to look again."""
         self._placer.ledger.save()
         root = self.newest()
         if find(root, self.base) is self._seen and time.monotonic() < self._retry_at:
@@ -95,7 +98,7 @@ class Pull:
         return math.inf if finished else 0.0
 
     def pull(self, root: Directory, go_on: Callable[[], bool] = lambda: True) -> bool:
-        """Bring all that `root` has, newest first. Gives False if `go_on` said no, which it is asked after a step."""
+        """Pull the steps in `root`, newest first. Ask `go_on` after each, and return False if it said to stop."""
         planned = []
         failed: dict[str, Exception] = {}
         for delivery in self._deliveries(root):
@@ -126,7 +129,7 @@ class Pull:
     def close(self) -> None:
         self._placer.ledger.close()
 
-    def _deliver(self, delivery: _Delivery, files: dict[Path, Wanted]) -> bool:
+    def _deliver(self, delivery: _Delivery, files: dict[Path, WantedFile]) -> bool:
         def advance(count: int) -> None:
             self.pulled_bytes += count
             self.pending_bytes -= count
@@ -171,7 +174,7 @@ class Pull:
         return sorted(steps, key=lambda step: (step.mtime_ns, step.number or 0), reverse=True)
 
     def _companions(self, root: Directory, steps: list[Step]) -> list[_Delivery]:
-        """The small files beside the steps that belong to none of them, and links to their files, as `last.ckpt`."""
+        """Return the small files that belong to no step, and links to steps' files, such as `last.ckpt`."""
         found, coming = [], {file.content.id for step in steps for file in step.files.values()}
         for model, directory in {step.model: step.listing.directory for step in steps}.items():
             listings = (step.listing for step in self._models.steps(root, model))
@@ -189,16 +192,16 @@ class Pull:
                     found.append(_Delivery(shown(path), file.content.id, files.copy, (), False, is_last))
         return found
 
-    def _as_saved(self, step: Step) -> dict[Path, Wanted]:
-        """Links come as the files that they lead to."""
+    def _as_saved(self, step: Step) -> dict[Path, WantedFile]:
+        """Return the files as they were saved, with each link replaced by its target."""
         base = step.collected.base[len(self.base) :]
         return {(*base, *name.split("/")): self._wanted(file) for name, file in step.files.items()}
 
-    def _wanted(self, file: File) -> Wanted:
+    def _wanted(self, file: File) -> WantedFile:
         read = functools.partial(self._contents.open_whole, file.content)
-        return Wanted(Copy(file.content.size, file.mode, file.mtime_ns, read), file.content.id)
+        return WantedFile(OutputFile(file.content.size, file.mode, file.mtime_ns, read), file.content.id)
 
-    def _converted(self, step: Step, whole: Path) -> dict[Path, Wanted]:
+    def _converted(self, step: Step, whole: Path) -> dict[Path, WantedFile]:
         name = LAYERS if self._form == LAYERS else f"model.{self._form}"
         node: Node | None = self._models.root(step.runs)
         for part in (*step.model.split("/"), step.name, name):
@@ -210,13 +213,13 @@ class Pull:
             {(name, each): node.child(each) for each in node.names()} if isinstance(node, Folder) else {(name,): node}
         )
         return {
-            (*whole, *path): Wanted(
-                Copy(blob.size, 0o644, blob.mtime_ns, blob.open), blake3(repr(blob.version).encode()).digest(16)
+            (*whole, *path): WantedFile(
+                OutputFile(blob.size, 0o644, blob.mtime_ns, blob.open), blake3(repr(blob.version).encode()).digest(16)
             )
             for path, blob in nodes.items()
             if isinstance(blob, Blob)
         }
 
 
-def _size(files: dict[Path, Wanted]) -> int:
+def _size(files: dict[Path, WantedFile]) -> int:
     return sum(file.copy.size for file in files.values())

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from ckptfs.adapters import registry
 from ckptfs.adapters.huggingface import safetensors_file
 from ckptfs.catalog.file_names import STRICT_SUFFIXES, is_temporary
-from ckptfs.daemon.ledger import Ledger, Record
+from ckptfs.daemon.ledger import Ledger, SyncedFile
 from ckptfs.daemon.local_files import BEING_WRITTEN, LocalFile, NotReady, is_log
 from ckptfs.daemon.push.local_steps import LocalContent, local_entry
-from ckptfs.daemon.scanner import Scanner, Version
+from ckptfs.daemon.scanner import FileStatus, Scanner
 from ckptfs.store.log.edits import Remove, apply
 from ckptfs.store.log.entries import Directory, Entry, File, Path, find, pack_path, walk
 from ckptfs.writing.conflicts import is_pinned
@@ -28,9 +28,9 @@ _TAIL = 4096
 
 @dataclass(slots=True)
 class Pending:
-    """Times are those of time.monotonic."""
+    """A local file that is not stored yet. Its times are those of time.monotonic."""
 
-    version: Version
+    version: FileStatus
     since: float  # when it began to differ from the store
     changed: float
     examine_at: float = 0.0
@@ -38,11 +38,13 @@ class Pending:
     apart: bool = False  # the rest of its step does not wait for it
     closed: bool = False  # its writer is known to have finished
     ends_in_zeros: bool = False  # as a checkpoint does that was given its size first
-    whole: Version | None = None  # the last version that was seen finished
+    whole: FileStatus | None = None  # the last version that was seen finished
     overwritten: bool = False  # a finished version was lost before it could be stored
 
 
 class Backlog:
+    """Tracks the local tree, and which of its files are pending or were deleted."""
+
     def __init__(self, scanner: Scanner, ledger: Ledger) -> None:
         self.scanner, self.ledger = scanner, ledger
         self.root = Directory()  # every local file, stored or not
@@ -55,7 +57,10 @@ class Backlog:
         self._fresh: set[Path] = set()  # pending files that no earlier look had seen
 
     def note(self, paths: Iterable[Path], stored: Directory, first: bool) -> None:
-        """Take in what the scanner reports. At the `first` look, a file may have been still for long."""
+        """Update the backlog with the paths that the scanner reports.
+
+        On the `first` scan, files may be long finished.
+        """
         now, adopted = time.monotonic(), {}
         lost, arrived, formats = set(), set(), {}
         for path in paths:
@@ -74,7 +79,7 @@ class Backlog:
                 self.pending.pop(path, None)
                 formats[path] = entry.content.format if isinstance(entry, File) else ""
                 if not record or record.version != version:
-                    adopted[path] = Record(version)
+                    adopted[path] = SyncedFile(version)
             elif not (log and self.cutoff < math.inf):
                 self.add(path, version, now)
                 if first:
@@ -88,7 +93,7 @@ class Backlog:
         if adopted:
             self.ledger.write(adopted)
 
-    def add(self, path: Path, version: Version, now: float) -> None:
+    def add(self, path: Path, version: FileStatus, now: float) -> None:
         before = self.pending.get(path)
         late = now > self.cutoff
         self.pending[path] = Pending(
@@ -103,7 +108,7 @@ class Backlog:
         self.thinned &= self.stirred.keys()
 
     def note_closed(self, closed: Mapping[Path, bool]) -> None:
-        """Whether the last event of each file was a close. A write may be seen by `stat` before its event comes."""
+        """Record whether the last event of each file was a close. `stat` may see a write before its event comes."""
         for path in closed.keys() & self.pending.keys():
             pending = self.pending[path]
             if pending.closed and not closed[path] and not pending.problem:
@@ -111,7 +116,7 @@ class Backlog:
             pending.closed = closed[path]
 
     def examine(self) -> None:
-        """Find out about the files that have changed, and again about those that were open."""
+        """Check whether the files that changed, or were open at the last check, are finished."""
         now, formats = time.monotonic(), {}
         try:
             for path, pending in self.pending.items():
@@ -129,8 +134,10 @@ class Backlog:
             delay = {BEING_WRITTEN: 0, OUTDATED: math.inf}.get(error.reason, _READ_AGAIN_AFTER)
             pending.problem, pending.examine_at = error.reason, time.monotonic() + delay
 
-    def settle(self, planned: dict[Path, Version], sent: dict[Path, Version], forget: Iterable[Path] = ()) -> None:
-        """`sent` differs from `planned` for a log that grew in between."""
+    def settle(
+        self, planned: dict[Path, FileStatus], sent: dict[Path, FileStatus], forget: Iterable[Path] = ()
+    ) -> None:
+        """Record that files were stored. `sent` differs from `planned` for a log that grew in between."""
         now = time.monotonic()
         for path, version in sent.items():
             pending = self.pending.get(path)
@@ -143,7 +150,7 @@ class Backlog:
         forget = list(forget)
         for path in forget:
             self.gone.pop(path, None)
-        self.ledger.write({path: Record(version) for path, version in sent.items()}, forget)
+        self.ledger.write({path: SyncedFile(version) for path, version in sent.items()}, forget)
 
     def files_below(self, paths: Iterable[Path]) -> list[Path]:
         found = ((path, find(self.root, path)) for path in paths)
@@ -151,7 +158,7 @@ class Backlog:
         return [path for path, entry in entries if not isinstance(entry, Directory)]
 
     def _examine(self, path: Path, pending: Pending) -> str | None:
-        """Gives its format, unless it is a log."""
+        """Check whether one file is finished. Return its format, or None for a log."""
         pending.problem, pending.examine_at = "", math.inf
         if stat.S_ISLNK(pending.version.mode):
             pending.closed = True
@@ -179,7 +186,7 @@ class Backlog:
         return layout.format
 
     def _show(self, formats: Mapping[Path, str]) -> None:
-        """Puts files into `root`, a directory at a time."""
+        """Add files to `root`, a directory at a time."""
         entries: dict[Path, dict[str, Entry]] = defaultdict(dict)
         for path, format in formats.items():
             version, shown = self.scanner.version(path), find(self.root, path)
@@ -202,7 +209,7 @@ class Backlog:
             self.root = apply(self.root, Remove(pack_path(path), 0))
 
 
-def _is_synced(version: Version, record: Record | None, entry: Entry | None) -> bool:
+def _is_synced(version: FileStatus, record: SyncedFile | None, entry: Entry | None) -> bool:
     if record and record.version.stamp == version.stamp:
         # A file that has left the store stays out. One that is there is read again if it may have been rewritten.
         return record.version == version or not version.matches(entry) or is_pinned(entry)

@@ -1,4 +1,4 @@
-"""A local file beside the one in the store: which is older, and whether they differ."""
+"""Comparing a local file with the stored one: which is older, and whether they differ."""
 
 import stat
 from contextlib import closing
@@ -22,7 +22,7 @@ def seconds_behind(backlog: Backlog, path: Path, entry: Entry | None) -> float:
 
 
 def is_same(store: Store, backlog: Backlog, path: Path, entry: Entry | None) -> bool:
-    """Goes by the hashes of the stored chunks, and so fetches none. Raises NotReady."""
+    """Compare a local file with the hashes of the stored chunks, without fetching them. Raises NotReady."""
     scanner, version = backlog.scanner, backlog.pending[path].version
     if stat.S_ISLNK(version.mode):
         link = local_entry(scanner, path, version)

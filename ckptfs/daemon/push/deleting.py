@@ -17,13 +17,13 @@ _LULL = 1.0
 
 
 def deletes_due(backlog: Backlog, settle: float) -> float:
-    """Late enough to see that `rm -r` has ended, and whether it left anything."""
+    """Return when to apply local deletes: late enough to see that `rm -r` has ended, and what it left."""
     times = backlog.gone.values()
     return max(min(times) + settle, max(times) + _LULL) if times else math.inf
 
 
 def is_safe(backlog: Backlog, local: StepFinder, stored: StepFinder, root: Directory) -> bool:
-    """A directory that is empty, unreadable, or has lost its last stored step looks like an accident."""
+    """Return False if the deletes look like an accident: the directory is empty, unreadable or has no stored step."""
     files = backlog.files_below([backlog.scanner.base])
     if backlog.scanner.problems or not files:
         return False
@@ -40,7 +40,7 @@ def is_safe(backlog: Backlog, local: StepFinder, stored: StepFinder, root: Direc
 
 
 def delete(store: Store, backlog: Backlog) -> list[Path]:
-    """Leaves what is pinned, and what another machine has written since."""
+    """Remove the deleted files from the store, except those that are pinned or that another machine has rewritten."""
     removed: list[Path] = []
 
     def edits(state: State) -> list[Edit]:

@@ -13,16 +13,18 @@ from ckptfs.catalog.nodes import Contents
 from ckptfs.catalog.scanning import Listing, Scan
 from ckptfs.catalog.step import Reader, Step
 from ckptfs.daemon.local_files import LocalFile, NotReady
-from ckptfs.daemon.scanner import Scanner, Version
+from ckptfs.daemon.scanner import FileStatus, Scanner
 from ckptfs.store.log.entries import Content, Directory, File, Path, Symlink
 
 
 class LocalContent(Content, frozen=True, gc=False, kw_only=True):
+    """Stands for a local file in a tree of runs/."""
+
     path: Path
-    version: Version
+    version: FileStatus
 
 
-def local_entry(scanner: Scanner, path: Path, version: Version, format: str = "") -> File | Symlink:
+def local_entry(scanner: Scanner, path: Path, version: FileStatus, format: str = "") -> File | Symlink:
     if stat.S_ISLNK(version.mode):
         try:
             return Symlink(os.fsencode(os.readlink(scanner.place(path))), version.mtime_ns)
@@ -52,7 +54,7 @@ class MixedContents:
 
 
 class StepFinder:
-    """Steps by their place in a tree of runs/, in time that does not grow with the rest of the tree."""
+    """Finds the steps at a path of runs/, in time that does not grow with the rest of the tree."""
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader

@@ -39,16 +39,18 @@ _GLANCE = 0.25  # how often a long upload is interrupted to see to logs and prog
 
 
 @dataclass(frozen=True)
-class Options:
+class PushOptions:
+    """The options of `ckptfs sync` from a directory to the store."""
+
     delete: bool = False
     policy: Policy = field(default_factory=Policy)
     settle: float = 5.0  # a file whose writer cannot be seen is finished when it has not changed for this long
 
 
 class Push:
-    """Call `work` for as long as the directory is to be watched, and then `finish`."""
+    """Pushes one directory. Call `work` for as long as it is to be watched, and then `finish`."""
 
-    def __init__(self, store: Store, directory: str, base: Path, options: Options) -> None:
+    def __init__(self, store: Store, directory: str, base: Path, options: PushOptions) -> None:
         if not store.id:  # the ledger goes by it
             store.prepare_to_write()
         self.store, self.options, self.model = store, options, "/".join(base)
@@ -87,7 +89,7 @@ class Push:
         return sum(path not in self.backlog.pending and not find(root, path) for path in files)
 
     def work(self) -> float:
-        """Store some of what is due. Gives the time.monotonic at which more will be."""
+        """Store some of what is due. Return the time.monotonic at which more will be."""
         self.backlog.ledger.save()
         self._look()
         began = time.monotonic()
@@ -109,7 +111,7 @@ class Push:
         return due
 
     def finish(self) -> None:
-        """Store all that is finished now, or whose writer finishes while that is waited for."""
+        """Store every finished file, including those that finish in the meantime."""
         if self.watcher:
             self._look()
             self.watcher.close()
@@ -182,7 +184,10 @@ class Push:
             self._note(self.scanner.look(error.path))
 
     def _is_as_planned(self, step: Step, root: Directory) -> bool:
-        """Events lag, or never come. And a pruned step of which one file has changed must be sent whole again."""
+        """Scan the batch's files again, and return whether the plan still holds.
+
+        Events may be late or lost. And a pruned step of which one file has changed must be sent whole again.
+        """
         backlog, revision = self.backlog, self.backlog.revision
         self._note([changed for path in step.paths for changed in self.scanner.look(path)])
         if backlog.revision != revision:
@@ -241,7 +246,10 @@ class Push:
             log.info("stored %s: %d bytes in %.1f s", _name(step), transfer.size, time.monotonic() - began)
 
     def _send_logs(self, busy: Transfer) -> None:
-        """Whatever fails here is met again, and reported, when the upload has ended."""
+        """Send the logs that are due during a long upload.
+
+        A failure is ignored: it recurs, and is reported, afterwards.
+        """
         try:
             self._look()
             batch = self._schedule().logs(time.monotonic(), busy.planned)
@@ -273,7 +281,7 @@ class Push:
         return math.inf
 
     def _warn(self) -> None:
-        """Once for each problem that lasts."""
+        """Log each lasting problem once."""
         if self._finishing:
             return
         now = time.monotonic()

@@ -29,13 +29,15 @@ _OPTIMIZER = re.compile(r"optim|(?<![a-z])opt(?![a-z])", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Batch:
+    """The files that go into one commit, and when."""
+
     paths: tuple[Path, ...]  # a file that steps share is in the batch of each
     due: float  # by time.monotonic; infinite while one of its files has a problem
     step: Step | None = None
 
 
 class Schedule:
-    """The backlog as it is now. `finishing` shortens the waits that only save commits."""
+    """Plans the batches for the backlog as it is now. `finishing` shortens the waits that only save commits."""
 
     def __init__(self, backlog: Backlog, local: StepFinder, stored: StepFinder, settle: float, finishing: bool) -> None:
         self._backlog, self._pending = backlog, backlog.pending
@@ -46,7 +48,7 @@ class Schedule:
         self._begun = functools.cache(self._find_begun)
 
     def batches(self, now: float) -> list[Batch]:
-        """Some small files first, since steps may need them, and then all else from the newest down."""
+        """Return the batches in order: some small files that steps may need, then the rest, newest first."""
         by_step, loose = self._sort()
         batches = [self._of_step(listing, paths, now) for listing, paths in by_step.items()]
         begun = defaultdict(list)
@@ -92,17 +94,17 @@ class Schedule:
         return by_step, loose
 
     def _saved_with(self, listing: Listing) -> list[Listing]:
-        """The steps that one save writes together with this one, and itself."""
+        """Return this step, and the others that the same save writes."""
         together = self._unnumbered_save(listing.directory) if listing.number is None else []
         return together if listing in together else [listing]
 
     def _find_unnumbered_save(self, directory: Path) -> list[Listing]:
-        """`model.pt` beside `optimizer.pt` are two steps in models/, but a job resumes from both."""
+        """Return the unnumbered steps that make up one save, such as `model.pt` and `optimizer.pt`."""
         listings = [each for each in self._local.listings(directory) if each.number is None]
         return listings if any(_OPTIMIZER.search(each.name) for each in listings) else []
 
     def _step_named_by(self, path: Path) -> Listing | None:
-        """A link or a pointer must not reach the store before its step."""
+        """Return the step that a link or a pointer file names. It must not reach the store before that step."""
         entry = find(self._backlog.root, path)
         if isinstance(entry, Symlink):
             target = posixpath.normpath(posixpath.join(*path[:-1], os.fsdecode(entry.target)))
@@ -115,7 +117,7 @@ class Schedule:
         return None
 
     def _written(self, listing: Listing) -> int:
-        """When a step was begun: ranks may add to it after its pointer is written."""
+        """Return the mtime of a step's first file. Ranks may add others after its pointer file is written."""
         files = self._backlog.files_below(self._local.step(listing).paths)
         return min((version.mtime_ns for path in files if (version := self._backlog.scanner.version(path))), default=0)
 
@@ -148,7 +150,7 @@ class Schedule:
         return True
 
     def _is_half_overwritten(self, tops: list[Path]) -> bool:
-        """Whether the checkpoint file that the last save wrote last, and after a pause, is now older than its first."""
+        """Return whether a save over an earlier one has rewritten its first file, but not yet its last."""
         backlog, times = self._backlog, []
         for path in backlog.files_below(tops):
             record, version, entry = backlog.ledger.get(path), backlog.scanner.version(path), find(backlog.root, path)
@@ -171,7 +173,7 @@ class Schedule:
         return ()
 
     def _bundles(self, paths: list[Path], now: float) -> Iterator[Batch]:
-        """The files that are due in batches of bounded size, then the rest in one."""
+        """Yield the files that are due in batches of bounded size, then the rest in one."""
         due = {path: self._due(path, alone=True) for path in paths}
         ready = [path for path in paths if due[path] <= now]
         ready.sort(key=lambda path: self._pending[path].version.mtime_ns, reverse=True)

@@ -13,7 +13,7 @@ from ckptfs.daemon.local_files import LocalFile, LocalLog, NotReady, is_log, is_
 from ckptfs.daemon.push import comparing
 from ckptfs.daemon.push.backlog import Backlog
 from ckptfs.daemon.push.local_steps import local_entry
-from ckptfs.daemon.scanner import Scanner, Version
+from ckptfs.daemon.scanner import FileStatus, Scanner
 from ckptfs.store.log.edits import Edit, Move, Put, Remove, apply
 from ckptfs.store.log.entries import Directory, File, Path, Symlink, find, pack_path
 from ckptfs.store.log.state import State
@@ -61,7 +61,7 @@ class Transfer:
     def run(self, saver: Saver) -> None:
         saver.save(self._files, self._edits)
 
-    def _add(self, path: Path, version: Version, before: Version | None) -> None:
+    def _add(self, path: Path, version: FileStatus, before: FileStatus | None) -> None:
         place, grows = self._scanner.place(path), is_log(path[-1])
         file = LocalLog(place, path) if grows else LocalFile(place, path, version)
         if not grows and file.has_writer():

@@ -16,6 +16,8 @@ _PRUNE_SECONDS = 60.0  # steps age without any save
 
 
 class Upkeep:
+    """Prunes the model and collects garbage, each when it is due."""
+
     def __init__(self, store: Store, models: Models, model: str, policy: Policy) -> None:
         self._store, self._models, self._model, self._policy = store, models, model, policy
         self._collector = UnattendedCollector(store)
@@ -37,7 +39,7 @@ class Upkeep:
             self._metric_problem, self._prune_at = problem, time.monotonic() + _PRUNE_SECONDS
 
     def collect(self) -> None:
-        """In the background."""
+        """Start a garbage collection in the background, if one is due."""
         done = self._collecting
         if time.monotonic() >= self._collect_at and (done is None or done.done()):
             self._collect_at = time.monotonic() + 1

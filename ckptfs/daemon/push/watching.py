@@ -1,4 +1,4 @@
-"""Where to look next: at what watchdog reports, and now and then at everything."""
+"""Noticing local changes, by watchdog's events and by a periodic full scan."""
 
 import logging
 import os
@@ -25,7 +25,10 @@ _WANTED = {*(f"File{kind}Event" for kind in _KINDS), *(f"Dir{kind}Event" for kin
 
 
 class Watcher(events.FileSystemEventHandler):
-    """Events are only hints. Without any, as on NFS, the periodic scan finds the same changes later."""
+    """Tells the scanner where to look.
+
+    Events are only hints: without any, as on NFS, the full scan finds the changes.
+    """
 
     def __init__(self, scanner: Scanner, wake: "queue.SimpleQueue[None]") -> None:
         self._scanner, self._wake = scanner, wake
@@ -70,7 +73,7 @@ class Watcher(events.FileSystemEventHandler):
             self._observer = None
 
     def _follow_directory(self, again: bool) -> bool:
-        """Watch the directory anew if it has come or been replaced, or `again` since events were lost, and say so."""
+        """Restart the watch if the directory is new or replaced, or if `again`. Return whether it was restarted."""
         directory, identity = self._scanner.directory, None
         with suppress(OSError):
             status = os.stat(directory)

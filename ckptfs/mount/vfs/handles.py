@@ -22,7 +22,7 @@ from ckptfs.mount.vfs.outbox.spool import is_full
 from ckptfs.mount.vfs.runs import Runs
 from ckptfs.mount.vfs.waiting import WouldWait, about_to_wait
 from ckptfs.store.backends.interface import Bytes
-from ckptfs.store.data.file_reader import Reader
+from ckptfs.store.data.file_reader import FileReader
 from ckptfs.store.log.entries import Directory, File, is_external
 from ckptfs.writing.conflicts import is_pinned
 from ckptfs.writing.delta_bases import Lineage
@@ -126,8 +126,8 @@ class Handles:
                 self._truncate(inode, 0)
             self._lineage.note(inode.path, content)
             stored = None if self._edited.get(inode) else self._contents.open_whole(content)
-            if isinstance(stored, Reader):
-                stored.reads_all = content.format not in ("", "safetensors")  # whose loaders often pick single tensors
+            if isinstance(stored, FileReader) and content.format not in ("", "safetensors"):
+                stored.will_read_all()  # loaders of safetensors often pick single tensors
             return self._add(inode, flags, stored, fresh=bool(flags & os.O_TRUNC) and not others)
 
     def read(self, handle: Handle, offset: int, length: int) -> Bytes:
@@ -135,10 +135,10 @@ class Handles:
             return edited.draft.read(offset, length)
         source = handle.source
         assert source
-        if isinstance(source, Reader) and (data := source.view_if_ready(offset, length)) is not None:
+        if isinstance(source, FileReader) and (data := source.view_if_ready(offset, length)) is not None:
             return data
         about_to_wait()
-        return source.view(offset, length) if isinstance(source, Reader) else source.read(offset, length)
+        return source.view(offset, length) if isinstance(source, FileReader) else source.read(offset, length)
 
     def write(self, handle: Handle, offset: int, data: bytes) -> None:
         with self._lock:

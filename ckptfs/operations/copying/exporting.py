@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ckptfs.adapters.sources import read_exactly
 from ckptfs.errors import UsageError
 from ckptfs.operations.copying.selection import select
-from ckptfs.operations.copying.tree_writer import Copy, Items, check_names, write_tree
+from ckptfs.operations.copying.tree_writer import Items, OutputFile, check_names, write_tree
 from ckptfs.operations.view import View
 from ckptfs.store.backends.interface import BUCKET_NAME, ROOT
 from ckptfs.store.log.entries import Path
@@ -44,7 +44,7 @@ def export(
     selection = select(view, path, keep_links=not remote)
     items = selection.items
     check_names(items)
-    sizes = [item.size for item in items.values() if isinstance(item, Copy)]
+    sizes = [item.size for item in items.values() if isinstance(item, OutputFile)]
     done, total, lock = 0, sum(sizes), threading.Lock()
 
     def advance(count: int) -> None:
@@ -54,7 +54,7 @@ def export(
             progress(done, total)
 
     is_folder = dest.endswith("/") or (dest.count("/") == 2 if remote else os.path.isdir(dest))
-    if isinstance(items[()], Copy) and is_folder:
+    if isinstance(items[()], OutputFile) and is_folder:
         dest = os.path.join(dest, path[-1])
     if remote:
         _to_bucket(
@@ -72,11 +72,11 @@ def _to_disk(items: Items, dest: str, store: str, overwrite: bool, advance: _Adv
     if any(is_inside(os.path.join(os.getcwd(), dest, *path), own) for path in {(), *inner}):
         raise UsageError(f"the copy would reach into {own}, where the store keeps its own objects")
     try:
-        if os.path.isdir(dest) and not isinstance(items[()], Copy):
+        if os.path.isdir(dest) and not isinstance(items[()], OutputFile):
             # A directory that was there, such as the home directory, keeps its own mode.
             return write_tree(dest, {path: item for path, item in items.items() if path}, overwrite, advance)
         durable.make_directories(parent)
-        if isinstance(items[()], Copy):
+        if isinstance(items[()], OutputFile):
             return write_tree(parent, {(name,): items[()]}, overwrite, advance)
     except FileExistsError as error:
         cure = "move it away" if overwrite or error.filename == parent else "add --force to overwrite it"
@@ -100,7 +100,9 @@ def _to_bucket(items: Items, dest: str, endpoint: str, deadline: float, overwrit
     bucket, *prefix = dest.removeprefix("s3://").split("/")
     if not BUCKET_NAME.fullmatch(bucket):
         raise UsageError("DEST in S3 must look like s3://bucket or s3://bucket/prefix")
-    files = {"/".join((*filter(None, prefix), *path)): item for path, item in items.items() if isinstance(item, Copy)}
+    files = {
+        "/".join((*filter(None, prefix), *path)): item for path, item in items.items() if isinstance(item, OutputFile)
+    }
     for key in files:
         check_key(key)
     objects = ExportedObjects(bucket, endpoint, deadline, overwrite)

@@ -10,7 +10,7 @@ from ckptfs.catalog.members import follow
 from ckptfs.catalog.nodes import Blob, Folder, Link, Node
 from ckptfs.catalog.suggestions import nearest
 from ckptfs.errors import NotFound
-from ckptfs.operations.copying.tree_writer import Copy, Item, items_of
+from ckptfs.operations.copying.tree_writer import Item, OutputFile, items_of
 from ckptfs.operations.view import View
 from ckptfs.store.log.entries import Directory, Entry, File, Path, Symlink
 
@@ -32,7 +32,7 @@ def select(view: View, path: Path, keep_links: bool) -> Selection:
         below, real, node = pending.pop()
         match node:
             case Blob():
-                found.items[below] = Copy(node.size, 0o644, node.mtime_ns, node.open)
+                found.items[below] = OutputFile(node.size, 0o644, node.mtime_ns, node.open)
             case Folder() if (named := by_name(view.models.top(view.runs), real[1:])) and named.step:
                 pending.append((below, (*real, SOURCE), node.child(SOURCE)))
             case Folder():

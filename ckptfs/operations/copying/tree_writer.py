@@ -24,7 +24,7 @@ _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 
 
 @dataclass(frozen=True)
-class Copy:
+class OutputFile:
     """A file to write."""
 
     size: int
@@ -33,15 +33,15 @@ class Copy:
     open: Callable[[], Source]
 
 
-Item = Copy | Symlink | Directory  # of a directory, only the mode and the time count
+Item = OutputFile | Symlink | Directory  # of a directory, only the mode and the time count
 Items = Mapping[Path, Item]  # by path below the destination, which is itself ()
 
 
 def items_of(entry: Entry, open_content: Callable[[Content], Source], path: Path = ()) -> dict[Path, Item]:
     """`entry` and all below it, to be written at `path`."""
 
-    def copy(file: File) -> Copy:
-        return Copy(file.content.size, file.mode, file.mtime_ns, functools.partial(open_content, file.content))
+    def copy(file: File) -> OutputFile:
+        return OutputFile(file.content.size, file.mode, file.mtime_ns, functools.partial(open_content, file.content))
 
     return {below: copy(each) if isinstance(each, File) else each for below, each in walk(entry, path)}
 
@@ -61,8 +61,8 @@ def write_tree(
     to files and links; nothing ever gives way to or from a directory. `advance` is told of bytes, from any thread.
     """
     check_names(items)
-    small = [path for path, item in items.items() if isinstance(item, Copy) and item.size <= BLOCK_BYTES]
-    large = [path for path, item in items.items() if isinstance(item, Copy) and item.size > BLOCK_BYTES]
+    small = [path for path, item in items.items() if isinstance(item, OutputFile) and item.size <= BLOCK_BYTES]
+    large = [path for path, item in items.items() if isinstance(item, OutputFile) and item.size > BLOCK_BYTES]
     links = [path for path, item in items.items() if isinstance(item, Symlink)]
 
     def write(path: Path) -> None:
@@ -129,7 +129,7 @@ def _place(parent: int, name: str, item: Item, overwrite: bool, advance: Callabl
             os.utime(link, ns=(item.mtime_ns, item.mtime_ns), dir_fd=parent, follow_symlinks=False)
             check()
             durable.rename(link, name, parent)
-    elif isinstance(item, Copy):
+    elif isinstance(item, OutputFile):
         with durable.whole_file(name, dir_fd=parent, mode=0o600, check=check) as file:
             for block in blocks(item.open()):
                 file.write(block)
@@ -138,7 +138,7 @@ def _place(parent: int, name: str, item: Item, overwrite: bool, advance: Callabl
             _set_attributes(file.fileno(), item)
 
 
-def _set_attributes(fd: int, item: Copy | Directory) -> None:
+def _set_attributes(fd: int, item: OutputFile | Directory) -> None:
     os.chmod(fd, item.mode & 0o777)  # no set-user-ID: the copy has another owner than the original
     if item.mtime_ns:
         os.utime(fd, ns=(item.mtime_ns, item.mtime_ns))

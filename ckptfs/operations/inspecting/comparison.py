@@ -23,7 +23,7 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Move:
+class LayerChange:
     """One layer at one step."""
 
     relative: float | None  # from the step before; None where that has no such layer, or nothing finite to compare
@@ -39,11 +39,11 @@ def compare(before: Mapping[Key, Layer], after: Mapping[Key, Layer], progress: P
     return dict(zip(pairs, measure_all(_difference, list(pairs.values()), sizes, progress), strict=True))
 
 
-def movement(steps: Sequence[Mapping[Key, Layer]], progress: Progress) -> dict[Key, list[Move | None]]:
+def movement(steps: Sequence[Mapping[Key, Layer]], progress: Progress) -> dict[Key, list[LayerChange | None]]:
     """Each layer's move at each step, or None where the step lacks it. A layer that stays is read only once."""
     jobs = [(old.get(key), new[key]) for old, new in itertools.pairwise([{}, *steps]) for key in new]
     results = iter(measure_all(_move, jobs, (nbytes(new.tensor) for _, new in jobs), progress))
-    moves: dict[Key, list[Move | None]] = {key: [None] * len(steps) for layers in steps for key in layers}
+    moves: dict[Key, list[LayerChange | None]] = {key: [None] * len(steps) for layers in steps for key in layers}
     for column, layers in enumerate(steps):
         for key, move in zip(layers, results, strict=False):
             earlier = moves[key][column - 1] if move.equal else None
@@ -69,11 +69,11 @@ def _family(dtype: str) -> str:
     return dtype[0] if is_text(dtype) else ""
 
 
-def _move(pair: tuple[Layer | None, Layer]) -> Move:
+def _move(pair: tuple[Layer | None, Layer]) -> LayerChange:
     difference = _difference(pair)
     if difference.kind == EQUAL:
-        return Move(0.0, True, 0, 0)  # `movement` carries the counts over from the step before
+        return LayerChange(0.0, True, 0, 0)  # `movement` carries the counts over from the step before
     if found := difference.distance:
-        return Move(found.relative, not found.changed, found.nan, found.inf)
+        return LayerChange(found.relative, not found.changed, found.nan, found.inf)
     alone = statistics(pair[1].array)
-    return Move(None, False, alone.nan, alone.inf)
+    return LayerChange(None, False, alone.nan, alone.inf)

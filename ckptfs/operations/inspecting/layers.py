@@ -15,7 +15,7 @@ from ckptfs.catalog.step import Step
 from ckptfs.catalog.suggestions import nearest
 from ckptfs.errors import NotFound
 from ckptfs.operations.view import View
-from ckptfs.store.data.file_reader import Reader
+from ckptfs.store.data.file_reader import FileReader
 from ckptfs.store.log.records import digest_of
 
 T = TypeVar("T")
@@ -54,19 +54,11 @@ class Layer:
 
     def _open(self, file: str) -> Source:
         source = self.view.contents.open_whole(self.step.files[file].content)
-        end = max(part.offset + part.length for part in self.tensor.parts if part.file == file)
-        return _UpTo(source, end) if isinstance(source, Reader) else source
-
-
-class _UpTo:
-    """Reads ahead, but not into the next tensor."""
-
-    def __init__(self, reader: Reader, end: int) -> None:
-        self._reader, self._end, self.size = reader, end, reader.size
-
-    def read(self, offset: int, length: int) -> bytes:
-        self._reader.limit = min(self._end, offset + length + _AHEAD)
-        return self._reader.read(offset, length)
+        if isinstance(source, FileReader):
+            parts = [part for part in self.tensor.parts if part.file == file]
+            start, end = min(part.offset for part in parts), max(part.offset + part.length for part in parts)
+            source.will_read(start, end, _AHEAD)
+        return source
 
 
 def layers_of(

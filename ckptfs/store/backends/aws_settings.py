@@ -24,13 +24,15 @@ _HOST_LABEL = re.compile(r"[a-z0-9][a-z0-9-]{1,61}[a-z0-9]")
 
 @dataclass(frozen=True)
 class Settings:
+    """The region, endpoint and addressing of a bucket, from the environment and the AWS profile."""
+
     endpoint: str  # empty for Amazon's
     region: str
     addressing_style: str
     ca_bundle: str
 
     def locate(self, bucket: str) -> tuple[str, str, str]:
-        """The scheme, the host, and the path that goes before each key."""
+        """Return the scheme, the host, and the path that goes before each key."""
         domain = _DOMAINS.get(self.region.partition("-")[0], "amazonaws.com")
         scheme, _, rest = (self.endpoint or f"https://s3.{self.region}.{domain}").partition("://")
         host, slash, path = rest.partition("/")
@@ -63,26 +65,28 @@ def is_region(text: str) -> bool:
 
 
 class Keys(NamedTuple):
+    """The AWS keys that sign a request."""
+
     access_key: str
     secret_key: str
     token: str
 
 
 class Credentials:
-    """Looked for once: with none to find, as for a public bucket, each search waits for the instance's service."""
+    """Finds the AWS keys. It searches only once: where there are none, each search waits for a timeout."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._source: Callable[[], Keys | None] | None = None
 
     def keys(self) -> Keys | None:
-        """To be asked for at each request, because botocore renews those that expire."""
+        """Return the current keys. Call it for each request, because botocore renews those that expire."""
         with self._lock:
             source = self._source = self._source or _find_keys()
         return source()
 
     def forget(self) -> None:
-        """A login tool may have rewritten the credentials file, which botocore reads only once."""
+        """Search again next time: a login tool may have rewritten the credentials file, which botocore reads once."""
         with self._lock:
             self._source = None
 
@@ -109,7 +113,7 @@ def _find_keys() -> Callable[[], Keys | None]:
 
 
 def _checked_keys(*parts: str) -> Keys:
-    """One that was read from a file often ends in a newline."""
+    """Clean and check the keys. One that was read from a file often ends in a newline."""
     keys = Keys(*map(str.strip, parts))
     if not all(part.isascii() and part.isprintable() for part in keys):
         raise Refused(f"the credentials have a character that no key has: {CREDENTIALS_CURE}")
@@ -121,7 +125,7 @@ def _variable(*names: str) -> str:
 
 
 def _read_profile() -> tuple[dict[str, Any], dict[str, Any]]:
-    """The profile, and what the `services` section that it names says of S3."""
+    """Return the AWS profile, and the S3 settings in the `services` section that it names."""
     paths = (os.path.expanduser(os.path.expandvars(_variable(name) or path)) for name, path in _FILES.items())
     if not (_variable("AWS_PROFILE", "AWS_DEFAULT_PROFILE") or any(map(os.path.isfile, paths))):
         return {}, {}

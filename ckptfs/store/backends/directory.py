@@ -14,7 +14,7 @@ from ckptfs.system import durable
 
 
 def _etag(status: os.stat_result) -> str:
-    """A directory stays the same while what is in it changes."""
+    """Make an ETag from a file's status. A directory's does not change with its contents."""
     is_folder = stat.S_ISDIR(status.st_mode)
     return str(status.st_ino) if is_folder else f"{status.st_ino}-{status.st_size}-{status.st_mtime_ns}"
 
@@ -25,6 +25,8 @@ def _listed(key: str, status: os.stat_result, target: str = "") -> Listed:
 
 
 class DirectoryBackend:
+    """Keeps each object as a file below one directory."""
+
     endpoint = ""
 
     def __init__(self, path: str, deadline: float) -> None:
@@ -111,7 +113,7 @@ class DirectoryBackend:
         return os.path.join(self.url, key)
 
     def _write(self, key: str, parts: Sequence[Bytes], overwrite: bool) -> bool:
-        """False if the key is taken."""
+        """Write an object whole. Return False if the key is taken."""
         path = self._path(key)
         with self._errors():
             while True:

@@ -21,6 +21,8 @@ class Archived(Refused):
 
 @dataclass(slots=True)
 class Listed:
+    """One entry of a listing."""
+
     key: str
     size: int
     modified: float  # by the store's clock
@@ -30,7 +32,10 @@ class Listed:
 
 
 class Backend(Protocol):
-    """Objects under one prefix. A call retries until its deadline, then raises Unavailable; a "no" is Refused."""
+    """The objects under one prefix.
+
+    A call retries until its deadline, then raises Unavailable. It raises Refused if the server rejects the request.
+    """
 
     url: str
     endpoint: str
@@ -60,7 +65,7 @@ class Backend(Protocol):
         """Delete an object if it still has this ETag, and say whether it had."""
 
     def now(self) -> float:
-        """The store's clock."""
+        """Return the time by the store's clock."""
 
     def check_retention(self) -> None:
         """Raise Refused if the store is set to delete or archive what ckptfs writes."""

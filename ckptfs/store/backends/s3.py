@@ -19,6 +19,8 @@ _ARCHIVES = {"GLACIER", "DEEP_ARCHIVE"}
 
 
 class S3Backend:
+    """Keeps objects under a prefix of an S3 bucket."""
+
     def __init__(self, url: str, endpoint: str | None, deadline: float) -> None:
         bucket, _, prefix = url.removeprefix("s3://").partition("/")
         folders = [name for name in prefix.split("/") if name]
@@ -82,7 +84,10 @@ class S3Backend:
                 )
 
     def may_have_pools(self, empty_key: str) -> bool:
-        """With one pool, MinIO objects to the range of an empty object first. With several, to the condition."""
+        """Detect a MinIO with several pools, by a GET with both a bad range and a failing condition.
+
+        With one pool MinIO rejects the range first, and with several the condition.
+        """
         if not self._requests.is_minio:
             return False
         headers, accept = {"Range": "bytes=1-1", "If-Match": '"none"'}, (404, 412, 416)
@@ -100,7 +105,7 @@ class S3Backend:
         return response.data[span[0] : sum(span)] if span and response.status == 200 else response.data
 
     def _put(self, key: str, parts: Sequence[Bytes], condition: dict[str, str]) -> int:
-        """The server checks the body: by MD5 until it shows that it checks CRC32, which costs a twentieth."""
+        """Upload with a checksum: MD5 until the server shows that it checks CRC32, which costs a twentieth."""
 
         def send(checksums: Sequence[str], *accept: int) -> Response:
             headers = condition | {name: _CHECKSUMS[name](parts) for name in checksums}
@@ -135,7 +140,7 @@ class S3Backend:
             query = {**first, "start-after": after} if is_new else {**query, "continuation-token": token}
 
     def _list_page(self, query: dict[str, str], deadline: float) -> tuple[Sequence[Listed], str]:
-        """Its items, and the token of the next page if there is one."""
+        """Return one page of a listing, and the token of the next page if there is one."""
         for _ in range(3):
             page = document_of(self._requests.send("GET", "", deadline, query=query))
             truncated, token = page.findtext("{*}IsTruncated"), page.findtext("{*}NextContinuationToken", "")

@@ -67,7 +67,7 @@ class ExportedObjects:
     def _send_parts(
         self, key: str, size: int, upload: Mapping[str, str], read: Read, advance: Callable[[int], None]
     ) -> list[str]:
-        """Their ETags. Reading stays in order, on this thread, for the sake of the source's read-ahead."""
+        """Upload the parts and return their ETags. The source is read in order, on this thread, for its read-ahead."""
 
         def send(number: int, data: bytes) -> str:
             response = self._put(key, data, {**upload, "partNumber": str(number)}, {})
@@ -85,7 +85,10 @@ class ExportedObjects:
             return tags + [each.result() for each in running]
 
     def _complete(self, key: str, size: int, upload: Mapping[str, str], tags: list[str]) -> None:
-        """S3 sends 200 before it has joined the parts, so only the body tells whether it did."""
+        """Finish a multipart upload.
+
+        S3 sends 200 before it has joined the parts, so only the body tells the outcome.
+        """
         parts = (
             f"<Part><PartNumber>{n}</PartNumber><ETag>{escape(tag)}</ETag></Part>" for n, tag in enumerate(tags, 1)
         )
@@ -114,7 +117,7 @@ class ExportedObjects:
         return self._requests.send("PUT", key, self._deadline, query=query, headers=headers, body=[data], accept=accept)
 
     def _first_byte(self, key: str) -> Response:
-        """Not HEAD, whose errors have no body to tell a missing object from a missing bucket."""
+        """GET an object's first byte. HEAD's errors have no body to tell a missing object from a missing bucket."""
         return self._requests.send("GET", key, self._deadline, headers={"Range": "bytes=0-0"}, accept=(404, 416))
 
     def _require_ours(self, key: str, size: int, otherwise: Exception) -> None:

@@ -92,7 +92,7 @@ class S3Requests:
         body: Sequence[Bytes] = (),
         accept: Sequence[int] = (),
     ) -> Response:
-        """The store's answer, if it is a success or its status is in `accept`."""
+        """Send a request with retries. Return the response if it is a success or its status is in `accept`."""
         began = time.monotonic()
         end, pause, renewed = began + deadline, 0.02, False
         while True:
@@ -173,7 +173,10 @@ class S3Requests:
         return response
 
     def _set_clock(self, date: str, began: float) -> None:
-        """Date is cut to whole seconds and is of some moment since `began`, so only a clear difference counts."""
+        """Adjust to the server's clock.
+
+        Date has whole seconds, from any moment since `began`, so small offsets are ignored.
+        """
         try:
             told = parsedate_to_datetime(date).timestamp()
         except ValueError:
@@ -214,7 +217,7 @@ class S3Requests:
 
 
 def document_of(response: Response) -> ElementTree.Element:
-    """The XML of an answer. If it has none, or is garbled, that is an error with no code."""
+    """Parse the XML of a response. A missing or garbled body counts as an error with no code."""
     try:
         return ElementTree.fromstring(response.data.strip())  # a slow answer is kept alive with spaces
     except (ElementTree.ParseError, LookupError, ValueError):  # the last two for an unknown encoding
@@ -229,7 +232,7 @@ def content_md5(parts: Sequence[Bytes]) -> str:
 
 
 def is_utf8(key: str) -> bool:
-    """A file name need not be, and a key must."""
+    """Return whether a name can be an S3 key. Keys must be UTF-8, and file names need not be."""
     return not any("\ud800" <= char <= "\udfff" for char in key)
 
 
@@ -259,7 +262,7 @@ def _connection_pool(scheme: str, host: str, ca_bundle: str) -> urllib3.PoolMana
 
 
 def _is_wrong_address(error: Exception) -> bool:
-    """A refused connection, an unknown name, or https:// for a server that speaks http://."""
+    """Return whether the error is a refused connection, an unknown host, or https:// to an http:// server."""
     cause = error.original_error if isinstance(error, urllib3.exceptions.ProxyError) else error
     return isinstance(cause.__cause__, ConnectionRefusedError | socket.gaierror) or "WRONG_VERSION" in str(error)
 

@@ -32,6 +32,8 @@ _FREE_MARGIN = 1 << 30  # left for the spool
 
 @dataclass(eq=False)
 class _Segment:
+    """One data file of the cache. It is evicted as a whole."""
+
     path: str
     digests: list[bytes] = field(default_factory=list)
     size: int = 0
@@ -43,6 +45,8 @@ class _Segment:
 
 
 class Cache:
+    """The disk cache. Processes may share its directory, and the least recently used segments go first."""
+
     def __init__(self, directory: str, limit: int = DEFAULT_CACHE_SIZE) -> None:
         self._directory = directory
         self._lock = threading.Lock()
@@ -72,7 +76,10 @@ class Cache:
         return data
 
     def peek(self, digest: bytes, start: int = 0, length: int | None = None) -> bytes | None:
-        """Bytes of a chunk that are not checked: good for an estimate and for nothing else."""
+        """Read part of a chunk without checking its hash.
+
+        The caller may only estimate with it, or must check the result.
+        """
         if place := self._places.get(digest):
             segment, offset, size = place
             with suppress(OSError), self._opened(segment, "rb") as file:
@@ -83,7 +90,7 @@ class Cache:
         return None
 
     def put(self, chunks: Mapping[bytes, Bytes]) -> None:
-        """With one write, so small chunks are best given together."""
+        """Add chunks to the cache. Each call is one write, so pass small chunks together."""
         new = {digest: data for digest, data in chunks.items() if digest not in self._places}
         sizes = [len(data) for data in new.values()]
         if not new or sum(sizes) > self.limit:
@@ -107,7 +114,7 @@ class Cache:
             self._record(segment, zip(new, itertools.accumulate(sizes, initial=offset), sizes, strict=False))
 
     def adopt(self, path: str, chunks: Iterable[tuple[bytes, int, int]]) -> None:
-        """Take in a file on the same disk that holds these chunks (digest, offset, length), without copying it."""
+        """Add a file on the same disk that holds these chunks (digest, offset, length), by a hard link."""
         with suppress(OSError):
             size = os.stat(path).st_blocks * 512
             if size <= self.limit:

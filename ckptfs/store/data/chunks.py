@@ -1,4 +1,4 @@
-"""Chunks by digest: from memory, the disk cache or the store, and checked against their hash."""
+"""Loading chunks by digest from memory, the disk cache or the store, and checking them against their hash."""
 
 import functools
 import threading
@@ -47,12 +47,16 @@ def neighbours(
 
 
 @dataclass
-class _Coming:
+class _BaseDownload:
+    """The request that is fetching a delta's base, and the base's position in its result."""
+
     run: Future[list[Bytes]]
     position: int
 
 
-class Chunks:
+class ChunkLoader:
+    """Loads a store's chunks. Neighbours in a pack come in one request, and a delta's base is fetched beside it."""
+
     def __init__(self, backend: Backend, log: CommitLog, cache: Cache, fetches: Fetches) -> None:
         self._backend = backend
         self._log = log
@@ -61,7 +65,7 @@ class Chunks:
         self._decoding = threading.Semaphore(CORES)
         self._base_downloads = ThreadPoolExecutor(_BASE_DOWNLOADS, "base")
         self._lock = threading.Lock()
-        self._coming = WeakValueDictionary[bytes, _Coming]()
+        self._bases_in_flight = WeakValueDictionary[bytes, _BaseDownload]()
         self.is_cached = cache.__contains__
         self.fetched_bytes = 0
 
@@ -84,14 +88,20 @@ class Chunks:
         self._fetches.start(digests, plan)
 
     def fetch(self, run: Sequence[Location]) -> list[Bytes]:
-        """The stored form of each chunk of a run from `neighbours`. What the store lacks comes back short."""
+        """Download a run from `neighbours`, and return each chunk still encoded.
+
+        What the store lacks comes back short.
+        """
         start = run[0].offset
         data = self._backend.get(PACKS + run[0].pack, (start, run[-1].offset + run[-1].length - start)) or b""
         self.fetched_bytes += len(data)
         return [memoryview(data)[location.offset - start :][: location.length] for location in run]
 
     def decode(self, location: Location, stored: Bytes, base: Bytes | None = None) -> Bytes | None:
-        """The chunk, or None if `stored` or its base is damaged. `base` is what its base probably holds."""
+        """Decode and check a chunk, or return None if it or its base is damaged.
+
+        `base` is an unchecked copy of the base.
+        """
         if not location.base:
             return self._checked(location.digest, stored, None)
         # A base needs no check of its own where the result has the right hash.
@@ -104,7 +114,7 @@ class Chunks:
         return None
 
     def remember(self, digest: bytes, data: Bytes) -> None:
-        """Serve a chunk that the log does not list yet."""
+        """Put a chunk in memory and in the cache, so that it can be read before the log lists it."""
         self._keep({digest: data}, caching=True)
 
     def close(self) -> None:
@@ -121,17 +131,20 @@ class Chunks:
         return set(filter(None, found))
 
     def _fetch_bases(self, deltas: Sequence[Location]) -> Callable[[bytes], Bytes | None]:
-        """Starts to fetch those that are not here. The result gives one of them, unchecked, and caches it."""
+        """Start to fetch the missing bases.
+
+        Return a function that waits for one, caches it and returns it unchecked.
+        """
         lacking = [it for it in self._bases(deltas) if not (it.digest in self._cache or self._fetches.ready(it.digest))]
         with self._lock:  # readers of other steps need the same bases
-            coming = {it.digest: found for it in lacking if (found := self._coming.get(it.digest))}
-            for run in neighbours(it for it in lacking if it.digest not in coming):
+            in_flight = {it.digest: found for it in lacking if (found := self._bases_in_flight.get(it.digest))}
+            for run in neighbours(it for it in lacking if it.digest not in in_flight):
                 fetched = self._base_downloads.submit(self.fetch, run)
-                coming |= {base.digest: _Coming(fetched, position) for position, base in enumerate(run)}
-            self._coming.update(coming)
+                in_flight |= {base.digest: _BaseDownload(fetched, position) for position, base in enumerate(run)}
+            self._bases_in_flight.update(in_flight)
 
         def base(digest: bytes) -> Bytes | None:
-            if not (found := coming.get(digest)):
+            if not (found := in_flight.get(digest)):
                 return None
             with suppress(ValueError):
                 data = codec.decode(found.run.result()[found.position])
@@ -169,16 +182,16 @@ class Chunks:
         raise Damaged(f"chunk {digest.hex()[:16]} of {self._backend.url} is damaged or gone: run ckptfs verify")
 
     def _keep(self, found: Mapping[bytes, Bytes], caching: bool) -> None:
-        """The cache comes first, so that what a load has returned is there for the next save's deltas."""
+        """Put chunks in the cache before memory: once a load has returned, the next save needs them as bases."""
         # Small chunks are fetched further ahead than memory would hold them.
         self._cache.put({digest: data for digest, data in found.items() if caching or len(data) < SMALL})
         self._fetches.keep(found)
 
 
-class ReadOnce:
-    """The chunks for a reader whose bytes are not worth a place in the cache."""
+class UncachedChunks:
+    """Loads chunks without adding them to the disk cache, for data that is read only once."""
 
-    def __init__(self, chunks: Chunks) -> None:
+    def __init__(self, chunks: ChunkLoader) -> None:
         self._chunks = chunks
         self.is_cached = chunks.is_cached
 

@@ -31,7 +31,7 @@ _PROBE = 2 << 10
 
 
 def encode(raw: Bytes, width: int, base: Bytes | None = None) -> Bytes:
-    """`raw` in its stored form. With `base`, which is as long, only the difference is stored."""
+    """Compress `raw`. With a `base` of the same length, only the difference from it is stored."""
     width = width if width in _WIDTHS and len(raw) >= width * _MIN_PLANE else 1
     count, rest = divmod(len(raw), width)
     numbers = raw if base is None else _subtract(raw, base, width)
@@ -59,7 +59,7 @@ def encode(raw: Bytes, width: int, base: Bytes | None = None) -> Bytes:
 
 
 def decode(stored: Bytes, base: Bytes | None = None) -> Bytes:
-    """The bytes that `encode` was given. Damage gives ValueError or other bytes, so the caller checks the hash."""
+    """Undo `encode`. Damage raises ValueError or returns wrong bytes, so the caller must check the hash."""
     start = _HEADER.size + 2 * _NUMBER.size
     width, size = _HEADER.unpack_from(stored)[3:5] if len(stored) >= start else (0, 0)
     if width not in _WIDTHS or size > MAX_CHUNK or stored[: _HEADER.size] != _header(width, size, len(stored)):
@@ -77,12 +77,12 @@ def decode(stored: Bytes, base: Bytes | None = None) -> Bytes:
     return raw.data.toreadonly()
 
 
-def plain_size(stored: Bytes) -> int:
+def decoded_size(stored: Bytes) -> int:
     return int(_HEADER.unpack_from(stored)[4])
 
 
 def frames(pack: Bytes) -> Iterator[Bytes]:
-    """The chunks of a pack in their stored form, as far as their headers tell where each one ends."""
+    """Split a pack into its encoded chunks, as far as their headers can be followed."""
     rest = memoryview(pack)
     while len(rest) >= _HEADER.size and (length := _HEADER.unpack_from(rest)[6]) >= _HEADER.size:
         yield rest[:length]
@@ -91,7 +91,7 @@ def frames(pack: Bytes) -> Iterator[Bytes]:
 
 @functools.cache
 def blosc() -> Any:
-    """Imported when first needed: a command that only lists would spend a tenth of its time on it."""
+    """Import Blosc when it is first needed: a command that only lists would spend a tenth of its time on that."""
     import blosc  # type: ignore[import-untyped]
 
     blosc.set_releasegil(True)
@@ -99,7 +99,7 @@ def blosc() -> Any:
 
 
 def guess_width(raw: Bytes) -> int:
-    """For bytes that no adapter explains, such as a TensorFlow data file: the width that a sample does best with."""
+    """Guess the size of the numbers in bytes that have no index, by which width compresses a sample best."""
     if len(raw) < 8 * SAMPLE:
         return 1
     sample = raw[len(raw) // 2 :][:SAMPLE]
@@ -126,7 +126,7 @@ def _shrink(plane: memoryview, compress: compression.Compress) -> int:
 
 
 def _subtract(raw: Bytes, base: Bytes, width: int) -> Bytes:
-    """Differences as integers, zigzagged so that small ones of either sign have zeros in their high bytes."""
+    """Subtract as integers, and zigzag the result so that small differences of either sign have zero high bytes."""
     count = len(raw) // width
     difference: NDArray[Any] = np.frombuffer(raw, f"<i{width}", count) - np.frombuffer(base, f"<i{width}", count)
     sign = difference >> (8 * width - 1)
@@ -136,6 +136,7 @@ def _subtract(raw: Bytes, base: Bytes, width: int) -> Bytes:
 
 
 def _add(zigzag: NDArray[Any], base: NDArray[Any]) -> None:
+    """Undo `_subtract`, in place."""
     sign = zigzag & 1
     np.negative(sign, out=sign)
     zigzag >>= 1

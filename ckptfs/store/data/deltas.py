@@ -1,4 +1,4 @@
-"""Whether a chunk is stored whole or as a delta, and what of it the next step's deltas need in the cache."""
+"""Choosing whether a chunk is stored whole or as a delta, and what to cache for the next step's deltas."""
 
 import threading
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _HOPELESS = 2.0
 
 
 class Candidates(NamedTuple):
-    """The chunks that may have held the same numbers a step ago."""
+    """The possible bases of a delta: chunks that may have held the same tensor a step ago."""
 
     digests: Sequence[bytes] = ()
     are_guesses: bool = True  # so that a bad delta says nothing of the next step's
@@ -26,19 +26,25 @@ NO_CANDIDATES = Candidates()
 
 
 class Encoded(NamedTuple):
+    """A chunk as it will be stored. `base` is empty unless it is a delta."""
+
     stored: Bytes
     base: bytes
     for_next_step: dict[bytes, Bytes]  # to be cached
 
 
 class Deltas:
-    """For one upload. A delta must not make a cold read dearer than plain bytes, but may draw on the other chunks."""
+    """Encodes the chunks of one upload.
+
+    A cold read of the upload, bases included, must fetch no more than its raw size. One delta may go slightly over, if
+    the other chunks have saved as much.
+    """
 
     def __init__(self, index: ChunkIndex, cache: Cache) -> None:
         self._index = index
         self._cache = cache
         self._lock = threading.Lock()
-        self._credit = 0  # how much less a cold reader fetches of the new chunks, bases included, than their plain size
+        self._saved_bytes = 0  # the new chunks' raw size, less what a cold read of them and their bases fetches
 
     def encode(self, digest: bytes, data: Bytes, width: int, candidates: Candidates) -> Encoded:
         width = codec.guess_width(data) if width == 1 else width
@@ -53,15 +59,15 @@ class Deltas:
                     wanted = {_sample_key(digest): sample}  # as for most fp32: a sample will tell when that changes
                 elif estimate <= _WORTH_A_TRY * allowed and estimate <= len(codec.encode(sample, width)):
                     stored = self._delta(data, width, base.digest)
-                    if stored and len(stored) < budget and self._book(room - len(stored)):
+                    if stored and len(stored) < budget and self._spend(room - len(stored)):
                         return Encoded(stored, base.digest, {})
                     break
         stored = codec.encode(data, width)
-        self._book(len(data) - len(stored))
+        self._spend(len(data) - len(stored))
         return Encoded(stored, b"", wanted)
 
     def _base(self, before: bytes) -> Location | None:
-        """A base is never itself a delta."""
+        """Return the chunk `before`, or its base if it is a delta: a base is never itself a delta."""
         found = self._index.sound(before)
         return self._index.sound(found.base, whole=True) if found and found.base else found
 
@@ -73,10 +79,11 @@ class Deltas:
         earlier = self._cache.get(base)
         return codec.encode(data, width, earlier) if earlier and len(earlier) == len(data) else None
 
-    def _book(self, saved: int) -> bool:
+    def _spend(self, saved: int) -> bool:
+        """Add `saved`, which may be negative, to the upload's savings. Return False if they do not cover it."""
         with self._lock:
-            is_covered = self._credit + saved >= 0
-            self._credit += saved * is_covered
+            is_covered = self._saved_bytes + saved >= 0
+            self._saved_bytes += saved * is_covered
         return is_covered
 
 

@@ -21,7 +21,7 @@ _OVERHEAD = 256  # what holding a chunk costs besides its bytes
 
 @dataclass(eq=False)
 class Request:
-    """Whoever comes first runs it, so a reader never waits behind read-ahead."""
+    """One pending download. A reader that needs it before a pool thread is free runs it, instead of queueing."""
 
     keys: Sequence[bytes]
     run: Callable[[], object]  # calls `keep` for each key that it gets
@@ -31,7 +31,7 @@ class Request:
 
 
 class Fetches:
-    """All readers of a store share one, which bounds their threads and their memory."""
+    """The download threads and the chunk memory that all readers of a store share, so that both are bounded."""
 
     def __init__(self, threads: int) -> None:
         self._changed = threading.Condition()
@@ -42,14 +42,18 @@ class Fetches:
         self._pool = ThreadPoolExecutor(threads, "fetch")
         self._readers: weakref.WeakKeyDictionary[object, float] = weakref.WeakKeyDictionary()  # by when each last read
 
-    def share(self, reader: object, is_hungry: bool) -> int:
-        """How far `reader` may read ahead without pushing out what others will read. Only the hungry count."""
+    def share(self, reader: object, is_streaming: bool) -> int:
+        """Return how many bytes `reader` may read ahead.
+
+        The memory is divided among the readers that are streaming a large file; idle readers, and those that read
+        little, take none from the others.
+        """
         now = time.monotonic()
         with self._changed:
             for idle in [it for it, last in self._readers.items() if it is reader or now - last > _ACTIVE_SECONDS]:
                 del self._readers[idle]
             share = min(max(_MEMORY // (len(self._readers) + 1) - _IN_USE, _MIN_SHARE), _MAX_SHARE)
-            if is_hungry:
+            if is_streaming:
                 self._readers[reader] = now
         return share
 
@@ -57,7 +61,7 @@ class Fetches:
         return self._memory.get(key)
 
     def get(self, key: bytes, load: Callable[[], Bytes]) -> Bytes:
-        """From memory, from the request that is under way, or else from `load`, which keeps what it returns."""
+        """Return a chunk from memory or from a pending request. Otherwise call `load`, which must `keep` its result."""
         with self._changed:
             if data := self.ready(key):
                 return data
@@ -72,7 +76,7 @@ class Fetches:
         return load()
 
     def start(self, keys: Iterable[bytes], plan: Callable[[list[bytes]], Iterable[Request]]) -> None:
-        """Run the requests that `plan` makes for those of `keys` that are not here or on their way, about in order."""
+        """Start the requests that `plan` makes for the keys that are neither in memory nor pending, about in order."""
         with self._changed:
             wanted = [key for key in dict.fromkeys(keys) if key not in self._memory and key not in self._requests]
             order = {key: position for position, key in enumerate(wanted)}

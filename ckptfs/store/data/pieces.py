@@ -11,7 +11,7 @@ from ckptfs.store.log import records
 from ckptfs.store.log.entries import Content, Piece
 
 
-class Chunks(Protocol):
+class ChunkSource(Protocol):
     """Packed chunks, or the blocks of an external object."""
 
     def get(self, digest: bytes) -> Bytes: ...
@@ -37,7 +37,7 @@ class PieceList:
         return range(bisect.bisect_right(self.starts, start) - 1, bisect.bisect_left(self.starts, end))
 
 
-def read_pieces(chunks: Chunks, content: Content) -> PieceList:
+def read_pieces(chunks: ChunkSource, content: Content) -> PieceList:
     pieces = content.pieces
     found = PieceList(records.load(read_blob(chunks, pieces), tuple[Piece, ...]) if content.indirect else pieces)
     if found.size != content.size:
@@ -45,5 +45,5 @@ def read_pieces(chunks: Chunks, content: Content) -> PieceList:
     return found
 
 
-def read_blob(chunks: Chunks, pieces: Sequence[Piece]) -> bytes:
+def read_blob(chunks: ChunkSource, pieces: Sequence[Piece]) -> bytes:
     return b"".join(piece.literal or chunks.get(piece.digest) for piece in pieces)

@@ -25,7 +25,7 @@ from ckptfs.system.cores import CORES
 PACK_SIZE = 8 << 20
 
 _CONNECTIONS = 8
-_OUTAGE_ECHO = 0.5
+_FAIL_FAST_SECONDS = 0.5
 _FIRST_PACK_SIZE = 1 << 20  # also for an idle link. Packs grow from it, so a small save uses several connections
 _OPEN_PACK_MEMORY = 32 << 20
 
@@ -36,7 +36,7 @@ class Stale(Exception):
 
 @dataclass
 class Sender:
-    """What all uploads to a store share. It bounds their threads and their memory."""
+    """The threads and connections that all uploads to a store share, so that their number and memory are bounded."""
 
     backend: Backend
     log: CommitLog
@@ -52,13 +52,15 @@ class Sender:
 
 @dataclass
 class _OpenPack:
+    """A pack that is still being filled."""
+
     chunks: list[PackedChunk] = field(default_factory=list)
     parts: list[Bytes] = field(default_factory=list)
     size: int = 0
 
 
 class Upload:
-    """Chunks on their way into one commit. The first failure fails it for good."""
+    """The chunks that one commit will add. After its first failure it can never be committed."""
 
     def __init__(self, sender: Sender) -> None:
         self._sender = sender
@@ -99,7 +101,7 @@ class Upload:
         return Piece(len(data), digest)
 
     def add_later(self, read: Callable[[], Bytes], width: int, bases: Candidates, keep: bool) -> Future[Piece]:
-        """`add` on another core. Waits while this upload has enough under way."""
+        """Run `add` on an encoder thread. Blocks while too many of this upload's chunks are queued."""
 
         def add() -> Piece:
             try:
@@ -116,7 +118,7 @@ class Upload:
     def add_encoded(self, digest: bytes, stored: Bytes, base: bytes) -> None:
         with self._lock:
             self._sender.filling.add(self)
-            pack = self._small if codec.plain_size(stored) < SMALL else self._large
+            pack = self._small if codec.decoded_size(stored) < SMALL else self._large
             pack.chunks.append(PackedChunk(digest, len(stored), base))
             pack.parts.append(stored)
             pack.size += len(stored)
@@ -126,7 +128,7 @@ class Upload:
             self._send(pack)
 
     def reuse(self, digest: bytes) -> bool:
-        """Rely on a chunk that the store or this upload has, if there is one."""
+        """Return whether the store or this upload has the chunk, and if so note that the commit depends on it."""
         if digest in self._added:
             return True
         if found := self._index.sound(digest) is not None:
@@ -151,7 +153,7 @@ class Upload:
             raise Stale
 
     def _send(self, *packs: _OpenPack) -> None:
-        """As one pack."""
+        """Upload the chunks of these open packs as one pack, in the background."""
         with self._lock:
             chunks = [chunk for pack in packs for chunk in pack.chunks]
             parts = [part for pack in packs for part in pack.parts]
@@ -166,7 +168,7 @@ class Upload:
             try:
                 self._raise_error()
                 # It may have waited for its turn behind requests that took a whole deadline to fail.
-                if sender.outage and time.monotonic() - sender.outage[0] < _OUTAGE_ECHO:
+                if sender.outage and time.monotonic() - sender.outage[0] < _FAIL_FAST_SECONDS:
                     raise Unavailable(sender.outage[1])
                 sender.prepare()
                 pack = Pack(f"{sender.log.state.epoch}-{secrets.token_hex(16)}", tuple(chunks))
@@ -206,6 +208,6 @@ class Upload:
 
 
 def _joined(parts: list[Bytes]) -> list[Bytes]:
-    """Each part costs a system call, so small neighbours become one."""
+    """Join neighbouring small parts, since sending each part costs a system call."""
     groups = itertools.groupby(parts, lambda part: len(part) < SMALL)
     return [part for is_small, group in groups for part in ([b"".join(group)] if is_small else group)]

@@ -104,7 +104,7 @@ class ExternalBlocks:
 
 
 class ObjectBlocks:
-    """One object's blocks, as a Reader takes chunks."""
+    """One object's blocks, as a FileReader takes chunks."""
 
     def __init__(self, shared: ExternalBlocks, content: Content) -> None:
         self.is_cached = shared.is_cached

@@ -24,7 +24,7 @@ _KEPT = 2
 _COPIED = ("number", "time", "epoch", "collected", "digest", "outline", "settings", "repaired", "broken")
 
 
-class _Folder(Struct, array_like=True):
+class _FolderRecord(Struct, array_like=True):
     mode: int
     mtime_ns: int
     names: bytes  # joined by slashes
@@ -36,7 +36,7 @@ class _Snapshot(Struct, forbid_unknown_fields=True):
     time: float
     epoch: int
     collected: float
-    folders: list[_Folder]  # the root first
+    folders: list[_FolderRecord]  # the root first
     history: list[Retired]
     writers: dict[bytes, tuple[int, int]]
     index: IndexImage
@@ -81,7 +81,7 @@ def write(backend: Backend, state: State, index: IndexImage) -> None:
         backend.delete(key_of(number))
 
 
-def _flatten(root: Directory) -> list[_Folder]:
+def _flatten(root: Directory) -> list[_FolderRecord]:
     directories, folders = [root], []
     for directory in directories:
         names = []
@@ -93,11 +93,11 @@ def _flatten(root: Directory) -> list[_Folder]:
                 directories.append(entry)
             else:
                 entries.append(entry)
-        folders.append(_Folder(directory.mode, directory.mtime_ns, os.fsencode("/".join(names)), entries))
+        folders.append(_FolderRecord(directory.mode, directory.mtime_ns, os.fsencode("/".join(names)), entries))
     return folders
 
 
-def _build(folders: list[_Folder]) -> Directory:
+def _build(folders: list[_FolderRecord]) -> Directory:
     built: dict[int, Directory] = {}
     for number, folder in reversed(list(enumerate(folders))):
         entries: list[Entry] = [built.pop(entry) if isinstance(entry, int) else entry for entry in folder.entries]

@@ -13,7 +13,7 @@ import pytest
 from ckptfs.adapters.sources import BytesSource
 from ckptfs.daemon import local_files
 from ckptfs.daemon.push import backlog, schedule
-from ckptfs.daemon.push.pusher import Options, Push
+from ckptfs.daemon.push.pusher import Push, PushOptions
 from ckptfs.errors import UsageError
 from ckptfs.operations import pruning
 from ckptfs.operations.retention import Policy
@@ -48,7 +48,7 @@ class Job:
 
     def start(self, **options):
         self.stack.close()
-        push = Push(self.store, str(self.dir), ("m",), Options(**{"settle": 0.05, **options}))
+        push = Push(self.store, str(self.dir), ("m",), PushOptions(**{"settle": 0.05, **options}))
         return self.stack.enter_context(closing(push))
 
     def once(self, **options):
@@ -341,7 +341,7 @@ def test_a_local_delete_reaches_the_store_only_when_asked_and_spares_others_file
     pruning.set_pin(job.store, view_of(job.store).models, "m", 2, True)
     other = job.dir.with_name("other")
     write(other, {"step-3/model.pt": weights(9), "theirs": b""})
-    with closing(Push(job.store, str(other), ("m",), Options(settle=0.05))) as push:
+    with closing(Push(job.store, str(other), ("m",), PushOptions(settle=0.05))) as push:
         push.finish()
     for n in 1, 2, 3:
         shutil.rmtree(job.dir / f"step-{n}")
@@ -416,7 +416,7 @@ def test_a_file_that_cannot_be_read_is_reported_and_holds_up_no_other(job, monke
 def test_a_second_sync_of_one_directory_is_refused(job):
     job.start()
     with pytest.raises(UsageError, match="already"):
-        Push(job.store, str(job.dir), ("m",), Options())
+        Push(job.store, str(job.dir), ("m",), PushOptions())
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -4,12 +4,12 @@ import pytest
 
 from ckptfs.adapters.sources import BytesSource
 from ckptfs.errors import Damaged, UsageError
-from ckptfs.operations.copying.tree_writer import Copy, write_tree
+from ckptfs.operations.copying.tree_writer import OutputFile, write_tree
 from ckptfs.store.log.entries import Directory, Symlink
 
 
 def copy(data, mode=0o644, mtime_ns=10**18):
-    return Copy(len(data), mode, mtime_ns, lambda: BytesSource(data))
+    return OutputFile(len(data), mode, mtime_ns, lambda: BytesSource(data))
 
 
 @pytest.fixture
@@ -77,5 +77,5 @@ def test_a_failed_copy_leaves_the_old_file_and_no_other(dest):
 
     (dest / "a").write_bytes(b"old")
     with pytest.raises(Damaged):
-        write_tree(str(dest), {("a",): Copy(3, 0o644, 1, fail)}, overwrite=True)
+        write_tree(str(dest), {("a",): OutputFile(3, 0o644, 1, fail)}, overwrite=True)
     assert {file.name: file.read_bytes() for file in dest.iterdir()} == {"a": b"old"}

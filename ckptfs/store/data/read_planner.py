@@ -1,12 +1,30 @@
-"""What to fetch before it is read. A glance stays cheap, and a full load keeps the link and the cores busy."""
+"""The read planner: decides what to fetch before it is read, for every reader of a stored file.
+
+A look at a header or at one tensor has to stay cheap, and a full load has to keep the link and the cores busy. The
+policy follows what the caller has announced (see `FileReader`):
+
+- A range. Read ahead at full depth from the first read, and never outside the range.
+- Nothing. Read ahead four times as far as has been read since the last seek. Further on, up to four times all that was
+  read, fetch only what the disk cache lacks. A file of up to 16 MiB is fetched whole at its first read.
+- The whole file. As with nothing announced, but fetch what the disk cache lacks at full depth at once. The first read
+  also fetches the end of the file, where a zip has its index.
+
+Full depth is the reader's share of the memory that all readers have in common (see `Fetches.share`). At full depth the
+planner looks up to 1 GiB further on for two things: small chunks, many of which come in one request, and missing chunks
+to keep the link busy while the disk cache serves the reader.
+
+The window of read-ahead moves in large steps, so that requests are large. What a read is waiting for is requested
+first and on its own. Chunks that the window has passed are dropped from memory.
+"""
 
 import bisect
 import threading
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from ckptfs.store.data.codec import MAX_CHUNK, SMALL
 from ckptfs.store.data.fetches import Fetches
-from ckptfs.store.data.pieces import Chunks, PieceList
+from ckptfs.store.data.pieces import ChunkSource, PieceList
 from ckptfs.store.log.entries import Piece
 
 _GROWTH = 4  # bytes ahead for each that was read
@@ -18,15 +36,31 @@ _SMALL_AHEAD = 8 << 20
 _MAX_DISTANCE = 1 << 30
 
 
-class ReadAhead:
-    """A window that is brought into memory, and beyond it only what the cache lacks: the next read may jump."""
+class Intent(NamedTuple):
+    """What a caller has announced that it will read."""
 
-    def __init__(self, chunks: Chunks, fetches: Fetches, file: PieceList) -> None:
+    span: range = range(0)
+    max_ahead: int | None = None  # within `span`
+    whole_file: bool = False
+
+    def limit(self, start: int, end: int) -> int | None:
+        """Return where read-ahead must stop for this read, or None if no range was announced."""
+        if not self.span:
+            return None
+        if start not in self.span:
+            return end
+        return self.span.stop if self.max_ahead is None else min(self.span.stop, end + self.max_ahead)
+
+
+class ReadPlanner:
+    """The read-ahead of one reader: a window that is brought into memory, and downloads beyond it."""
+
+    def __init__(self, chunks: ChunkSource, fetches: Fetches, file: PieceList) -> None:
         self.file = file
         self._chunks = chunks
         self._fetches = fetches
         self._lock = threading.Lock()
-        self._consumed = 0
+        self._consumed = 0  # all bytes read
         self._window = range(0)  # the pieces that were last asked for
         self._run = 0  # the bytes read since the last jump
         self._lacked = 0  # the bytes that the cache lacked since then, in the pieces before `_seen`
@@ -34,14 +68,15 @@ class ReadAhead:
         self._small_end = 0  # the small pieces before this one have been asked for
         self._distant = b""  # the last chunk that was asked for to keep the link busy
 
-    def expect(self, start: int, end: int) -> None:
+    def prefetch(self, start: int, end: int) -> None:
         self._prefetch(self._pieces(self.file.covering(start, end)[:_MAX_PIECES]))
 
     def after_read(self, length: int) -> None:
         self._consumed += length
         self._run += length
 
-    def before_read(self, start: int, end: int, limit: int | None, reads_all: bool) -> None:
+    def before_read(self, start: int, end: int, intent: Intent) -> None:
+        limit, reads_all = intent.limit(start, end), intent.whole_file
         file, is_first = self.file, not self._consumed
         if is_first and file.size <= _WHOLE and not limit and len(file.pieces) <= _MAX_PIECES:
             start, end = 0, file.size
@@ -73,7 +108,7 @@ class ReadAhead:
             self._prefetch(wanted)
 
     def _slide(self, needed: range, horizon: int, size: int, last: int) -> range:
-        """Move the window up to `horizon`, and give the pieces that are new in it."""
+        """Move the window up to `horizon`, and return the pieces that are new in it."""
         starts, old = self.file.starts, self._window
         stop = self.file.covering(starts[needed.start], horizon)[:_MAX_PIECES].stop
         new = range(max(old.stop, needed.start), stop)
@@ -90,6 +125,7 @@ class ReadAhead:
         return new
 
     def _near(self, end: int) -> list[Piece]:
+        """Return the pieces up to `end` that the cache lacks and that were not looked at before."""
         near = self._after_window(end)
         unseen = range(max(self._seen, self._window.start), max(near.stop, self._window.stop))
         lacking = self._lacking(unseen)
@@ -98,7 +134,7 @@ class ReadAhead:
         return lacking
 
     def _small(self, distant: range) -> list[Piece]:
-        """Small chunks have packs of their own, so one request brings many."""
+        """Return the small pieces to fetch from far ahead. They have packs of their own, so one request brings many."""
         if self._small_end - distant.start > _MAX_PIECES // 2:
             return []
         numbers = range(max(self._small_end, distant.start), distant.stop)
@@ -108,7 +144,7 @@ class ReadAhead:
         return self._lacking(small[:count])
 
     def _for_idle_link(self, distant: range, share: int) -> list[Piece]:
-        """While the cache serves the reader, as it does for frozen layers, the link can fetch what comes much later."""
+        """Return distant pieces to fetch while the cache serves the reader, as it does for frozen layers."""
         is_served = _GROWTH * self._run >= share and self._lacked < self._run // 4
         if not is_served or (self._distant and not self._chunks.is_cached(self._distant)):
             return []
