@@ -13,6 +13,7 @@ from ckptfs.errors import FormatError
 
 MAX_VALUES = 100
 MAX_TEXT = 256
+BEST = "best_checkpoints"  # the key of the saves that a trainer's own state names as its best
 
 _COUNTERS = {
     "step": (
@@ -54,6 +55,12 @@ def scalars(entries: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
     pairs = ((small_scalar(key), scalar) for key, value in entries if (scalar := small_scalar(value)) is not None)
     kept = ((key, value) for key, value in pairs if type(key) is str)
     return dict(itertools.islice(kept, MAX_VALUES))
+
+
+def base_names(paths: Iterable[Any]) -> list[str]:
+    """The last part of each of the first few paths, which may be from Windows. Other values are left out."""
+    names = (path.replace("\\", "/").rstrip("/").rpartition("/")[2] for path in paths if type(path) is str)
+    return [storable(name) for name in itertools.islice(names, MAX_VALUES) if 0 < len(name) <= MAX_TEXT]
 
 
 def with_counters(values: Mapping[str, Any]) -> dict[str, Any]:

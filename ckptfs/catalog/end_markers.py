@@ -2,16 +2,18 @@
 
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ckptfs.adapters.layout import Member
-from ckptfs.adapters.metadata import left_out, read_json, with_counters
+from ckptfs.adapters.metadata import BEST, base_names, left_out, read_json, with_counters
 from ckptfs.catalog import file_names
-from ckptfs.catalog.scanning import TRAINER_ARGUMENTS, TRAINER_STATE
+from ckptfs.catalog.scanning import DIRECTORY_MARKERS, TRAINER_ARGUMENTS, TRAINER_STATE
 from ckptfs.errors import FormatError
 
 POINTER_BYTES = 256
+API_METADATA = "ckptfs-metadata.json"
+_MARKERS = frozenset({TRAINER_STATE, API_METADATA, ".metadata", *DIRECTORY_MARKERS})
 _NUMBER = re.compile(r"(?i)[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?")
 
 
@@ -34,6 +36,11 @@ def trainer_state(members: Mapping[str, Member], expected: bool) -> tuple[dict[s
         except FormatError as error:
             incomplete.append(f"{name} {error}")
     return metadata, incomplete, problems
+
+
+def is_marked(names: Collection[str]) -> bool:
+    """Whether a step with these files has a marker or a world size that vouches for all of it."""
+    return not _MARKERS.isdisjoint(names) or any(is_deepspeed(name) or is_ranked(name) for name in names)
 
 
 def is_deepspeed(name: str) -> bool:
@@ -69,7 +76,11 @@ def _progress(state: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     }
     metrics = {key: value for key, value in logged.items() if isinstance(value, int | float)}
     epoch = state.get("epoch")  # a fraction, unlike other writers'
-    progress = {"epoch": epoch if isinstance(epoch, int | float) else None, "metrics": metrics or None}
+    progress = {
+        "epoch": epoch if isinstance(epoch, int | float) else None,
+        "metrics": metrics or None,
+        BEST: base_names([state.get("best_model_checkpoint")]) or None,
+    }
     texts = [
         key for key, value in {"epoch": epoch, **logged}.items() if type(value) is str and _NUMBER.fullmatch(value)
     ]

@@ -12,7 +12,7 @@ from msgspec import structs
 
 from ckptfs.adapters import optimizers, registry
 from ckptfs.adapters.layout import MODEL, OPTIMIZER, Checkpoint, Member, Tensor
-from ckptfs.adapters.metadata import read_json
+from ckptfs.adapters.metadata import BEST, read_json
 from ckptfs.catalog import file_names, matorage_layers
 from ckptfs.catalog.escapes import SHORTENED, escape, free_name, unescape
 from ckptfs.errors import FormatError
@@ -281,7 +281,7 @@ def _metadata(found: Sequence[Checkpoint], model: int | None) -> dict[str, Any]:
     progress = {
         key: checkpoint.metadata[key]
         for checkpoint in reversed(found)
-        for key in ("step", "epoch", "metrics")
+        for key in ("step", "epoch", "metrics", BEST)
         if key in checkpoint.metadata
     }
     return progress if model is None else {**progress, **found[model].metadata}

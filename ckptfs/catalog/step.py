@@ -10,8 +10,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from ckptfs.adapters import optimizers
 from ckptfs.adapters.arrays import bind
 from ckptfs.adapters.layout import MODEL, Array, Layout, Member, Source, Tensor
+from ckptfs.adapters.metadata import BEST
 from ckptfs.catalog import end_markers, file_names, matorage_layers
 from ckptfs.catalog.groups import LAYERS, Grouping, group_tensors
 from ckptfs.catalog.members import StepFiles, collect, follow
@@ -46,6 +48,7 @@ class _Facts:
     metadata: Mapping[str, Any]
     path: str  # relative to the step's base
     problems: Mapping[str, str]  # of the files that are not checkpoints
+    has_optimizer: bool
 
 
 class _PartlyDamaged(Exception):
@@ -158,6 +161,26 @@ class Step:
         return not self._cut_short() and not self.incomplete
 
     @property
+    def is_marked(self) -> bool:
+        """Whether a writer's own marker or world size vouches for the whole step, and not only for a part of it."""
+        return self.listing.by_trainer or end_markers.is_marked(self.files)
+
+    @property
+    def mixed(self) -> str:
+        """Why the step seems to hold files of two saves, or "". It is still complete: a user may have edited one."""
+        return ""
+
+    @property
+    def has_optimizer(self) -> bool:
+        return self._facts().has_optimizer
+
+    @property
+    def named_best(self) -> tuple[str, ...]:
+        """The base names of the files or directories that the trainer's own state in this step names as best."""
+        named = self.metadata.get(BEST)
+        return tuple(name for name in named if type(name) is str) if isinstance(named, list | tuple) else ()
+
+    @property
     def loader_path(self) -> Path:
         """The path below runs/ that the framework's own loader takes."""
         if self.home:
@@ -265,7 +288,11 @@ class Step:
         except Damaged:
             progress, unmarked, problems, self.damaged = {}, [f"{TRAINER_STATE} is damaged in the store"], {}, True
         facts = _Facts(
-            (*grouping.incomplete, *unmarked), {**grouping.metadata, **progress}, self._find_path(), problems
+            (*grouping.incomplete, *unmarked),
+            {**grouping.metadata, **progress},
+            self._find_path(),
+            problems,
+            optimizers.is_optimizer(*grouping.groups, *(each.path for each in grouping.checkpoints)),
         )
         if self.damaged:
             raise _PartlyDamaged(facts)

@@ -111,6 +111,9 @@ def describe(root: Any, read_scalar: Callable[[TensorView | Tensor], Any]) -> di
     callbacks = [as_dict(callback) or {} for callback in (as_dict(state.get("callbacks")) or {}).values()]
     if scores := metadata.scalars((entry.get("monitor"), value_of(entry.get("current_score"))) for entry in callbacks):
         values["metrics"] = scores | (values["metrics"] if type(values.get("metrics")) is dict else {})
+    # With nothing to monitor, Lightning calls its newest save the best.
+    if best := metadata.base_names(entry.get("best_model_path") for entry in callbacks if entry.get("monitor")):
+        values[metadata.BEST] = best
     return metadata.with_counters(values)
 
 

@@ -14,12 +14,12 @@ from ckptfs.adapters.dtypes import itemsize
 from ckptfs.adapters.layout import Array, Source
 from ckptfs.adapters.sources import BytesSource, Concat, Slice
 from ckptfs.api.state.tensors import is_kept_as_bytes
-from ckptfs.catalog import file_names
+from ckptfs.catalog import end_markers, file_names
 from ckptfs.errors import UsageError
 from ckptfs.writing.saver import NewFile
 
 VERSION = 1
-METADATA = "ckptfs-metadata.json"
+METADATA = end_markers.API_METADATA
 TENSORS = ".safetensors"
 SUMMARY = "ckptfs-metadata.safetensors"  # has no tensors, only a header
 RANKS = "ranks"  # in a distributed step, the key of the tensors that ranks have for themselves
