@@ -21,10 +21,9 @@ from ckptfs.api.tables import row_log, table
 from ckptfs.catalog import file_names
 from ckptfs.errors import Damaged, NotFound, UsageError
 from ckptfs.operations.pruning import has_pin
-from ckptfs.store.log.edits import Edit, Move, Remove
-from ckptfs.store.log.entries import Directory, Path, find, pack_path
-from ckptfs.store.log.state import State
+from ckptfs.store.log.entries import Directory, Path, find
 from ckptfs.writing.saver import NewFile
+from ckptfs.writing.transaction import Transaction, commit
 
 _OBJECT_NAME = re.compile(r"\w[\w-]{0,63}")
 _RESERVED = (file_layout.RANKS, "step", "mapping")  # the last two are keywords of `Run.load`
@@ -46,20 +45,20 @@ class Target:
 
     def save(self, files: Mapping[str, NewFile]) -> None:
         """Replaces the step, in one commit."""
-        self.connection.saver.save(_below(self.path, files), self.clear, merged=True, below=self.model)
+        self.connection.saver.save(_below(self.path, files), self.clear, scope=self.model)
 
-    def clear(self, state: State) -> list[Edit]:
+    def clear(self, transaction: Transaction) -> None:
         """Removes all that has this step's number."""
         for depth in range(1, len(self.model) + 1):
-            if not isinstance(find(state.root, self.model[:depth]), Directory | None):
+            if not isinstance(find(transaction.root, self.model[:depth]), Directory | None):
                 raise UsageError(f"runs/{'/'.join(self.model[:depth])} is not a directory")
         paths = [self.path]
         with suppress(NotFound):
-            old = self.connection.models.step(state.root, "/".join(self.model), self.step)
+            old = self.connection.models.step(transaction.root, "/".join(self.model), self.step)
             if has_pin(old):
                 raise UsageError(f"{old.model}/{old.name} is pinned: unpin it to save that step again")
             paths += old.paths
-        return [Remove(pack_path(path), time.time_ns()) for path in dict.fromkeys(paths) if find(state.root, path)]
+        transaction.remove(*[path for path in dict.fromkeys(paths) if find(transaction.root, path)])
 
 
 @dataclass(frozen=True)
@@ -79,20 +78,17 @@ class Capture:
             return True
         saver, path = self.target.connection.saver, self.target.path
         gathering = (*path[:-1], f"{path[-1]}.tmp-{self.token}")
-        placed = False
 
-        def place(state: State) -> Sequence[Edit]:
-            nonlocal placed
-            placed = all(find(state.root, (*gathering, file_layout.objects_file(at))) for at in range(self.world))
-            if not placed:
-                return []
-            move = Move(pack_path(gathering), time.time_ns(), pack_path(path))
-            return [*self.target.clear(state), move, *_abandoned(state, gathering)]
+        def place(transaction: Transaction) -> bool:
+            if not all(find(transaction.root, (*gathering, file_layout.objects_file(at))) for at in range(self.world)):
+                return False
+            self.target.clear(transaction)
+            transaction.move(gathering, path)
+            transaction.remove(*_abandoned(transaction.root, gathering))
+            return True
 
         saver.save(_below(gathering, files))
-        saver.store.runs(self.target.model)
-        saver.store.commit_merged(place)
-        return placed
+        return commit(saver.store, place, scope=self.target.model)
 
     def _table_file(self, name: str) -> NewFile:
         def build(earlier: Mapping[str, StoredTensor]) -> NewFile:
@@ -225,11 +221,11 @@ def _prepare_tensors(encoder: Encoder, world: int) -> None:
             encoder.tensors[name] = tensors.as_torch(tensor)
 
 
-def _abandoned(state: State, gathering: Path) -> list[Edit]:
-    """Removes the parts that the ranks of killed jobs left."""
-    parent, now = find(state.root, gathering[:-1]), time.time_ns()
+def _abandoned(root: Directory, gathering: Path) -> list[Path]:
+    """The parts that the ranks of killed jobs left."""
+    parent, now = find(root, gathering[:-1]), time.time_ns()
     return [
-        Remove(pack_path((*gathering[:-1], name)), now)
+        (*gathering[:-1], name)
         for name, entry in (parent.children.items() if isinstance(parent, Directory) else ())
         if re.fullmatch(r"step-\d+\.tmp-[0-9a-f]{16}", name) and now - entry.mtime_ns > _ABANDONED_NS
     ]

@@ -57,7 +57,7 @@ class Connection:
 
     def runs(self, below: Path) -> Directory:
         """The newest tree, with the external objects `below`."""
-        return self.saver.store.newest_runs(below)
+        return self.saver.store.runs(below, newest=True)
 
     def require_writable(self) -> None:
         if self.mountpoint:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from rpds import List
 
 from ckptfs.store.hidden_objects import hidden_objects
-from ckptfs.store.log.entries import File, Path, find, pack_path, unpack_path, walk
+from ckptfs.store.log.entries import Directory, File, Path, find, pack_path, unpack_path, walk
 from ckptfs.store.log.state import Retired, State
 from ckptfs.store.store import Store
 
@@ -27,17 +27,17 @@ class Version:
         return time == self.since or (self.since < time and (self.until is None or time < self.until))
 
 
-def with_hidden(store: Store, state: State) -> State:
-    """With the hidden external objects in its history: they too were deleted or replaced, and can be restored."""
+def restorable_state(store: Store, state: State, runs: Directory) -> State:
+    """Return `state` with the tree `runs`, and with hidden external objects in its history: they can be restored."""
     marks = (mark for mark in hidden_objects(store, state) if not mark.path.endswith(b"/"))
     hidden = [Retired(mark.path, mark.file, mark.at_ns / 1e9, mark.author) for mark in marks]
     history = sorted([*state.history, *hidden], key=lambda retired: -retired.until) if hidden else state.history
-    return replace(state, history=List(history))
+    return replace(state, root=runs, history=List(history))
 
 
 def stored_state(store: Store, path: Path) -> State:
-    """The store as it was last seen, with the external objects below `path`."""
-    return with_hidden(store, replace(store.log.state, root=store.runs(path)))
+    """Return the tree and the history as the log last saw them, complete below `path`."""
+    return restorable_state(store, store.log.state, store.runs(path))
 
 
 def versions(state: State, path: Path) -> dict[Path, list[Version]]:

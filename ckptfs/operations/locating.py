@@ -8,7 +8,7 @@ from ckptfs.operations.copying.selection import resolve
 from ckptfs.operations.history import stored_state, versions
 from ckptfs.operations.view import View, view_of
 from ckptfs.store.log.entries import Directory, File, Path, find, unpack_path
-from ckptfs.store.store import Store
+from ckptfs.store.store import Scope, Store
 
 
 def in_runs(store: Store, text: str) -> Path:
@@ -53,8 +53,7 @@ def model_directory(store: Store, text: str) -> Path:
     """The directory in runs/ for a model that need not exist yet."""
 
     def existing(reading: Reading) -> Path | None:
-        store.external.look(reading.path)
-        return reading.path if find(store.merged(store.log.state, store.external.root).root, reading.path) else None
+        return reading.path if find(store.runs(Scope(directories=[reading.path])), reading.path) else None
 
     readings = lookup.readings(text)
     return (readings[1:] and lookup.meaning(text, existing)) or readings[0].path

@@ -13,9 +13,9 @@ from ckptfs.catalog.step import Step
 from ckptfs.operations.retention import Candidate, Policy, kept
 from ckptfs.store.log.edits import Edit, Remove, SetAttributes, apply
 from ckptfs.store.log.entries import Directory, Entry, File, Path, Symlink, pack_path, walk
-from ckptfs.store.log.state import State
 from ckptfs.store.store import Store
 from ckptfs.writing.conflicts import is_pinned
+from ckptfs.writing.transaction import Transaction, commit
 
 _BEST = re.compile(r"(?<![A-Za-z])(best|BEST)(?![a-z])|Best(?![a-z])")
 
@@ -28,16 +28,14 @@ class Verdict:
 
 
 def carry_out(store: Store, models: Models, model: str, policy: Policy, nested: bool = False) -> list[Verdict]:
-    """Commit the plan for the newest state, and give it."""
-    verdicts: list[Verdict] = []
+    """Remove the steps that `plan` does not keep, in one commit, and return the plan."""
 
-    def edits(state: State) -> list[Edit]:
-        verdicts[:] = plan(state.root, models, model, policy, nested)
-        return _removals(verdict.step for verdict in verdicts if not verdict.reason)
+    def build(transaction: Transaction) -> list[Verdict]:
+        verdicts = plan(transaction.root, models, model, policy, nested)
+        transaction.add(*_removals(verdict.step for verdict in verdicts if not verdict.reason))
+        return verdicts
 
-    _list_external(store, model)
-    store.commit_merged(edits)
-    return verdicts
+    return commit(store, build, scope=_directory(model))
 
 
 def plan(runs: Directory, models: Models, model: str, policy: Policy, nested: bool = False) -> list[Verdict]:
@@ -72,29 +70,26 @@ def has_pin(step: Step) -> bool:
 
 def set_pin(store: Store, models: Models, model: str, step: str | int, pinned: bool) -> Step:
     """Pin or unpin a step's files, with those that it shares or links to. Gives the step as it was."""
-    found: list[Step] = []
 
-    def edits(state: State) -> list[Edit]:
-        chosen = models.step(state.root, model, step)
-        found[:] = [chosen]
+    def build(transaction: Transaction) -> Step:
+        chosen = models.step(transaction.root, model, step)
         files = _needed(chosen)
         if not pinned:
             own = dict(_own(chosen))
-            near = models.names(state.root) if chosen.collected.links else [model]
-            steps = (each for name in near for each in models.steps(state.root, name))
+            near = models.names(transaction.root) if chosen.collected.links else [model]
+            steps = (each for name in near for each in models.steps(transaction.root, name))
             others = (each for each in steps if each.paths != chosen.paths and has_pin(each))
             held = {path for other in others for path in _needed(other) if path not in own}
             files = {path: file for path, file in files.items() if path not in held}
         changed = (path for path, file in files.items() if file.pinned != pinned)
-        return [SetAttributes(pack_path(path), time.time_ns(), pinned=pinned) for path in changed]
+        transaction.add(*(SetAttributes(pack_path(path), time.time_ns(), pinned=pinned) for path in changed))
+        return chosen
 
-    _list_external(store, model)
-    store.commit_merged(edits)
-    return found[0]
+    return commit(store, build, scope=_directory(model))
 
 
-def _list_external(store: Store, model: str) -> None:
-    store.external.look(tuple(filter(None, model.split("/"))), deep=True)
+def _directory(model: str) -> Path:
+    return tuple(filter(None, model.split("/")))
 
 
 def _scores(step: Step) -> dict[str, float]:

@@ -1,6 +1,5 @@
 """Bringing back earlier versions, in one commit. What they replace goes to the history like any replaced file."""
 
-import time
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -8,13 +7,13 @@ from msgspec.structs import replace
 from ckptfs.catalog import file_names
 from ckptfs.catalog.lookup import shown
 from ckptfs.errors import Damaged, NotFound, UsageError
-from ckptfs.operations.history import Version, is_cut_short, versions, with_hidden
-from ckptfs.store.data.upload import Stale, Upload
-from ckptfs.store.log.edits import Edit, Put, apply
-from ckptfs.store.log.entries import Directory, File, Path, Symlink, find, pack_path, version_of
+from ckptfs.operations.history import Version, is_cut_short, restorable_state, versions
+from ckptfs.store.data.upload import Stale
+from ckptfs.store.log.entries import Directory, File, Path, Symlink, find, version_of
 from ckptfs.store.log.state import State, contents_of
 from ckptfs.store.store import Store
 from ckptfs.writing.conflicts import is_pinned
+from ckptfs.writing.transaction import Transaction, commit
 
 
 @dataclass(frozen=True)
@@ -25,24 +24,20 @@ class Restored:
 
 def restore(store: Store, path: Path, at: int | None = None) -> Restored:
     """Restore the file at `path` or the files below it; with `at`, in milliseconds, as they were then."""
-    upload, done = store.upload(), Restored()
 
-    def plan(state: State) -> list[Edit]:
-        nonlocal done
-        done, root, edits = Restored(), state.root, list[Edit]()
-        for version in _choose(with_hidden(store, state), path, at):
-            if obstacle := _obstacle(root, version.path):
+    def build(transaction: Transaction) -> Restored:
+        done = Restored()
+        for version in _choose(restorable_state(store, transaction.state, transaction.root), path, at):
+            if obstacle := _obstacle(transaction.root, version.path):
                 done.blocked.append(f"{shown(version.path)!r} is not restored: {obstacle}")
                 continue
-            _rely_on(store, upload, version)
-            edits.append(Put(pack_path(version.path), time.time_ns(), replace(version.file, pinned=False)))
-            root = apply(root, edits[-1])
+            _rely_on(transaction, version)
+            transaction.put(version.path, replace(version.file, pinned=False))
             done.versions.append(version)
-        return edits
+        return done
 
-    store.external.look(path, deep=True)
     try:
-        store.commit_merged(plan, [upload])
+        done = commit(store, build, scope=path)
     except Stale:
         raise Damaged(f"nothing was restored: data of {shown(path)!r} was collected meanwhile; try again") from None
     if done.blocked and not done.versions:
@@ -101,10 +96,10 @@ def _obstacle(root: Directory, path: Path) -> str:
     return "it is pinned; run `ckptfs unpin` first" if is_pinned(current) else ""
 
 
-def _rely_on(store: Store, upload: Upload, version: Version) -> None:
+def _rely_on(transaction: Transaction, version: Version) -> None:
     """Have the commit recheck the version's chunks."""
     try:
-        whole = all(upload.reuse(each) for content in contents_of(version.file) for each in store.digests(content))
+        whole = all(map(transaction.reuse, contents_of(version.file)))
     except Damaged:
         whole = False
     if not whole:

@@ -7,7 +7,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 
 from ckptfs.errors import Damaged, Refused, StoreError, UsageError
@@ -22,12 +22,11 @@ from ckptfs.store.data.file_reader import FileReader
 from ckptfs.store.data.pieces import PieceList, read_pieces
 from ckptfs.store.data.upload import Sender, Upload
 from ckptfs.store.external.blocks import ExternalBlocks, ObjectBlocks, blocks_of
-from ckptfs.store.external.folders import Folder
 from ckptfs.store.external.lister import ExternalTree
-from ckptfs.store.external.overlay import Overlay, with_marks
+from ckptfs.store.external.overlay import Overlay
 from ckptfs.store.log import server_check, settings
 from ckptfs.store.log.commit_log import CommitLog
-from ckptfs.store.log.edits import Edit, Mark, apply
+from ckptfs.store.log.edits import Edit
 from ckptfs.store.log.entries import Content, Directory, Path
 from ckptfs.store.log.state import Commit, State
 from ckptfs.system.cores import CORES
@@ -39,6 +38,21 @@ _TRUSTED_SECONDS = 1.0
 _SERVER_TRUSTED_SECONDS = 600.0  # a server can be replaced, or given a second pool
 _DOWNLOADS = 6  # beside the threads that are decoding
 _CACHED_PIECES = 250_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """The part of runs/ that a caller is going to look at.
+
+    The log gives the whole tree of ckptfs's own files at once, but external objects have to be listed, which is slow in
+    a large bucket. Outside the scope, a tree has only those that happen to have been listed before.
+    """
+
+    trees: Collection[Path] = ()  # these paths and everything below them
+    directories: Collection[Path] = ()  # only the entries directly in these
+
+
+ALREADY_LISTED = Scope()
 
 
 def open_store(
@@ -73,7 +87,7 @@ class Store:
         self.sender = Sender(backend, self.log, cache, self.prepare_to_write)
         self.external = ExternalTree(backend, lambda: self.log.state)
         self.external_blocks = ExternalBlocks(backend, cache, self._fetches, self.external.expire)
-        self._overlay = Overlay()
+        self.overlay = Overlay()
         self.prepared = False
         self._server_checked = -math.inf
         self._preparing: Future[None] | None = None
@@ -129,20 +143,27 @@ class Store:
             self._marker = format_file.create(self.backend)
         self.prepared = True
 
-    def runs(self, below: Path = ()) -> Directory:
-        """The tree of runs/ as of the last look at the log. It has all external objects `below`, and perhaps others."""
-        self.external.look(below, deep=True)
-        return self.merged(self.log.state, self.external.root).root
+    def runs(self, scope: Path | Scope = (), *, newest: bool = False) -> Directory:
+        """Return runs/ as users see it, complete within `scope`. A path stands for all that is at or below it.
 
-    def newest_runs(self, below: Path = ()) -> Directory:
-        """As `runs`, with every commit that was made before this call."""
-        listing = run_in_thread(lambda: self.external.look(below, deep=True))
-        state = self.log.refresh()
-        listing.result()
-        return self.merged(state, self.external.root).root
+        With `newest` it has every commit that was made before this call; otherwise, those that the log has seen.
+        """
+        if newest:
+            listing = run_in_thread(lambda: self.list_external(scope))
+            state = self.log.refresh()
+            listing.result()
+        else:
+            self.list_external(scope)
+            state = self.log.state
+        return self.overlay.merge(state.root, self.external.root, state.marks)
 
-    def merged(self, state: State, external: Folder) -> State:
-        return dataclasses.replace(state, root=self._overlay.merge(state.root, external, state.marks))
+    def list_external(self, scope: Path | Scope) -> None:
+        """List the external objects in `scope`, unless that was done moments ago."""
+        scope = scope if isinstance(scope, Scope) else Scope(trees=[scope])
+        for path in scope.trees:
+            self.external.look(path, deep=True)
+        for path in scope.directories:
+            self.external.look(path)
 
     def open(self, content: Content, once: bool = False) -> FileReader:
         """Open a file for reading. `once` keeps its bytes out of the cache, for a caller that announces its ranges."""
@@ -182,29 +203,13 @@ class Store:
     def upload(self) -> Upload:
         return Upload(self.sender)
 
-    def commit(self, plan: Callable[[State], Sequence[Edit]], uploads: Sequence[Upload] = ()) -> State:
-        """Commit finished uploads with the edits that `plan` makes of the newest state. Raises Stale."""
+    def commit(self, plan: Callable[[State], Sequence[Edit]]) -> State:
+        """Commit the edits that `plan` makes of the newest state, exactly as they are.
 
-        def planned(state: State) -> Commit | None:
-            edits = plan(state)
-            return self.checked_commit(state, edits, uploads, 1) if edits else None
-
-        # In a state that is out of date, `plan` could find nothing to do. With packs to commit, it just loses the race.
-        if not any(upload.packs for upload in uploads):
-            self.log.refresh()
-        return self.append(planned)
-
-    def commit_merged(self, plan: Callable[[State], Sequence[Edit]], uploads: Sequence[Upload] = ()) -> State:
-        """As `commit`, but the tree that `plan` gets and edits has the external objects that have been listed."""
-        return self.commit(lambda state: self.edits_of_merged(state, plan), uploads)
-
-    def edits_of_merged(self, state: State, plan: Callable[[State], Sequence[Edit]]) -> list[Edit]:
-        external, root, marks, edits = self.external.root, state.root, state.marks, list[Edit]()
-        for planned in plan(self.merged(state, external)):
-            for edit in with_marks(root, external, marks, planned):
-                root, marks = apply(root, edit), marks.adding(edit) if isinstance(edit, Mark) else marks
-                edits.append(edit)
-        return edits
+        This is for the store's own bookkeeping. Changes to users' files go through `writing.transaction`.
+        """
+        self.log.refresh()
+        return self.append(lambda state: Commit(sequence=1, edits=tuple(edits)) if (edits := plan(state)) else None)
 
     def append(self, plan: Callable[[State], Commit | None], writer: bytes | None = None, asked: bool = True) -> State:
         """Only a change that a user has `asked` for takes a store to the newest format."""
@@ -225,13 +230,6 @@ class Store:
 
         if plan(self.log.refresh()):
             self.append(plan)
-
-    @staticmethod
-    def checked_commit(state: State, edits: Sequence[Edit], uploads: Sequence[Upload], sequence: int) -> Commit:
-        for upload in uploads:
-            upload.recheck(state)
-        packs = tuple(pack for upload in uploads for pack in upload.packs)
-        return Commit(sequence=sequence, packs=packs, edits=tuple(edits))
 
     def close(self) -> None:
         self._fetches.close()

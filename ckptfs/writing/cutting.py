@@ -33,6 +33,10 @@ Known = Callable[[Cut], Piece | None]
 Bases = Callable[[Cut], Candidates]
 
 
+def nothing_known(cut: Cut) -> None:
+    return None
+
+
 def new_content(size: int, layout: Layout) -> Content:
     """A version that has no pieces until `ingest` gives it some."""
     return Content(secrets.token_bytes(12), size, layout.format, layout.truncated)
@@ -77,7 +81,7 @@ def ingest(
     source: Source,
     layout: Layout,
     content: Content,
-    known: Known = lambda cut: None,
+    known: Known = nothing_known,
     bases: Bases = lambda cut: NO_CANDIDATES,
     growing: bool = False,
     keep: Callable[[Cut], bool] = lambda cut: False,

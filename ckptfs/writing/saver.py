@@ -2,35 +2,43 @@
 
 import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ckptfs.adapters import registry
 from ckptfs.adapters.layout import Layout, Source
 from ckptfs.catalog.contents import StoredContents
-from ckptfs.store.data.upload import Stale
-from ckptfs.store.log.edits import Edit, Put
-from ckptfs.store.log.entries import Content, File, Path, find, pack_path
-from ckptfs.store.log.state import Commit, State, advance
-from ckptfs.store.store import Store
+from ckptfs.catalog.members import follow
+from ckptfs.store.data.upload import Stale, Upload
+from ckptfs.store.log.edits import Put
+from ckptfs.store.log.entries import Content, Directory, Entry, File, Path, find, pack_path, version_of
+from ckptfs.store.store import ALREADY_LISTED, Scope, Store
 from ckptfs.system.threads import run_in_thread
+from ckptfs.writing.appending import AppendedFile
 from ckptfs.writing.conflicts import Change, resolve
-from ckptfs.writing.cutting import ingest, new_content
+from ckptfs.writing.cutting import Known, ingest, new_content, nothing_known
 from ckptfs.writing.delta_bases import Lineage, may_become_base
+from ckptfs.writing.transaction import Transaction, commit
 
 
 @dataclass(frozen=True)
 class NewFile:
-    source: Source  # must stay the same until the commit, since a collector can make it necessary to read it again
+    source: Source  # must not change before the commit: it is read again if the collector takes its chunks
     mode: int = 0o644
     mtime_ns: int = field(default_factory=time.time_ns)
     layout: Layout | None = None  # if the caller has inspected it already
-    growing: bool = False  # a log that starts with what is at its path, which therefore need not be kept
+    growing: bool = False  # a log that starts with the file at its path, which therefore need not go to the history
     pinned: bool = False
+    known: Known = nothing_known  # gives the pieces of it that the store has already
+
+
+class _ChangedMeanwhile(Exception):
+    """The file that is appended to has changed since it was read."""
 
 
 class Saver:
-    """Keep one for as long as the process lives: what it has saved is the base of the next step's deltas."""
+    """Uploads files and commits them. Keep one per process: what it has saved is the base of the next step's deltas."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -40,48 +48,67 @@ class Saver:
     def save(
         self,
         files: Mapping[Path, NewFile],
-        first: Callable[[State], Sequence[Edit]] = lambda state: (),
-        merged: bool = False,
-        below: Path | None = None,
-    ) -> State:
-        """Commit the edits that `first` makes of the newest state, and then `files`.
+        first: Callable[[Transaction], object] = lambda transaction: None,
+        scope: Path | Scope = ALREADY_LISTED,
+    ) -> None:
+        """Store `files` in one commit, after whatever `first` adds to its transaction.
 
         `first` runs when all bytes have been read, and again after each lost race. It may raise to call the save off.
-        With `merged`, its tree has the external objects that have been listed, as in `Store.commit_merged`, and
-        all those `below`.
+        `scope` is the part of runs/ that it looks at.
         """
-        preparing, looking = self.store.start_preparing(), run_in_thread(self.store.log.refresh)
+        store = self.store
+        preparing, refreshing = store.start_preparing(), run_in_thread(store.log.refresh)
         layouts = {path: file.layout or registry.inspect(file.source) for path, file in files.items()}
         contents = {path: new_content(file.source.size, layouts[path]) for path, file in files.items()}
 
-        def puts(state: State) -> list[Edit]:
-            changes = (Change(_put(path, file, contents[path])) for path, file in files.items())
-            return [put for change in changes if (put := resolve(state.root, change, delayed=False))]
-
-        def plan(state: State) -> list[Edit]:
-            edits = self.store.edits_of_merged(state, first) if merged else list(first(state))
-            return edits + self.store.edits_of_merged(advance(state, Commit(edits=tuple(edits))), puts)
-
-        if below is not None:
-            self.store.external.look(below, deep=True)
-        for directory in {path[:-1] for path in files if not find(self.store.log.state.root, path)}:
-            self.store.external.look(directory)  # an external object that is saved over gets hidden
-        looking.result()
-        while True:
-            upload = self.store.upload()
+        def build(transaction: Transaction) -> None:
+            first(transaction)
             for path, file in files.items():
-                bases, keep = self.lineage.bases(path), functools.partial(may_become_base, path)
-                ingest(upload, file.source, layouts[path], contents[path], bases=bases, growing=file.growing, keep=keep)
+                if put := resolve(transaction.root, Change(_put(path, file, contents[path])), delayed=False):
+                    transaction.add(put)
+
+        store.list_external(scope)
+        # A new file may replace an external object, which has to be listed to be hidden.
+        store.list_external(Scope(directories={path[:-1] for path in files if not find(store.log.state.root, path)}))
+        refreshing.result()
+        while True:
+            upload = store.upload()
+            for path, file in files.items():
+                self._send(upload, path, file, layouts[path], contents[path])
             upload.finish()
             preparing.result()
             try:
-                state = self.store.commit(plan, [upload])
+                commit(store, build, uploads=[upload])
+                break
             except Stale:
-                self.store.log.refresh()
-                continue
-            for path, content in contents.items():
-                self.lineage.note(path, content)
-            return state
+                store.log.refresh()
+        for path, content in contents.items():
+            self.lineage.note(path, content)
+
+    def append(
+        self, path: Path, tail: Source, newest: Callable[[], Directory], first: Callable[[Transaction], object]
+    ) -> None:
+        """Add `tail` to the end of the file at `path` as it is at the commit, or create the file.
+
+        `newest` reads the tree, and `first` is as in `save`.
+        """
+
+        def check(before: Entry | None, transaction: Transaction) -> None:
+            first(transaction)
+            if version_of(follow(transaction.root, path)) != version_of(before):
+                raise _ChangedMeanwhile
+
+        while True:
+            before, file = follow(newest(), path), NewFile(tail, growing=True)
+            if isinstance(before, File):
+                whole = AppendedFile(self.store, before.content, tail)
+                file = NewFile(whole, growing=True, known=whole.known)
+            with suppress(_ChangedMeanwhile):
+                return self.save({path: file}, functools.partial(check, before))
+
+    def _send(self, upload: Upload, path: Path, file: NewFile, layout: Layout, content: Content) -> None:
+        bases, keep = self.lineage.bases(path), functools.partial(may_become_base, path)
+        ingest(upload, file.source, layout, content, file.known, bases, file.growing, keep)
 
 
 def _put(path: Path, file: NewFile, content: Content) -> Put:

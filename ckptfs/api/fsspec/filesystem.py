@@ -1,26 +1,23 @@
 """runs/ as an fsspec filesystem: `ckptfs://gpt2/last.ckpt` is `runs/gpt2/last.ckpt` of the store in CKPTFS_STORE."""
 
 import errno
-import functools
 import io
 import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from datetime import datetime, timezone
 from typing import Any
 
 import fsspec
 
 from ckptfs.adapters.layout import Source
-from ckptfs.adapters.sources import Concat, Slice, blocks
+from ckptfs.adapters.sources import Slice, blocks
 from ckptfs.api.connection import Address, Connection, split_path
 from ckptfs.api.fsspec.open_files import FileReader, FileWriter
 from ckptfs.api.scratch import ScratchFile
 from ckptfs.catalog import file_names
 from ckptfs.catalog.members import follow
 from ckptfs.errors import UsageError
-from ckptfs.store.log.edits import Edit, MakeDirectory, Move, Put, Remove
 from ckptfs.store.log.entries import (
     Directory,
     Entry,
@@ -29,13 +26,12 @@ from ckptfs.store.log.entries import (
     Symlink,
     find,
     is_external,
-    pack_path,
-    version_of,
     walk,
 )
-from ckptfs.store.log.state import State
+from ckptfs.store.store import ALREADY_LISTED, Scope
 from ckptfs.writing.conflicts import is_pinned, move_problem
 from ckptfs.writing.saver import NewFile
+from ckptfs.writing.transaction import Transaction, commit
 
 STORE_VARIABLE = "CKPTFS_STORE"
 
@@ -76,7 +72,7 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem, metaclass=_WithStore):  # type
         return found if detail else [each["name"] for each in found]
 
     def exists(self, path: str, **kwargs: Any) -> bool:
-        """fsspec's own takes any error for a no, and a job would then start afresh because of an outage."""
+        """Raise if the store fails. fsspec's default returns False, so an outage would make a job start afresh."""
         return self._find(path) is not None
 
     def isdir(self, path: str) -> bool:
@@ -96,13 +92,14 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem, metaclass=_WithStore):  # type
     def makedirs(self, path: str, exist_ok: bool = False) -> None:
         names = self._names(path)
 
-        def plan(state: State) -> list[Edit]:
-            _check_parents(state.root, names)
-            if (entry := follow(state.root, names)) and not (exist_ok and isinstance(entry, Directory)):
+        def build(transaction: Transaction) -> None:
+            _check_parents(transaction.root, names)
+            if (entry := follow(transaction.root, names)) and not (exist_ok and isinstance(entry, Directory)):
                 raise _error(errno.EEXIST, names)
-            return [] if entry else [MakeDirectory(pack_path(names), time.time_ns())]
+            if not entry:
+                transaction.make_directory(names)
 
-        self._commit(plan, names)
+        self._commit(build, names)
 
     def rmdir(self, path: str) -> None:
         self._remove(
@@ -114,7 +111,7 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem, metaclass=_WithStore):  # type
         self._remove([path], lambda entry: errno.EISDIR * isinstance(entry, Directory))
 
     def rm(self, path: str | list[str], recursive: bool = False, maxdepth: int | None = None) -> None:
-        """In one commit."""
+        """Remove all the paths in one commit."""
         if maxdepth is not None:
             raise UsageError("ckptfs:// removes a directory whole or not at all: leave out maxdepth")
         given = [path] if isinstance(path, str) else path
@@ -122,25 +119,26 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem, metaclass=_WithStore):  # type
         self._remove(paths, lambda entry: errno.EISDIR * (isinstance(entry, Directory) and not recursive))
 
     def cp_file(self, path1: str, path2: str, **kwargs: Any) -> None:
-        """Takes no time and no space."""
+        """Copy a file. The copy shares the stored bytes, unless the source is an external object."""
         source, target = self._names(path1), self._names(path2)
-        if is_external(external := self._find(path1)) and isinstance(external, File):  # but for an external object
+        if is_external(external := self._find(path1)) and isinstance(external, File):
             with self._open(path2, "wb") as copy:
                 copy.writelines(blocks(self._connection.saver.contents.open_whole(external.content)))
             return
 
-        def plan(state: State) -> list[Edit]:
-            entry, now = _entry(state.root, source), time.time_ns()
+        def build(transaction: Transaction) -> None:
+            entry = _entry(transaction.root, source)
             if isinstance(entry, Directory):
-                _check_parents(state.root, (*target, ""))
-                return [MakeDirectory(pack_path(target), now)]
-            _check_writable(state.root, target)
-            return [Put(pack_path(target), now, File(entry.content, entry.mode, now))]
+                _check_parents(transaction.root, (*target, ""))
+                transaction.make_directory(target)
+            else:
+                _check_writable(transaction.root, target)
+                transaction.put(target, File(entry.content, entry.mode, time.time_ns()))
 
-        self._commit(plan, source, target)
+        self._commit(build, source, target)
 
     def mv(self, path1: str | list[str], path2: str, maxdepth: int | None = None, **kwargs: Any) -> None:
-        """As the command `mv`. fsspec's own removes the sources whatever became of their copies."""
+        """Move as the `mv` command does. fsspec's default removes the sources even if copying them has failed."""
         if maxdepth is not None or not isinstance(path2, str):
             raise UsageError("ckptfs:// moves whole directories to one place: leave out maxdepth, and give one target")
         if isinstance(path1, str) and self.exists(path1):
@@ -166,8 +164,8 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem, metaclass=_WithStore):  # type
                     raise _error(problem, target)
             return target
 
-        def plan(state: State) -> list[Edit]:
-            return [Move(pack_path(source), time.time_ns(), pack_path(checked_target(state.root)))]
+        def build(transaction: Transaction) -> None:
+            transaction.move(source, checked_target(transaction.root))
 
         places = source, given, (*given, *source[-1:])
         self._root(source, deep=True)
@@ -176,7 +174,7 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem, metaclass=_WithStore):  # type
         if target == source:
             return
         if not any(map(is_external, moved.values())):
-            self._commit(plan, *places)
+            self._commit(build, *places)
             return
         for below in moved:  # an external object stays at its key
             self.cp_file("/".join(source + below), "/".join(target + below))
@@ -194,78 +192,57 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem, metaclass=_WithStore):  # type
             saver.lineage.note(names, entry.content)
             return FileReader(self._connection, entry.content)
 
-        def check(state: State) -> list[Edit]:
-            _check_writable(state.root, names)
-            if mode == "xb" and find(state.root, names):
+        def check(root: Directory) -> None:
+            _check_writable(root, names)
+            if mode == "xb" and find(root, names):
                 raise _error(errno.EEXIST, names)
-            return []
 
         self._connection.require_writable()
-        check(State(root=root))
+        check(root)
 
         before = follow(root, names) if mode == "ab" else None
         start = before.content.size if isinstance(before, File) else 0
 
         def store(source: Source) -> None:
             if mode == "ab":
-                self._append(names, Slice(source, start, source.size - start))
+                tail = Slice(source, start, source.size - start)
+                self._connection.saver.append(names, tail, lambda: self._root(names), lambda it: check(it.root))
             else:
-                self._connection.saver.save({names: NewFile(source)}, check, merged=True)
+                self._connection.saver.save({names: NewFile(source)}, lambda it: check(it.root))
 
         is_log = mode == "ab" or not (follow(root, names) or file_names.names_a_checkpoint(names[-1]))
         return FileWriter(ScratchFile(saver.store), start, store, autocommit, is_log)
 
-    def _append(self, names: Path, added: Source) -> None:
-        """To the file as it is at the commit: another process may have appended since it was opened."""
-
-        def check(before: Entry | None, state: State) -> list[Edit]:
-            _check_writable(state.root, names)
-            if version_of(follow(state.root, names)) != version_of(before):
-                raise _ChangedMeanwhile
-            return []
-
-        saver = self._connection.saver
-        while True:
-            before = follow(self._root(names), names)
-            old = [saver.contents.open_whole(before.content)] if isinstance(before, File) else []
-            whole = Concat((part.size, functools.partial(Slice, part, 0, part.size)) for part in (*old, added))
-            with suppress(_ChangedMeanwhile):
-                saver.save({names: NewFile(whole, growing=True)}, functools.partial(check, before), merged=True)
-                return
-
     def _remove(self, paths: Sequence[str], problem: Callable[[Entry], int]) -> None:
-        def plan(state: State) -> list[Edit]:
+        def build(transaction: Transaction) -> None:
             for names in map(self._names, paths):
-                if (entry := find(state.root, names)) is None:
+                if (entry := find(transaction.root, names)) is None:
                     raise _error(errno.ENOENT, names)
                 is_held = not names or any(is_pinned(each) for _, each in walk(entry))
                 if number := problem(entry) or errno.EPERM * is_held:
                     raise _error(number, names)
-            return [Remove(pack_path(self._names(path)), time.time_ns()) for path in paths]
+            transaction.remove(*map(self._names, paths))
 
-        self._commit(plan, *map(self._names, paths), deep=True)
+        self._commit(build, *map(self._names, paths), deep=True)
 
-    def _commit(self, plan: Callable[[State], Sequence[Edit]], *paths: Path, deep: bool = False) -> None:
+    def _commit(self, build: Callable[[Transaction], None], *paths: Path, deep: bool = False) -> None:
         self._connection.require_writable()
         self._root(*paths, deep=deep)
-        self._connection.saver.store.commit_merged(plan)
+        commit(self._connection.saver.store, build)
 
     def _find(self, path: str) -> File | Directory | None:
         return follow(self._root(names := self._names(path)), names)
 
     def _root(self, *paths: Path, deep: bool = False) -> Directory:
-        """The newest tree, with the external objects at `paths` and in them, and if `deep` with all below them."""
-        store = self._connection.saver.store
-        store.log.refresh()
-        for path in paths:
-            store.external.look(path[:-1])
-            store.external.look(path, deep)
-        return self._linked(paths)
+        """Return the newest tree, complete at `paths` and directly in them, and if `deep` everywhere below them."""
+        parents = [path[:-1] for path in paths]
+        self._connection.saver.store.log.refresh()
+        return self._linked(paths, Scope(paths, parents) if deep else Scope(directories=[*parents, *paths]))
 
-    def _linked(self, paths: Sequence[Path]) -> Directory:
-        """The tree as far as it is listed; all of it if a link on these paths may lead to what is not."""
+    def _linked(self, paths: Sequence[Path], scope: Scope = ALREADY_LISTED) -> Directory:
+        """Return the tree within `scope`, or the whole tree if a symbolic link on these paths may lead out of it."""
         store = self._connection.saver.store
-        root = store.merged(store.log.state, store.external.root).root
+        root = store.runs(scope)
         for path in paths:
             has_link = any(isinstance(find(root, path[: end + 1]), Symlink) for end in range(len(path)))
             if has_link and not isinstance(follow(root, path), File):
@@ -274,10 +251,6 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem, metaclass=_WithStore):  # type
 
     def _names(self, path: str) -> Path:
         return split_path(self._strip_protocol(path))
-
-
-class _ChangedMeanwhile(Exception):
-    """A file has changed since it was read."""
 
 
 def _entry(root: Directory, names: Path) -> File | Directory:

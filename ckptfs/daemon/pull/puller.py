@@ -70,7 +70,7 @@ class Pull:
         return len(self.problems) + bool(self._placer.ledger.problem)
 
     def newest(self) -> Directory:
-        return self.store.newest_runs(self.base)
+        return self.store.runs(self.base, newest=True)
 
     def work(self, stopped: Callable[[], bool]) -> float:
         """Pull what is missing. Return the time.monotonic at which to look again."""

@@ -6,12 +6,12 @@ import time
 from ckptfs.daemon.local_files import NotReady
 from ckptfs.daemon.push.backlog import Backlog
 from ckptfs.daemon.push.local_steps import StepFinder
-from ckptfs.daemon.push.transfer import emptied
-from ckptfs.store.log.edits import Edit, Remove, apply
+from ckptfs.daemon.push.transfer import remove_emptied
+from ckptfs.store.log.edits import Remove
 from ckptfs.store.log.entries import Directory, Path, find, pack_path
-from ckptfs.store.log.state import State
 from ckptfs.store.store import Store
 from ckptfs.writing.conflicts import is_pinned
+from ckptfs.writing.transaction import Transaction, commit
 
 _LULL = 1.0
 
@@ -40,18 +40,15 @@ def is_safe(backlog: Backlog, local: StepFinder, stored: StepFinder, root: Direc
 
 
 def delete(store: Store, backlog: Backlog) -> list[Path]:
-    """Remove the deleted files from the store, except those that are pinned or that another machine has rewritten."""
-    removed: list[Path] = []
+    """Remove the files that are gone locally, except those that are pinned or that another machine has changed."""
 
-    def edits(state: State) -> list[Edit]:
-        found = ((path, backlog.ledger.get(path), find(state.root, path)) for path in backlog.gone)
-        removed[:] = [path for path, ours, it in found if ours and ours.version.matches(it) and not is_pinned(it)]
-        removals: list[Edit] = [Remove(pack_path(path), time.time_ns()) for path in removed]
-        root = state.root
-        for edit in removals:
-            root = apply(root, edit)
-        return removals + emptied(root, removed, backlog.scanner)
+    def build(transaction: Transaction) -> list[Path]:
+        found = ((path, backlog.ledger.get(path), find(transaction.own_root, path)) for path in backlog.gone)
+        removed = [path for path, ours, it in found if ours and ours.version.matches(it) and not is_pinned(it)]
+        transaction.add_own(*(Remove(pack_path(path), time.time_ns()) for path in removed))
+        remove_emptied(transaction, removed, backlog.scanner)
+        return removed
 
-    store.commit(edits)
+    removed = commit(store, build)
     backlog.settle({}, {}, backlog.gone)
     return removed

@@ -14,12 +14,12 @@ from ckptfs.daemon.push import comparing
 from ckptfs.daemon.push.backlog import Backlog
 from ckptfs.daemon.push.local_steps import local_entry
 from ckptfs.daemon.scanner import FileStatus, Scanner
-from ckptfs.store.log.edits import Edit, Move, Put, Remove, apply
+from ckptfs.store.log.edits import Edit, Move, Put, Remove
 from ckptfs.store.log.entries import Directory, File, Path, Symlink, find, pack_path
-from ckptfs.store.log.state import State
 from ckptfs.store.store import Store
 from ckptfs.writing.conflicts import Change, is_pinned, move_problem, resolve
 from ckptfs.writing.saver import NewFile, Saver
+from ckptfs.writing.transaction import Transaction
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class Transfer:
         return min(self.size, sum(file.bytes_read for file in self._open))
 
     def run(self, saver: Saver) -> None:
-        saver.save(self._files, self._edits)
+        saver.save(self._files, self._rename_and_link)
 
     def _add(self, path: Path, version: FileStatus, before: FileStatus | None) -> None:
         place, grows = self._scanner.place(path), is_log(path[-1])
@@ -97,20 +97,18 @@ class Transfer:
             for file in files:
                 file.admit_writers()
 
-    def _edits(self, state: State) -> list[Edit]:
+    def _rename_and_link(self, transaction: Transaction) -> None:
+        """Add the changes that need no upload, after checking that the uploaded files have not changed."""
         for file in self._open:
             file.confirm()
-        edits: list[Edit] = []
-        root, now = state.root, time.time_ns()
+        now = time.time_ns()
 
         def add(edit: Edit) -> None:
-            nonlocal root
-            if resolved := resolve(root, Change(edit), delayed=False):
-                edits.append(resolved)
-                root = apply(root, resolved)
+            if resolved := resolve(transaction.own_root, Change(edit), delayed=False):
+                transaction.add_own(resolved)
 
         for path, earlier in self._renamed.items():
-            entry = find(state.root, earlier)
+            root, entry = transaction.own_root, find(transaction.state.root, earlier)
             if not isinstance(entry, File | Symlink) or not self.planned[path].matches(entry):
                 raise NotReady(path)
             movable = earlier in self.moved and find(root, earlier) is entry and not is_pinned(entry)
@@ -121,7 +119,7 @@ class Transfer:
                 add(Put(pack_path(path), now, copy))
         for path, link in self._links.items():
             add(Put(pack_path(path), now, link))
-        return edits + emptied(root, self.moved, self._scanner)
+        remove_emptied(transaction, self.moved, self._scanner)
 
 
 def _earlier_name(store: Store, backlog: Backlog, path: Path) -> Path | None:
@@ -138,13 +136,10 @@ def _earlier_name(store: Store, backlog: Backlog, path: Path) -> Path | None:
     return None
 
 
-def emptied(root: Directory, removed: Iterable[Path], scanner: Scanner) -> list[Edit]:
-    """Removes the directories above `removed` that hold nothing now, and that are gone here too."""
-    edits: list[Edit] = []
+def remove_emptied(transaction: Transaction, removed: Iterable[Path], scanner: Scanner) -> None:
+    """Remove the directories above `removed` that are empty now, and that are gone from the local disk too."""
     above = {path[:end] for path in removed for end in range(len(scanner.base) + 1, len(path))}
     for path in sorted(above, key=len, reverse=True):
-        entry = find(root, path)
+        entry = find(transaction.own_root, path)
         if isinstance(entry, Directory) and not entry.children and not os.path.lexists(scanner.place(path)):
-            edits.append(Remove(pack_path(path), time.time_ns()))
-            root = apply(root, edits[-1])
-    return edits
+            transaction.add_own(Remove(pack_path(path), time.time_ns()))

@@ -9,11 +9,11 @@ from ckptfs.catalog.lookup import shown
 from ckptfs.store.external.blocks import Changed
 from ckptfs.store.external.folders import MARKER
 from ckptfs.store.external.overlay import showing
-from ckptfs.store.log.edits import Edit, MakeDirectory, Mark, Put, SetAttributes
+from ckptfs.store.log.edits import MakeDirectory, Mark, SetAttributes
 from ckptfs.store.log.entries import Directory, Entry, File, Path, Symlink, find, pack_path
-from ckptfs.store.log.state import State
 from ckptfs.store.store import Store
 from ckptfs.writing.saver import NewFile, Saver
+from ckptfs.writing.transaction import Transaction, commit
 
 _BATCH_BYTES = 32 << 20
 _BATCH_FILES = 500
@@ -28,7 +28,7 @@ class Imported:
 
 def import_objects(store: Store, path: Path, progress: Callable[[int, int], None] = lambda *_: None) -> Imported:
     """Each file appears whole, so an import that was cut off goes on where it stopped."""
-    runs, state, external = store.newest_runs(path), store.log.state, store.external.root
+    runs, state, external = store.runs(path, newest=True), store.log.state, store.external.root
     found = dict(showing(state.root, external, state.marks, path, deep=True))
     files = {at: entry for at in found if isinstance(entry := find(runs, at), File)}
     saver, sent = Saver(store), store.sender.sent_bytes
@@ -38,15 +38,16 @@ def import_objects(store: Store, path: Path, progress: Callable[[int, int], None
         done += sum(file.content.size for file in batch.values())
         progress(done, total)
 
-    def the_rest(state: State) -> Iterator[Edit]:
+    def links_and_directories(transaction: Transaction) -> None:
+        root = transaction.root
         for at, file in found.items():
-            if isinstance(link := find(runs, at), Symlink) and find(state.root, at) == link:
-                yield Put(pack_path(at), time.time_ns(), link)
-            elif at[-1] == MARKER and isinstance(find(state.root, at[:-1]), Directory):
-                yield MakeDirectory(pack_path(at[:-1]), file.mtime_ns)
-                yield Mark(pack_path(at), time.time_ns(), file, "hidden")
+            if isinstance(link := find(runs, at), Symlink) and find(root, at) == link:
+                transaction.put(at, link)
+            elif at[-1] == MARKER and isinstance(find(root, at[:-1]), Directory):
+                transaction.add(MakeDirectory(pack_path(at[:-1]), file.mtime_ns))
+                transaction.add(Mark(pack_path(at), time.time_ns(), file, "hidden"))
 
-    store.commit_merged(lambda state: list(the_rest(state)))
+    commit(store, links_and_directories)
     return Imported(len(files), total, store.sender.sent_bytes - sent)
 
 
@@ -68,14 +69,14 @@ def _save(saver: Saver, files: Mapping[Path, File]) -> None:
         source.read(0, 1)  # small files arrive here, side by side
         return NewFile(source, file.mode, file.mtime_ns, saver.contents.layout(file.content), pinned=file.pinned)
 
-    def unpin(state: State) -> list[Edit]:
-        """The pin goes over to the copy."""
+    def unpin(transaction: Transaction) -> None:
+        """Unpin the objects so that their copies, which are pinned instead, can replace them."""
         for path, file in files.items():
-            now: Entry | None = find(state.root, path)
+            now: Entry | None = find(transaction.root, path)
             if now != file:
                 raise Changed(f"{shown(path)!r} was changed during the import: run it again to import the rest")
-        return [SetAttributes(pack_path(path), 0, pinned=False) for path, file in files.items() if file.pinned]
+        transaction.add(*(SetAttributes(pack_path(at), 0, pinned=False) for at, file in files.items() if file.pinned))
 
     with ThreadPoolExecutor(8) as pool:
         new = dict(zip(files, pool.map(opened, files.values()), strict=True))
-    saver.save(new, unpin, merged=True)
+    saver.save(new, unpin)

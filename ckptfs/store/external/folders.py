@@ -34,6 +34,10 @@ class Folder:
         """Of its objects, by Content.id."""
         return {file.content.id: name for name, file in self.objects.items()}
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.objects or self.folders)
+
     def has(self, directory: Path, version: bytes) -> bool:
         folder = self.at(directory)
         return bool(folder and version in folder.names)

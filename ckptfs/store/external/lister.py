@@ -165,5 +165,5 @@ class ExternalTree:
                 self.root = graft(self.root, path) or Folder(listed=True)
                 with self._lock:
                     self._passes[path, deep] = _Pass(began, time.monotonic() - began)
-                    if not (self.root.objects or self.root.folders):
+                    if self.root.is_empty:
                         self.present, self._passes = False, {}

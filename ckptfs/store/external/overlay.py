@@ -30,7 +30,7 @@ class Overlay:
         self._last: _Merged | None = None
 
     def merge(self, committed: Directory, external: Folder, marks: Marks) -> Directory:
-        if not (external.objects or external.folders):
+        if external.is_empty:
             return committed
         with self._lock:
             self._last = _merge(committed, external, marks, self._last)
@@ -99,7 +99,7 @@ def showing(
 
 def with_marks(committed: Directory, external: Folder, marks: Marks, edit: Edit, deep: bool = True) -> list[Edit]:
     """What to commit for an edit of the merged tree. It hides the external objects that it replaces or removes."""
-    if not (external.objects or external.folders) or not isinstance(edit, Put | Remove | Move | SetAttributes):
+    if external.is_empty or not isinstance(edit, Put | Remove | Move | SetAttributes):
         return [edit]
     path = unpack_path(edit.target if isinstance(edit, Move) else edit.path)
     if isinstance(edit, SetAttributes) and external.at(path):

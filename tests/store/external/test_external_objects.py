@@ -9,8 +9,8 @@ from ckptfs.operations.view import view_of
 from ckptfs.store.backends.interface import Listed
 from ckptfs.store.external.blocks import Changed
 from ckptfs.store.external.folders import Folder, gather, updated
-from ckptfs.store.log.edits import Remove
-from ckptfs.store.log.entries import NAME_MAX, File, find, pack_path, walk
+from ckptfs.store.log.entries import NAME_MAX, File, find, walk
+from ckptfs.writing.transaction import commit
 from tests.catalog.memory_runs import torch_saved
 from tests.external_buckets import ExternalBucket
 from tests.storing import save
@@ -57,7 +57,7 @@ def test_directories_keep_their_identity_through_listings_and_commits(external, 
     external.put({"b/3": b"3"})
     store.external.expire()
     save(store, own=b"own")
-    store.commit_merged(lambda state: [Remove(pack_path(("b", "1")), 0)])
+    commit(store, lambda transaction: transaction.remove(("b", "1")))
     assert find(store.runs(), ("a",)) is find(first, ("a",))
     assert sorted(find(store.runs(), ("b",)).children) == ["2", "3"]
 

@@ -95,7 +95,7 @@ def test_a_save_that_is_overtaken_while_it_uploads_is_planned_again(connect, pro
     slow, other, seen = connect(endpoint=proxy.endpoint), connect(), []
     save(other, first=b"1")
     proxy.fault = lambda request: save(other, second=b"2") if request.kind == "PUT packs" else None
-    Saver(slow).save({("third",): NewFile(BytesSource(b"3"))}, lambda state: seen.append(state.number) or [])
+    Saver(slow).save({("third",): NewFile(BytesSource(b"3"))}, lambda it: seen.append(it.state.number))
     assert seen[-1] == 2
     assert read_all(connect()) == {"first": b"1", "second": b"2", "third": b"3"}
 

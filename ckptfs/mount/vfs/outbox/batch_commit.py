@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from ckptfs.errors import Damaged
 from ckptfs.mount.vfs.outbox.journal import QueuedChange, Ticket
-from ckptfs.store.data.upload import Upload
-from ckptfs.store.log.edits import Edit, Mark, Put, apply
-from ckptfs.store.log.entries import Directory, File, find, unpack_path, version_of
-from ckptfs.store.log.state import Commit, State
+from ckptfs.store.log.edits import Edit, Mark, Put
+from ckptfs.store.log.entries import File, find, unpack_path, version_of
+from ckptfs.store.log.state import State
 from ckptfs.store.store import Store
 from ckptfs.writing.conflicts import resolve
 from ckptfs.writing.delta_bases import Lineage
+from ckptfs.writing.transaction import Transaction, commit
 
 log = logging.getLogger(__name__)
 
@@ -41,45 +41,29 @@ def unstage(tickets: list[Ticket]) -> None:
 def commit_batch(store: Store, lineage: Lineage, batch: list[Ticket]) -> State:
     """Upload and commit tickets of one journal. Raises Stale and Unsendable."""
 
-    def plan(state: State) -> Commit | None:
-        tickets = uncommitted(batch, state)
-        if not tickets:
-            return None
-        root, edits = state.root, list[Edit]()
-        shared = store.upload()
-        uploads = {shared}
-        for ticket in tickets:
-            ticket.error = None
+    def build(transaction: Transaction) -> None:
+        for ticket in uncommitted(batch, transaction.state):
+            ticket.error, transaction.sequence = None, ticket.sequence
             for change in ticket.changes:
                 try:
-                    edit = resolve(root, change, ticket.delayed)
+                    edit = resolve(transaction.own_root, change, ticket.delayed)
                 except OSError as error:
                     ticket.error, edit = error, None
                 if edit and not (ticket.error and isinstance(edit, Mark)):  # a failed rename hides nothing
-                    edits.append(_stage(store, lineage, ticket, change, edit, root, shared, uploads))
-                    root = apply(root, edits[-1])
-        for upload in uploads:
-            upload.finish()
-        return store.checked_commit(state, edits, list(uploads), tickets[-1].sequence)
+                    transaction.add_own(_stage(store, lineage, transaction, ticket, change, edit))
 
-    return store.append(plan, batch[0].journal.writer)
+    commit(store, build, writer=batch[0].journal.writer)
+    return store.log.state
 
 
 def _stage(
-    store: Store,
-    lineage: Lineage,
-    ticket: Ticket,
-    change: QueuedChange,
-    edit: Edit,
-    root: Directory,
-    shared: Upload,
-    uploads: set[Upload],
+    store: Store, lineage: Lineage, transaction: Transaction, ticket: Ticket, change: QueuedChange, edit: Edit
 ) -> Edit:
-    """Add the chunks that `edit` needs to `uploads`. An append that was overtaken becomes another edit."""
+    """Add the chunks that `edit` needs, and return it. An append to a file that has changed becomes a new edit."""
     if not (isinstance(edit, Put) and isinstance(edit.entry, File)):
         return edit
     path, save = unpack_path(edit.path), change.save
-    current = find(root, path)
+    current = find(transaction.own_root, path)
     if edit.path != change.edit.path:
         log.warning(
             "%r changed elsewhere first, so this save is kept as %r",
@@ -87,14 +71,14 @@ def _stage(
         )
     try:
         if save is None:
-            if not all(map(shared.reuse, store.digests(edit.entry.content))):
+            if not transaction.reuse(edit.entry.content):
                 raise Damaged("the file that it copies was deleted and collected")
         elif edit.appended and isinstance(current, File) and version_of(current) != change.seen:
-            content, upload = save.stage_after(store, current.content, shared)
-            uploads.add(upload)
+            content, upload = save.stage_after(store, current.content, transaction.upload)
+            transaction.include(upload)
             return replace(edit, entry=replace(edit.entry, content=content))
         else:
-            uploads.add(save.stage(store, lineage, path, shared))
+            transaction.include(save.stage(store, lineage, path, transaction.upload))
     except Damaged as error:
         raise Unsendable(ticket, error) from error
     except OSError as error:

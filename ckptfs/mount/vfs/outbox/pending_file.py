@@ -1,11 +1,10 @@
 """One version of a file on its way from the spool to the store."""
 
-import functools
 from contextlib import suppress
 
 from ckptfs.adapters import registry
-from ckptfs.adapters.layout import Layout, Source
-from ckptfs.adapters.sources import Concat, Slice
+from ckptfs.adapters.layout import Layout
+from ckptfs.adapters.sources import Slice
 from ckptfs.errors import Damaged
 from ckptfs.mount.vfs.outbox.draft import Revision
 from ckptfs.mount.vfs.outbox.early_upload import EarlyUpload
@@ -15,6 +14,7 @@ from ckptfs.store.data.pieces import PieceList
 from ckptfs.store.data.upload import Upload
 from ckptfs.store.log.entries import Content, Path, Piece
 from ckptfs.store.store import Store
+from ckptfs.writing.appending import AppendedFile
 from ckptfs.writing.cutting import Cut, by_range, ingest, new_content
 from ckptfs.writing.delta_bases import Lineage
 
@@ -63,11 +63,9 @@ class Save:
         if self._merged is None or self._merged[0] != current.id or self._merged[2].error:
             data, previous = self.revision.data, self.revision.previous
             start = previous.size if previous else 0
-            tail: Source = Slice(data, start, data.size - start)
-            both = Concat([(current.size, functools.partial(store.open, current)), (tail.size, lambda: tail)])
-            known = by_range(store.pieces(current))
+            both = AppendedFile(store, current, Slice(data, start, data.size - start))
             content = new_content(both.size, Layout())
-            ingest(upload, both, Layout(), content, lambda cut: known.get((cut.offset, cut.length)), growing=True)
+            ingest(upload, both, Layout(), content, both.known, growing=True)
             self._merged = (current.id, content, upload)
         return self._merged[1:]
 
