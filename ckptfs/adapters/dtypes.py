@@ -18,6 +18,11 @@ def is_native(name: str) -> bool:
     return bool(_NATIVE.fullmatch(name))
 
 
+def is_float(name: str) -> bool:
+    """Whether the dtype is of floating-point numbers, real or complex."""
+    return "float" in name or name.startswith("complex")
+
+
 @functools.lru_cache(256)
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if is_native(name):

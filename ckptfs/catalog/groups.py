@@ -88,6 +88,14 @@ def is_training_state(name: str) -> bool:
     return (optimizers.is_optimizer(name) or bool(_TRAINING_STATE.search(name))) and "model" not in name
 
 
+def lasting_name(name: str, group: Group) -> str:
+    """A group's name without the counters of a file that it spells out, so that it is the same in every step."""
+    path = _full_name(group.checkpoint)[0].replace("/", ".")
+    if name == MODEL or not path or not f"{name}.".startswith(f"{path}."):
+        return name
+    return (_label(group.checkpoint) or "tensors") + name.removeprefix(path)
+
+
 def _checkpoints(given: Mapping[str, Member]) -> Iterator[Checkpoint]:
     layout = functools.lru_cache(4)(lambda name: given[name].layout())  # several rules ask for the same one
     members = {name: replace(given[name], layout=functools.partial(layout, name)) for name in sorted(given)}

@@ -18,6 +18,7 @@ from ckptfs.catalog import end_markers, file_names, matorage_layers
 from ckptfs.catalog.groups import LAYERS, Grouping, group_tensors
 from ckptfs.catalog.members import StepFiles, collect, follow
 from ckptfs.catalog.nodes import Contents
+from ckptfs.catalog.not_finite import weights_not_finite
 from ckptfs.catalog.scanning import DIRECTORY_MARKERS, LATEST, POINTERS, TRAINER_STATE, Listing, Scan
 from ckptfs.errors import Damaged, FormatError, NotFound
 from ckptfs.store.backends.interface import Archived
@@ -147,6 +148,11 @@ class Step:
         metrics = inner if isinstance(inner, Mapping) else {}
         values = {**metrics, **self.metadata, **metrics}
         return {name: value for name, value in values.items() if type(value) in (int, float)}
+
+    @property
+    def not_finite(self) -> Mapping[str, frozenset[str]]:
+        """The weights that hold "nan" or "inf", by GROUP/NAME. Nothing is read unless a file has such values."""
+        return weights_not_finite(self.files, lambda: self.grouping)
 
     @property
     def incomplete(self) -> list[str]:

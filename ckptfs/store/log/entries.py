@@ -23,6 +23,14 @@ class Piece(Struct, frozen=True, array_like=True, gc=False):
     literal: bytes = b""
 
 
+class NotFinite(Struct, frozen=True, array_like=True, gc=False):
+    """A range of a file in which each tensor of floating-point numbers holds NaN or infinity."""
+
+    offset: int
+    length: int
+    kinds: tuple[str, ...]  # "inf", "nan" or both
+
+
 class Content(Struct, frozen=True, array_like=True, gc=False):
     """One version of a file's bytes."""
 
@@ -36,6 +44,7 @@ class Content(Struct, frozen=True, array_like=True, gc=False):
     # Of an external object, which has no pieces, and whose format is not known before it is parsed.
     key: bytes = b""
     etag: str = ""
+    not_finite: tuple[NotFinite, ...] = ()  # in order; also empty for a file that was never examined
 
 
 class File(Struct, frozen=True, array_like=True, gc=False, tag=0):
