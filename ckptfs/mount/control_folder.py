@@ -1,4 +1,4 @@
-"""The daemon's side of the control directory."""
+"""The hidden directory through which commands ask the daemon for its status, a flush or the latest step."""
 
 import dataclasses
 import json
@@ -20,8 +20,7 @@ def control_folder(filesystem: Filesystem) -> Folder:
         return status()
 
     def latest(*model: str) -> object:
-        filesystem.freshness.require()
-        return filesystem.models.latest(filesystem.publisher.view, "/".join(model))
+        return filesystem.latest("/".join(model))
 
     questions = {question.__name__: _question(question) for question in (status, flush, latest)}
     return Folder(0, list, questions.get)

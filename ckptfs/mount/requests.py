@@ -1,4 +1,4 @@
-"""Each FUSE request as a call to the tree."""
+"""Each FUSE request as a call to the filesystem."""
 
 import errno
 import functools
@@ -19,10 +19,10 @@ from ckptfs.mount.errnos import errno_of
 from ckptfs.mount.interrupts import Abandoned, Waits
 from ckptfs.mount.sharing import Sharing
 from ckptfs.mount.vfs.filesystem import Filesystem
-from ckptfs.mount.vfs.handles import Handle
 from ckptfs.mount.vfs.inodes import RUNS, Attributes
-from ckptfs.mount.vfs.namespace import Listing
-from ckptfs.mount.vfs.waiting import WouldWait
+from ckptfs.mount.vfs.namespace import DirectoryNames
+from ckptfs.mount.vfs.open_files import Handle
+from ckptfs.mount.vfs.waiting import WouldWait, run_step
 from ckptfs.store.log.entries import NAME_MAX
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 MAX_REQUESTS = 512
-_REMEMBERED_SECONDS = 0.5  # with the poll of the log, a stat lags by under a second
+_KERNEL_CACHE_SECONDS = 0.5  # with the poll of the log, a stat lags by under a second
 _BLOCK = 1 << 20
 _ENTRIES_PER_CALL = 200
 
@@ -45,74 +45,73 @@ class Operations(pyfuse3.Operations):
         self._numbers = itertools.count(1)
         self._files: dict[int, Handle] = {}
         self._directories: dict[int, int] = {}  # the inode of each handle
-        self._listings: dict[int, Listing] = {}
+        self._listed: dict[int, DirectoryNames] = {}
         # The threads that were just answered ESTALE.
         self._retrying: MutableMapping[int, int] = cachetools.TTLCache(MAX_REQUESTS, 5)
         self._sharing, self._owner = sharing, sharing.owner
-        self._tops: set[int] = set()  # the inodes of the names in the root
-        self.waits = Waits(MAX_REQUESTS, lambda: filesystem.store.sender.sent_bytes)
+        self._root_children: set[int] = set()
+        self.waits = Waits(MAX_REQUESTS, filesystem.sent_bytes)
 
     async def _call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self._acquire(None, function, *args, **kwargs)
+        return await self._call_with_undo(None, function, *args, **kwargs)
 
-    async def _acquire(
+    async def _call_with_undo(
         self, undo: Callable[[T], object] | None, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Make a call. If its caller dies first, `undo` gives back the holds or the handle in its result."""
-        call = functools.partial(self._translated, function, *args, **kwargs)
         try:
-            return call()
-        except WouldWait:
-            pass
+            return self._run(function, functools.partial(function, *args, **kwargs))
+        except WouldWait as wait:
+            rest: Callable[[], T] = functools.partial(self._run, function, wait.step)
         try:
-            return await self.waits.run(call, undo)
+            return await self.waits.run(rest, undo)
         except Abandoned:
             # After EINTR the kernel forgets the names that the request may have changed.
             raise FUSEError(errno.EINTR) from None
 
-    def _translated(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    def _run(self, function: Callable[..., object], step: Callable[[], T]) -> T:
+        """Run a step of a call to `function`, and turn its errors into errnos."""
         try:
-            return function(*args, **kwargs)
+            return run_step(step)
         except WouldWait:
             raise
         except Exception as error:
             code = errno_of(error)
             if code is None:
                 log.exception("%s failed", function.__name__)
-            elif isinstance(error, CkptfsError) and error is not self._fs.publisher.failure:
+            elif isinstance(error, CkptfsError) and not self._fs.has_logged(error):
                 log.error("%s", error)
             raise FUSEError(code or errno.EIO) from None
 
-    async def _named(self, function: Callable[P, Attributes], *args: P.args, **kwargs: P.kwargs) -> EntryAttributes:
-        return self._entry(await self._acquire(self._forget, function, *args, **kwargs))
+    async def _call_for_entry(
+        self, function: Callable[P, Attributes], *args: P.args, **kwargs: P.kwargs
+    ) -> EntryAttributes:
+        return self._entry(await self._call_with_undo(self._forget, function, *args, **kwargs))
 
     def _forget(self, attributes: Attributes) -> None:
         self._fs.names.forget(attributes.number, 1)
 
     def _entry(self, attributes: Attributes, parent: int = 0) -> EntryAttributes:
         if parent == pyfuse3.ROOT_INODE:
-            self._tops.add(attributes.number)
+            self._root_children.add(attributes.number)
         entry = EntryAttributes()
         entry.st_ino, entry.st_mode = InodeT(attributes.number), ModeT(attributes.mode)
         entry.st_size, entry.st_blocks, entry.st_blksize = attributes.size, -(-attributes.size // 512), _BLOCK
         entry.st_atime_ns = entry.st_mtime_ns = entry.st_ctime_ns = attributes.mtime_ns
-        if attributes.number in self._tops:
+        if attributes.number in self._root_children:
             entry.st_mode = ModeT(self._sharing.top_mode(attributes.mode, derived=attributes.number != RUNS))
         entry.st_uid, entry.st_gid = self._owner
-        entry.entry_timeout = entry.attr_timeout = _REMEMBERED_SECONDS if attributes.current else 0
+        entry.entry_timeout = entry.attr_timeout = _KERNEL_CACHE_SECONDS if attributes.current else 0
         return entry
 
     def _opened(self, handle: Handle) -> FileInfo:
         number = next(self._numbers)
         self._files[number] = handle
-        # Writing past the page cache saves a copy, but such a handle cannot be mapped. A write-only one never can.
-        uncached = handle.fresh and handle.flags & os.O_ACCMODE == os.O_WRONLY
-        uncached |= handle.inode.is_control
-        return FileInfo(FileHandleT(number), direct_io=uncached, keep_cache=True)
+        return FileInfo(FileHandleT(number), direct_io=handle.bypasses_page_cache, keep_cache=True)
 
     async def lookup(self, parent_inode: int, name: bytes, ctx: RequestContext) -> EntryAttributes:
         try:
-            found = await self._acquire(self._forget, self._fs.names.lookup, parent_inode, os.fsdecode(name))
+            found = await self._call_with_undo(self._forget, self._fs.names.lookup, parent_inode, os.fsdecode(name))
         except FUSEError:
             self._retrying.pop(ctx.pid, None)  # no second open will follow
             raise
@@ -148,7 +147,7 @@ class Operations(pyfuse3.Operations):
 
     async def mkdir(self, parent_inode: int, name: bytes, mode: int, ctx: RequestContext) -> EntryAttributes:
         mode = self._sharing.new_mode(mode, ctx.uid)
-        return await self._named(self._fs.runs.mkdir, parent_inode, os.fsdecode(name), mode)
+        return await self._call_for_entry(self._fs.runs.mkdir, parent_inode, os.fsdecode(name), mode)
 
     async def unlink(self, parent_inode: int, name: bytes, ctx: RequestContext) -> None:
         await self._call(self._fs.runs.remove, parent_inode, os.fsdecode(name))
@@ -156,7 +155,7 @@ class Operations(pyfuse3.Operations):
     rmdir = unlink
 
     async def symlink(self, parent_inode: int, name: bytes, target: bytes, ctx: RequestContext) -> EntryAttributes:
-        return await self._named(self._fs.runs.symlink, parent_inode, os.fsdecode(name), target)
+        return await self._call_for_entry(self._fs.runs.symlink, parent_inode, os.fsdecode(name), target)
 
     async def rename(
         self,
@@ -173,29 +172,31 @@ class Operations(pyfuse3.Operations):
         await self._call(self._fs.runs.rename, parent_inode_old, old, parent_inode_new, new, replacing=not flags)
 
     async def link(self, inode: int, new_parent_inode: int, new_name: bytes, ctx: RequestContext) -> EntryAttributes:
-        return await self._named(self._fs.runs.link, inode, new_parent_inode, os.fsdecode(new_name))
+        return await self._call_for_entry(self._fs.runs.link, inode, new_parent_inode, os.fsdecode(new_name))
 
     async def create(
         self, parent_inode: int, name: bytes, mode: int, flags: int, ctx: RequestContext
     ) -> tuple[FileInfo, EntryAttributes]:
         def undo(handle: Handle) -> None:
             self._fs.handles.release(handle)
-            self._fs.names.forget(handle.inode.number, 1)
+            self._fs.names.forget(handle.inode_number, 1)
 
         mode = self._sharing.new_mode(mode, ctx.uid)
         try:
-            handle = await self._acquire(undo, self._fs.handles.create, parent_inode, os.fsdecode(name), mode, flags)
+            handle = await self._call_with_undo(
+                undo, self._fs.handles.create, parent_inode, os.fsdecode(name), mode, flags
+            )
         except FUSEError as error:
             # Another machine made it since the lookup. ESTALE has the kernel look again, and open that file.
             raise FUSEError(errno.ESTALE) if error.errno == errno.EEXIST and not flags & os.O_EXCL else error from None
-        return self._opened(handle), await self.getattr(handle.inode.number, ctx)
+        return self._opened(handle), await self.getattr(handle.inode_number, ctx)
 
     async def open(self, inode: int, flags: int, ctx: RequestContext) -> FileInfo:
         # After ESTALE the kernel looks the name up and tries again, but only once: the second answer has to be yes.
-        insist = self._retrying.pop(ctx.pid, None) is not None
+        is_retry = self._retrying.pop(ctx.pid, None) is not None
         try:
             return self._opened(
-                await self._acquire(self._fs.handles.release, self._fs.handles.open, inode, flags, insist)
+                await self._call_with_undo(self._fs.handles.release, self._fs.handles.open, inode, flags, is_retry)
             )
         except FUSEError as error:
             if error.errno == errno.ESTALE:
@@ -220,11 +221,11 @@ class Operations(pyfuse3.Operations):
         await self._call(self._fs.handles.fsync, self._files[fh])
 
     async def release(self, fh: int) -> None:
-        handle = self._files.pop(fh)
+        release = self._fs.handles.release
         try:
-            self._translated(self._fs.handles.release, handle)
-        except WouldWait:  # no process waits for this, and an unmount must
-            await self.waits.run_to_end(lambda: self._translated(self._fs.handles.release, handle))
+            self._run(release, functools.partial(release, self._files.pop(fh)))
+        except WouldWait as wait:  # it has no caller that could die, and an unmount must wait for it
+            await self.waits.run_to_end(functools.partial(self._run, release, wait.step))
 
     async def opendir(self, inode: int, ctx: RequestContext) -> FileHandleT:
         await self._call(self._fs.names.open_directory, inode)
@@ -233,35 +234,36 @@ class Operations(pyfuse3.Operations):
         return FileHandleT(number)
 
     async def readdir(self, fh: int, start_id: int, token: pyfuse3.ReaddirToken) -> None:
-        if start_id == 0 and fh in self._listings:  # after rewinddir, a handle shows the present
+        if start_id == 0 and fh in self._listed:  # after rewinddir, a handle shows the present
             await self._call(self._fs.names.open_directory, self._directories[fh])
-        if start_id == 0 or fh not in self._listings:
-            self._listings[fh] = await self._call(self._fs.names.listing, self._directories[fh])
-        listing = self._listings[fh]
+        if start_id == 0 or fh not in self._listed:
+            self._listed[fh] = await self._call(self._fs.names.directory_names, self._directories[fh])
+        listed = self._listed[fh]
         if start_id == 0:  # the kernel takes no hold on these two, and reads only their numbers
-            for name in (b".", b".."):
-                inode = listing.inode if name == b"." else listing.inode.parent or listing.inode
-                pyfuse3.readdir_reply(token, pyfuse3.FileNameT(name), self._entry(inode.attributes()), len(name))
+            for dots, attributes in listed.dots().items():
+                pyfuse3.readdir_reply(token, pyfuse3.FileNameT(dots), self._entry(attributes), len(dots))
         full = False
 
         def undo(found: list[tuple[int, str, Attributes]]) -> None:
             for _, _, attributes in found:
                 self._forget(attributes)
 
-        entries = await self._acquire(undo, self._fs.names.entries, listing, max(start_id - 2, 0), _ENTRIES_PER_CALL)
+        entries = await self._call_with_undo(
+            undo, self._fs.names.entries, listed, max(start_id - 2, 0), _ENTRIES_PER_CALL
+        )
         for position, text, attributes in entries:
             name = pyfuse3.FileNameT(os.fsencode(text))
-            entry = self._entry(attributes, listing.inode.number)
+            entry = self._entry(attributes, self._directories[fh])
             full = full or not pyfuse3.readdir_reply(token, name, entry, position + 2)
             if full:
                 self._forget(attributes)
 
     async def fsyncdir(self, fh: int, datasync: bool) -> None:
-        await self._call(self._fs.handles.store_all)
+        await self._call(self._fs.handles.fsync_directory)
 
     async def releasedir(self, fh: int) -> None:
         del self._directories[fh]
-        self._listings.pop(fh, None)
+        self._listed.pop(fh, None)
 
     async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
         if callers.is_asking:

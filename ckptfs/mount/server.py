@@ -30,7 +30,7 @@ _READ_AHEAD_KB = 2048
 
 
 def tune_process() -> None:
-    """Call before any thread starts."""
+    """Set the process's limit of open files, its name and its allocator. Call it before any thread starts."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with open("/proc/self/comm", "w") as name:
@@ -42,7 +42,7 @@ def serve(
     filesystem: Filesystem, mountpoint: str, sharing: Sharing, kernel_options: Iterable[str], ready: Callable[[], None]
 ) -> None:
     """Serve until unmounted or signalled, then store what is pending. Raises if that fails."""
-    filesystem.unlisted = {control.CONTROL: control_folder(filesystem)}
+    filesystem.add_hidden(control.CONTROL, control_folder(filesystem))
     operations = Operations(filesystem, sharing)
     try:
         _mount(filesystem, operations, mountpoint, {*sharing.mount_options, *kernel_options})
@@ -57,21 +57,21 @@ def serve(
 
 
 def _mount(filesystem: Filesystem, operations: Operations, mountpoint: str, options: set[str]) -> None:
-    name = quote(os.fsencode(filesystem.store.backend.url), safe="/:")  # pyfuse3 takes only ASCII options
+    name = quote(os.fsencode(filesystem.url), safe="/:")  # pyfuse3 takes only ASCII options
     options = {f"fsname={name}", "subtype=ckptfs", *options}
     if filesystem.options.read_only:
         options.add("ro")
     # libfuse and fusermount3 give their reasons only on the standard error.
-    with tempfile.TemporaryFile("w+", errors="replace") as said:
+    with tempfile.TemporaryFile("w+", errors="replace") as messages:
         stderr = os.dup(2)
-        os.dup2(said.fileno(), 2)
+        os.dup2(messages.fileno(), 2)
         try:
             pyfuse3.init(operations, mountpoint, options)
         except RuntimeError as error:
-            said.seek(0)
-            reason = " ".join(said.read().split())
-            cure = "; in a container, add --cap-add SYS_ADMIN" if "not permitted" in reason else ""
-            raise MountError(f"cannot mount on {mountpoint}: {reason}{cure}") from error
+            messages.seek(0)
+            reason = " ".join(messages.read().split())
+            hint = "; in a container, add --cap-add SYS_ADMIN" if "not permitted" in reason else ""
+            raise MountError(f"cannot mount on {mountpoint}: {reason}{hint}") from error
         finally:
             os.dup2(stderr, 2)
             os.close(stderr)
@@ -80,7 +80,7 @@ def _mount(filesystem: Filesystem, operations: Operations, mountpoint: str, opti
 async def _run(filesystem: Filesystem, operations: Operations, mountpoint: str, ready: Callable[[], None]) -> None:
     async def announce() -> None:
         await trio.to_thread.run_sync(_widen_read_ahead, mountpoint)
-        log.info("mounted %s on %s", filesystem.store.backend.url, mountpoint)
+        log.info("mounted %s on %s", filesystem.url, mountpoint)
         ready()
         for load in (registry.all_adapters, codec.blosc):  # or the first save or load would wait for their import
             with suppress(OSError, ImportError):  # as with no descriptor left: its first user tries again
@@ -103,7 +103,7 @@ async def _run(filesystem: Filesystem, operations: Operations, mountpoint: str, 
 
 
 def _widen_read_ahead(mountpoint: str) -> None:
-    """The kernel asks for 128 KiB at a time unless told otherwise, and only root can tell it."""
+    """Raise the kernel's read-ahead from its default of 128 KiB. Only root can."""
     with suppress(OSError):
         device = os.stat(mountpoint).st_dev  # returns after the kernel's own setting is made
         with open(f"/sys/class/bdi/{os.major(device)}:{os.minor(device)}/read_ahead_kb", "w") as setting:

@@ -88,7 +88,7 @@ def test_after_a_reboot_only_what_had_reached_the_disk_is_published(connect, pro
     proxy.fault = lambda request: "403" if request.kind == "PUT log" else None
     before = Filesystem(connect(endpoint=proxy.endpoint, cache_dir=tmp_path / "cache"), Options(write_back=True))
     write(before, "synced", b"synced", os.O_TRUNC)
-    before.publisher.sync_journal(before.publisher.pending())
+    before._queue.sync_journal()
     write(before, "torn", b"torn", os.O_TRUNC)
     before.runs.remove(2, "old")
     monkeypatch.setattr(journal.Journal, "sync", lambda *arguments: None)

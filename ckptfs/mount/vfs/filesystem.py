@@ -1,25 +1,33 @@
-"""The whole filesystem: its parts put together, and the work that goes on between calls."""
+"""The whole filesystem: its parts put together, and the work that goes on between requests."""
 
+import functools
 import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ckptfs.catalog.contents import StoredContents
 from ckptfs.catalog.models import Models
 from ckptfs.catalog.nodes import Folder, Node
-from ckptfs.errors import CkptfsError
-from ckptfs.mount.vfs.deleted import DeletedFiles
-from ckptfs.mount.vfs.edited import EditedFiles
+from ckptfs.errors import CkptfsError, UsageError
+from ckptfs.mount.vfs.deleted_files import DeletedFiles
+from ckptfs.mount.vfs.edited_files import EditedFiles
+from ckptfs.mount.vfs.flusher import Flusher
 from ckptfs.mount.vfs.freshness import Freshness
 from ckptfs.mount.vfs.handles import Handles
 from ckptfs.mount.vfs.inodes import InodeTable
 from ckptfs.mount.vfs.namespace import Namespace
+from ckptfs.mount.vfs.open_files import OpenFiles
+from ckptfs.mount.vfs.outbox.change_queue import ChangeQueue
+from ckptfs.mount.vfs.outbox.losses import Losses
 from ckptfs.mount.vfs.outbox.publisher import Publisher
-from ckptfs.mount.vfs.outbox.spool import is_full
+from ckptfs.mount.vfs.outbox.recovery import recover_spools
+from ckptfs.mount.vfs.outbox.spool import Spool, is_full
+from ckptfs.mount.vfs.resolver import Resolver
 from ckptfs.mount.vfs.runs import Runs
+from ckptfs.mount.vfs.write_access import WriteAccess
 from ckptfs.store.collector import UnattendedCollector
 from ckptfs.store.store import Store
 from ckptfs.writing.delta_bases import Lineage
@@ -54,41 +62,122 @@ class Status:
 
 
 class Filesystem:
-    """Its parts are safe to call from any thread. They raise OSError for what a disk would refuse, and CkptfsError."""
+    """Requests go to `names`, `runs` and `handles`, from any thread.
+
+    They raise OSError for what a disk would refuse, and CkptfsError for the rest.
+    """
 
     def __init__(self, store: Store, options: Options) -> None:
-        self.store = store
+        self.url = store.backend.url
         self.options = options
-        self.unlisted: Mapping[str, Node] = {}  # more names for the root
+        self._store = store
+        self._hidden: dict[str, Node] = {}
+        self._closed = threading.Event()
         store.external.probe()
         contents = StoredContents(store)
-        lock, lineage = threading.RLock(), Lineage(contents)
-        inodes = InodeTable(Folder(time.time_ns(), lambda: ["models"], self._top_child))
-        self.models = Models(contents)
-        self.freshness = Freshness(store)
-        self.publisher = publisher = Publisher(contents, lineage, lock, options.spool_size)
-        self._edited = edited = EditedFiles(lock, inodes, contents, lineage, publisher, options.write_back)
-        self.names = names = Namespace(lock, inodes, publisher, edited, self.freshness)
-        self.runs = Runs(lock, inodes, names, store, publisher, edited, self.freshness, options.read_only)
-        self.handles = Handles(lock, inodes, names, self.runs, contents, lineage, publisher, edited, self.freshness)
-        self._deleted = DeletedFiles(store, self.handles, names, edited, publisher)
-        self._closed = threading.Event()
+        lineage = Lineage(contents)
+        self._models = Models(contents)
+        self._freshness = freshness = Freshness(store)
+        self._losses = losses = Losses(store.cache_dir)
+        try:
+            self._spool = spool = Spool.create(store.cache_dir)
+            self._queue = queue = ChangeQueue(store, contents, spool, options.spool_size)
+        except OSError as error:
+            problem = f"cannot use the cache {store.cache_dir}: {error.strerror}"
+            raise UsageError(f"{problem}; choose another --cache-dir") from error
+        Publisher(store, lineage, queue, spool, losses).start()
+
+        inodes = InodeTable(Folder(time.time_ns(), lambda: ["models"], self._root_child))
+        self._edited = edited = EditedFiles(inodes, contents, spool)
+        opened, resolver = OpenFiles(inodes), Resolver(inodes, edited, queue, freshness)
+        self._flusher = flusher = Flusher(store, lineage, inodes, edited, opened, queue, losses, options.write_back)
+        self._deleted = DeletedFiles(store, resolver, edited, opened, queue, spool)
+        access = WriteAccess(store, freshness, options.read_only)
+
+        self.names = Namespace(inodes, resolver, edited, freshness)
+        self.runs = Runs(inodes, resolver, edited, flusher, queue, freshness, access, options.write_back)
+        self.handles = Handles(
+            store, contents, lineage, inodes, resolver, edited, opened, flusher, queue, freshness, access
+        )
+
+    def add_hidden(self, name: str, node: Node) -> None:
+        """Give the root a name that can be looked up and is not listed."""
+        self._hidden[name] = node
 
     def start(self) -> None:
-        """Take up what an earlier daemon left, and begin the background work."""
+        """Recover what an earlier daemon left, and begin the background work."""
         if not self.options.read_only:
-            self.publisher.recover()
-            self.every(5, self.publisher.recover)  # the daemon before may still have been giving up
-            self.every(1, UnattendedCollector(self.store))
-        self.every(POLL_SECONDS, self.freshness.poll)
-        self.every(_PROBE_SECONDS, self.freshness.probe_external)
-        self.every(1, self.handles.save_lazy)
-        self.every(1, self._deleted.keep)
-        self.every(0.5, self.publisher.spool.sweep_if_due)
-        self.every(1, lambda: self.publisher.sync_journal(self.publisher.pending()))
+            recover = functools.partial(recover_spools, self._store, self._spool, self._queue, self._losses)
+            recover()
+            self._repeat(5, recover)  # the daemon before may still have been shutting down
+            self._repeat(1, UnattendedCollector(self._store))
+        self._repeat(POLL_SECONDS, self._freshness.poll)
+        self._repeat(_PROBE_SECONDS, self._freshness.probe_external)
+        self._repeat(1, self._flusher.save_background_files)
+        self._repeat(1, self._deleted.copy_locally)
+        self._repeat(0.5, self._spool.sweep_if_due)
+        self._repeat(1, self._queue.sync_journal)
 
-    def every(self, seconds: float, job: Callable[[], object]) -> None:
-        """Each job has a thread, because any of them may wait out an outage."""
+    def flush(self) -> None:
+        """Return when all that has been closed is in the store."""
+        try:
+            self._flusher.save_background_files(now=True)
+        except OSError as error:
+            raise CkptfsError(self._disk_message(error)) from error
+        finally:
+            self._queue.drain()
+        self._losses.raise_and_clear()
+
+    def latest(self, model: str) -> object:
+        """The answer to `ckptfs latest`, from the store as it is now."""
+        self._freshness.refresh()
+        return self._models.latest(self._queue.view, model)
+
+    def status(self) -> Status:
+        store, queue = self._store, self._queue
+        problems = [
+            self._disk_problem(),
+            queue.failure,
+            self._freshness.problem,
+            store.log.problem,
+            queue.sync_error if queue.pending() else "",
+            *(edited.problem for edited in self._edited.failed_to_queue()),
+            *self._losses.messages(),
+            *self._deleted.problems(),
+        ]
+        return Status(
+            store=self.url,
+            endpoint=store.backend.endpoint,
+            commit=store.log.state.number,
+            pending_changes=len(queue.pending()),
+            pending_bytes=queue.pending_bytes,
+            being_written=self._edited.being_written(),
+            cache_bytes=store.cache.size,
+            cache_limit=store.cache.limit,
+            fetched_bytes=store.fetched_bytes,
+            sent_bytes=self.sent_bytes(),
+            errors=list(dict.fromkeys(str(problem) for problem in problems if problem)),
+        )
+
+    def sent_bytes(self) -> int:
+        return self._store.sender.sent_bytes
+
+    def has_logged(self, error: CkptfsError) -> bool:
+        """Whether this is the store's current failure, which is logged once and not for each request that meets it."""
+        return error is self._queue.failure
+
+    def statfs(self) -> os.statvfs_result:
+        """The figures of the spool's disk. A store has no size, but a file has to fit into the spool."""
+        return self._spool.statfs()
+
+    def close(self) -> None:
+        """Stop at once. What `flush` has not stored stays in the spool."""
+        self._closed.set()
+        self._queue.close()
+        self._store.close()
+
+    def _repeat(self, seconds: float, job: Callable[[], object]) -> None:
+        """Run a job at intervals until `close`. Each has its own thread, since any of them may wait out an outage."""
 
         def repeat() -> None:
             last_problem = ""
@@ -103,78 +192,32 @@ class Filesystem:
 
         threading.Thread(target=repeat, name="upkeep", daemon=True).start()
 
-    def flush(self) -> None:
-        """Return when all that has been closed is in the store."""
-        try:
-            self.handles.save_lazy(now=True)
-        except OSError as error:
-            raise CkptfsError(self._disk_message(error)) from error
-        finally:
-            self.publisher.drain()
-        self.publisher.losses.raise_and_clear()
-
-    def status(self) -> Status:
-        store, publisher = self.store, self.publisher
-        problems = [
-            self._disk_problem(),
-            publisher.failure,
-            self.freshness.problem,
-            store.log.problem,
-            publisher.sync_error if publisher.pending() else "",
-            *(edited.problem for edited in self._edited.stuck()),
-            *publisher.losses.messages(),
-            *self._deleted.problems(),
-        ]
-        return Status(
-            store=store.backend.url,
-            endpoint=store.backend.endpoint,
-            commit=store.log.state.number,
-            pending_changes=len(publisher.pending()),
-            pending_bytes=publisher.pending_bytes,
-            being_written=self.handles.being_written(),
-            cache_bytes=store.cache.size,
-            cache_limit=store.cache.limit,
-            fetched_bytes=store.fetched_bytes,
-            sent_bytes=store.sender.sent_bytes,
-            errors=list(dict.fromkeys(str(problem) for problem in problems if problem)),
-        )
-
-    def statfs(self) -> os.statvfs_result:
-        """A store has no size, but a file has to fit into the spool."""
-        return self.publisher.spool.statfs()
-
-    def close(self) -> None:
-        """Stop at once. What `flush` has not stored stays in the spool."""
-        self._closed.set()
-        self.publisher.close()
-        self.store.close()
-
     def _disk_problem(self) -> str:
         """Why a save would fail on the local disk now, if it would."""
         if self.options.read_only:
             return ""
         try:
             try:
-                self.publisher.spool.probe()
+                self._spool.probe()
             except OSError as error:
                 if is_full(error):
-                    self.store.cache.clear()  # as a save would
-                self.publisher.spool.probe()
+                    self._store.cache.clear()  # as a save would
+                self._spool.probe()
         except OSError as error:
             return self._disk_message(error)
         return ""
 
     def _disk_message(self, error: OSError) -> str:
-        return f"cannot write to the spool in {self.store.cache_dir}: {error.strerror}"
+        return f"cannot write to the spool in {self._store.cache_dir}: {error.strerror}"
 
     def _models_root(self) -> Folder:
-        """models/ needs every external object."""
-        self.freshness.list_external((), deep=True)
-        return self.models.root(self.publisher.view)
+        """The folder models/, for which all external objects are listed."""
+        self._freshness.list_external((), deep=True)
+        return self._models.root(self._queue.view)
 
-    def _top_child(self, name: str) -> Node | None:
+    def _root_child(self, name: str) -> Node | None:
         if name != "models":
-            return self.unlisted.get(name)
-        # Only a look inside lists a whole bucket: `ls` of the mountpoint does not.
-        mtime_ns = self.publisher.view.mtime_ns
+            return self._hidden.get(name)
+        # The bucket is listed only when models/ is entered, and not for `ls` of the mountpoint.
+        mtime_ns = self._queue.view.mtime_ns
         return Folder(mtime_ns, lambda: self._models_root().names(), lambda name: self._models_root().child(name))

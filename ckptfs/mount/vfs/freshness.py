@@ -1,4 +1,4 @@
-"""When the log's head is looked at, and what a call does while the store is out of reach."""
+"""Keeping up with other machines' commits and with external objects, and going on while the store is out of reach."""
 
 import logging
 from contextlib import suppress
@@ -11,47 +11,55 @@ from ckptfs.store.store import Store
 
 log = logging.getLogger(__name__)
 
-_PATIENCE = 5.0
+_TIMEOUT = 5.0
 
 
 class Freshness:
+    """Its calls may wait for the store, so never make one under the inode lock."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.problem: CkptfsError | None = None  # why the last look failed
+        self.problem: CkptfsError | None = None  # why the last poll failed
 
-    def require(self) -> None:
-        """See every save that has returned anywhere, or fail; and all external objects."""
+    @property
+    def has_external(self) -> bool:
+        return self._store.external.present
+
+    def refresh(self) -> None:
+        """Read the newest commits and list all external objects, or fail."""
         about_to_wait()
         self._store.log.refresh()
         self.list_external((), deep=True)
 
-    def prefer(self) -> None:
-        """As `require`, but in an outage go on with what is known, so that cached files stay readable."""
+    def refresh_if_reachable(self) -> None:
+        """Read the newest commits. In an outage go on with what is known, so that cached files stay readable."""
         if not self.problem:
             about_to_wait()
             self.poll()
 
     def list_external(self, path: Path, deep: bool = False) -> None:
-        """See a directory's external objects as they were seconds ago. Never call it with the filesystem's lock."""
+        """List the external objects in a directory, unless that was done seconds ago."""
         if self._store.external.present:
-            patience = min(_PATIENCE, self._store.backend.deadline)
-            self._store.external.look(path, deep, Patience(patience, self.problem, about_to_wait))
+            timeout = min(_TIMEOUT, self._store.backend.deadline)
+            self._store.external.look(path, deep, Patience(timeout, self.problem, about_to_wait))
 
     def list_model(self, path: Path) -> None:
-        """For a path below models/. One model is kept as fresh as in a small bucket, however large the bucket is."""
-        external = self._store.external.root
-        if depth := sum(external.at(path[: index + 1]) is not None for index in range(len(path))):
-            self.list_external(path[:depth], deep=True)
+        """For a path below models/, list that model's external objects: a large bucket is seldom listed whole."""
+        if self.has_external and path[:1] == ("models",):
+            external, below = self._store.external.root, path[1:]
+            if depth := sum(external.at(below[: index + 1]) is not None for index in range(len(below))):
+                self.list_external(below[:depth], deep=True)
 
     def probe_external(self) -> None:
-        """Notice the first external object. `poll` reports an outage."""
+        """Check whether the store has got its first external object. `poll` reports an outage."""
         with suppress(CkptfsError):
             if not self.problem:
                 self._store.external.probe()
 
     def poll(self) -> None:
+        """Read the newest commits, and note when an outage begins or ends."""
         try:
-            self._store.log.refresh(min(_PATIENCE, self._store.backend.deadline))
+            self._store.log.refresh(min(_TIMEOUT, self._store.backend.deadline))
         except CkptfsError as error:
             if not self.problem:
                 log.warning("%s; showing the store as it was last seen", error)

@@ -5,6 +5,7 @@ old one open or mapped keeps its bytes.
 """
 
 import stat
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 from ckptfs.catalog.nodes import Blob, Folder, Link, Node
 from ckptfs.control import CONTROL
+from ckptfs.mount.vfs.waiting import about_to_change
 from ckptfs.store.log.entries import Directory, Entry, File, Path, Symlink
 
 ROOT = 1
@@ -32,16 +34,16 @@ class Inode:
     parent: "Inode | None"
     name: str
     entry: Entry | Node  # as last seen
-    derived: bool  # outside runs/
+    derived: bool  # it is outside runs/, and worked out from the files there
     seen: bytes = b""  # the version that this inode expects at its path
     holds: int = 0  # the kernel's lookups, open handles and unsaved changes
-    unlinked: bool = False
+    unlinked: bool = False  # it was removed here
     touched_ns: int = 0  # for a directory: when a file that is not saved yet was created in it
     children: dict[str, "Inode"] = field(default_factory=dict)
 
     @property
     def path(self) -> Path:
-        """Below runs/, or for a derived inode, below the root."""
+        """The names from runs/ down, or for a derived inode, from the root down."""
         names = []
         inode = self
         while inode.parent and inode.number != RUNS:
@@ -78,9 +80,10 @@ class Inode:
 
 
 class InodeTable:
-    """The caller holds the filesystem's lock."""
+    """The inodes by number. Hold `lock` for any call that changes them."""
 
     def __init__(self, top: Folder) -> None:
+        self.lock = threading.RLock()
         self._inodes = {ROOT: Inode(ROOT, None, "", top, derived=True, holds=1)}
         self._last = ROOT
         runs = self.add(self[ROOT], "runs", Directory())
@@ -97,10 +100,15 @@ class InodeTable:
             parent.children[name] = inode
         return inode
 
-    def unname(self, parent: Inode, name: str, unlinked: bool = False) -> None:
-        """The name no longer leads to its inode. What is written to an `unlinked` one is not saved."""
+    def detach(self, parent: Inode, name: str) -> None:
+        """Have the next lookup of a name make a new inode. The old one stays usable through its handles."""
+        parent.children.pop(name, None)
+
+    def unlink(self, parent: Inode, name: str) -> None:
+        """Remove a name. What is written to its inode from now on is not saved."""
+        about_to_change()
         if inode := parent.children.pop(name, None):
-            inode.unlinked = unlinked
+            inode.unlinked = True
 
     @contextmanager
     def moving(self, inode: Inode, parent: Inode, name: str, seen: bytes) -> Iterator[None]:
@@ -108,7 +116,7 @@ class InodeTable:
         old_parent, old_name, old_seen, occupant = inode.parent, inode.name, inode.seen, parent.children.get(name)
         assert old_parent
         del old_parent.children[old_name]
-        self.unname(parent, name, unlinked=True)
+        self.unlink(parent, name)
         inode.parent, inode.name, inode.seen = parent, name, seen
         parent.children[name] = inode
         try:
@@ -121,8 +129,14 @@ class InodeTable:
             old_parent.children[old_name] = inode
             raise
 
+    def hold(self, inode: Inode) -> None:
+        """Keep an inode in the table until `release`."""
+        about_to_change()
+        inode.holds += 1
+
     def release(self, inode: Inode, holds: int = 1) -> None:
         """Drop holds. An inode with none goes, once no child needs it for its path."""
+        about_to_change()
         inode.holds -= holds
         while inode.parent and inode.holds <= 0 and not inode.children:
             self._inodes.pop(inode.number, None)

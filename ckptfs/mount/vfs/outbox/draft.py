@@ -9,7 +9,7 @@ from ckptfs.adapters.layout import Source
 from ckptfs.errors import Damaged
 from ckptfs.mount.vfs.outbox.ranges import RangeMap
 from ckptfs.mount.vfs.outbox.spool import Spool, SpoolFile
-from ckptfs.mount.vfs.waiting import about_to_wait, stop_if_abandoned
+from ckptfs.mount.vfs.waiting import about_to_change, about_to_wait, stop_if_abandoned
 from ckptfs.store.log.entries import Content
 
 MAX_FILE_SIZE = 4 << 40
@@ -19,8 +19,8 @@ _COPIED_AT_ONCE = 1 << 20
 
 
 @dataclass(eq=False)
-class Origin:
-    """A stored version, as a layer under a draft."""
+class StoredVersion:
+    """A stored version of the file, which supplies the bytes that were not written here."""
 
     content: Content
     source: Source
@@ -30,23 +30,23 @@ class Origin:
         return self.source.read(offset, length)
 
 
-Layer = SpoolFile | Origin
+Backing = SpoolFile | StoredVersion  # where a range of a draft is read from
 
 
 @dataclass(frozen=True)
-class Frozen:
-    """A draft's bytes at one moment. Later writes leave them alone. What no layer covers is zeros."""
+class FrozenDraft:
+    """A draft's bytes at one moment. Later writes leave them alone. Bytes outside its ranges are zeros."""
 
     size: int = 0
-    layers: RangeMap[Layer] = field(default_factory=RangeMap)
+    ranges: RangeMap[Backing] = field(default_factory=RangeMap)
 
     def read(self, offset: int, length: int) -> bytes:
         end = min(offset + length, self.size)
         parts = []
-        for start, stop, layer in self.layers.within(offset, end):
+        for start, stop, backing in self.ranges.within(offset, end):
             if start > offset:
                 parts.append(bytes(start - offset))
-            parts.append(layer.read(start, stop - start))
+            parts.append(backing.read(start, stop - start))
             if len(parts[-1]) != stop - start:
                 raise Damaged("a file in the spool is shorter than what was written to it")
             offset = stop
@@ -55,14 +55,14 @@ class Frozen:
         return b"".join(parts)
 
     def spool_files(self) -> set[SpoolFile]:
-        return {layer for _, _, layer in self.layers if isinstance(layer, SpoolFile)}
+        return {backing for _, _, backing in self.ranges if isinstance(backing, SpoolFile)}
 
 
 @dataclass(frozen=True)
 class Revision:
-    """Frozen bytes, and how they came about."""
+    """A frozen draft, and how it differs from the version before."""
 
-    data: Frozen
+    data: FrozenDraft
     previous: Content | None = None
     changed: RangeMap[bool] = field(default_factory=RangeMap)  # since `previous`
     appended: bool = False  # all that changed was appended through O_APPEND
@@ -71,28 +71,31 @@ class Revision:
     failure: str = ""  # why a write failed
 
     def changes_nothing(self) -> bool:
-        """HDF5 rewrites a few bytes of a file that it opens for writing, and puts them back when it closes it."""
-        origin = next((layer for _, _, layer in self.data.layers if isinstance(layer, Origin)), None)
+        """Whether the bytes equal the stored version's.
+
+        HDF5 rewrites a few bytes of a file that it opens for writing, and puts them back when it closes it.
+        """
+        stored = next((backing for _, _, backing in self.data.ranges if isinstance(backing, StoredVersion)), None)
         return bool(
-            origin
-            and origin.content is self.previous
-            and origin.content.size == self.data.size
+            stored
+            and stored.content is self.previous
+            and stored.content.size == self.data.size
             and sum(end - start for start, end, _ in self.changed) <= _MAX_COMPARED
-            and all(self.data.read(at, end - at) == origin.read(at, end - at) for at, end, _ in self.changed)
+            and all(self.data.read(at, end - at) == stored.read(at, end - at) for at, end, _ in self.changed)
         )
 
 
 class Draft:
-    def __init__(self, spool: Spool, start: Frozen, previous: Content | None) -> None:
+    def __init__(self, spool: Spool, start: FrozenDraft, previous: Content | None) -> None:
         self.changed = threading.Condition()  # guards all that follows
         self.size = start.size
         self.count = 0
-        self.layers = RangeMap(start.layers)
+        self.ranges = RangeMap(start.ranges)
         self.rewritten = RangeMap[bool]()  # bytes that have had more than one value
         self.failure = ""  # why a write failed, since the file was last emptied
         self._spool = spool
         self._file: SpoolFile | None = None
-        self._frozen = RangeMap[bool]()  # the bytes of `_file` that a Frozen holds
+        self._frozen = RangeMap[bool]()  # the bytes of `_file` that a FrozenDraft holds
         self._unfilled = RangeMap[bool]()
         self._previous = previous
         self._freezes = 0
@@ -101,7 +104,7 @@ class Draft:
 
     def read(self, offset: int, length: int) -> bytes:
         with self.changed:
-            now = Frozen(self.size, RangeMap(self.layers.within(offset, offset + length)))
+            now = FrozenDraft(self.size, RangeMap(self.ranges.within(offset, offset + length)))
         return now.read(offset, length)
 
     def write(self, offset: int, data: bytes, append: bool = False) -> None:
@@ -110,10 +113,11 @@ class Draft:
             stop_if_abandoned()
             if self._file is None or self._frozen.within(offset, end):
                 self._file, self._frozen = self._next_file(), RangeMap()
+            about_to_change()
             self._file.write(offset, data)
-            self._note(offset, end, append and offset == self.size)
+            self._record_change(offset, end, append and offset == self.size)
             self._unfilled.assign(offset, end, None)
-            self.layers.assign(offset, end, self._file)
+            self.ranges.assign(offset, end, self._file)
             self.size = max(self.size, end)
             self.changed.notify_all()
 
@@ -122,55 +126,60 @@ class Draft:
 
         A later write there does not undo that: a writer that gives up still flushes its buffer or adds its footer.
         """
+        about_to_change()
         with self.changed:
             self.failure = self.failure or reason
             self._unfilled.assign(offset, offset + length, True)
             # Some of it may have replaced earlier bytes, in the spool or in the kernel's cache.
-            self._note(offset, min(offset + length, self.size), append=offset >= self.size)
+            self._record_change(offset, min(offset + length, self.size), append=offset >= self.size)
 
     def keeps(self, size: int) -> bool:
         """Whether the first `size` bytes are unchanged since the last save."""
         with self.changed:
             return not self._stamps.within(0, size)
 
-    def origins(self) -> set[Origin]:
+    def stored_versions(self) -> set[StoredVersion]:
         with self.changed:
-            return {layer for _, _, layer in self.layers if isinstance(layer, Origin)}
+            return {backing for _, _, backing in self.ranges if isinstance(backing, StoredVersion)}
 
-    def rebase(self, origin: Origin) -> None:
-        """Read the bytes that were never written from `origin`, which must be a save of this draft."""
+    def rebase(self, stored: StoredVersion) -> None:
+        """Read the bytes that were never written from `stored`, which must be a save of this draft."""
         with self.changed:
-            self.layers = RangeMap[Layer](
-                (start, end, origin if isinstance(layer, Origin) else layer) for start, end, layer in self.layers
+            self.ranges = RangeMap[Backing](
+                (start, end, stored if isinstance(backing, StoredVersion) else backing)
+                for start, end, backing in self.ranges
             )
 
     def truncate(self, size: int) -> None:
         _checked_size(size)
+        about_to_change()
         with self.changed:
             if self.size == 0:
                 self._unfilled.assign(0, size, True)
-            self._note(min(size, self.size), max(size, self.size), append=False)
-            self.layers.assign(size, self.size, None)
+            self._record_change(min(size, self.size), max(size, self.size), append=False)
+            self.ranges.assign(size, self.size, None)
             self._unfilled.assign(size, self.size, None)
             self.size = size
             if size == 0:
                 self._file, self.rewritten, self.failure, self._unfilled = None, RangeMap(), "", RangeMap()
 
     def freeze(self) -> Revision:
+        """Capture the bytes for a save. Later writes over them go to another spool file."""
+        about_to_change()
         with self.changed:
-            data = Frozen(self.size, RangeMap(self.layers))
+            data = FrozenDraft(self.size, RangeMap(self.ranges))
             for file in data.spool_files():
-                file.settle()
-            for start, end, layer in self.layers:
-                if layer is self._file:
+                file.finish_writes()
+            for start, end, backing in self.ranges:
+                if backing is self._file:
                     self._frozen.assign(start, end, True)
             self._freezes += 1
             changed = RangeMap((start, end, True) for start, end, _ in self._stamps)
             appended, unfilled = self._last_rewrite < 0, RangeMap(self._unfilled)
             return Revision(data, self._previous, changed, appended, unfilled, self.count, self.failure)
 
-    def became(self, content: Content) -> None:
-        """The last `freeze` is now the version `content`, and later changes count from it."""
+    def mark_saved(self, content: Content) -> None:
+        """Record that the last `freeze` was saved as `content`, from which later changes count."""
         with self.changed:
             self._previous = content
             self._stamps = RangeMap(stamp for stamp in self._stamps if stamp[2] == self._freezes)
@@ -178,25 +187,25 @@ class Draft:
                 self._last_rewrite = -1
 
     def _next_file(self) -> SpoolFile:
-        """A new file to write to. It takes in the smallest ones when there are too many, as each has a descriptor."""
-        sizes = Counter[Layer]()
-        for start, end, layer in self.layers:
-            if isinstance(layer, SpoolFile):
-                sizes[layer] += end - start
+        """Make a file to write to. If there are too many, merge the smallest into it, as each has a descriptor."""
+        sizes = Counter[Backing]()
+        for start, end, backing in self.ranges:
+            if isinstance(backing, SpoolFile):
+                sizes[backing] += end - start
         if len(sizes) < _MAX_FILES:
             return self._spool.new_file()
         about_to_wait()
-        file, small = self._spool.new_file(), {layer for layer, _ in sizes.most_common()[_MAX_FILES // 2 :]}
-        moved = [(start, end) for start, end, layer in self.layers if layer in small]
+        file, small = self._spool.new_file(), {backing for backing, _ in sizes.most_common()[_MAX_FILES // 2 :]}
+        moved = [(start, end) for start, end, backing in self.ranges if backing in small]
         for start, end in moved:
             for offset in range(start, end, _COPIED_AT_ONCE):
                 file.write(offset, self.read(offset, min(_COPIED_AT_ONCE, end - offset)))
         for start, end in moved:
-            self.layers.assign(start, end, file)
+            self.ranges.assign(start, end, file)
         return file
 
-    def _note(self, start: int, end: int, append: bool) -> None:
-        for left, right, _ in self.layers.within(start, end):
+    def _record_change(self, start: int, end: int, append: bool) -> None:
+        for left, right, _ in self.ranges.within(start, end):
             self.rewritten.assign(left, right, True)
         self._stamps.assign(start, end, self._freezes)
         self.count += 1

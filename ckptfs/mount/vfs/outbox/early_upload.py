@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 
 from ckptfs.adapters import registry
-from ckptfs.mount.vfs.outbox.draft import MAX_FILE_SIZE, Draft, Frozen, Layer
+from ckptfs.mount.vfs.outbox.draft import MAX_FILE_SIZE, Backing, Draft, FrozenDraft
 from ckptfs.mount.vfs.outbox.ranges import RangeMap
 from ckptfs.store.data.codec import MAX_CHUNK
 from ckptfs.store.data.upload import Upload
@@ -21,9 +21,12 @@ class _Stopped(Exception):
 
 
 class EarlyUpload:
-    """Only ever saves time: what it missed, or what was overwritten after it, is read again when the file is saved."""
+    """A thread that uploads a draft's chunks as they are written.
 
-    def __init__(self, draft: Draft, file: Layer, upload: Upload, bases: Bases) -> None:
+    It only saves time: what it missed, or what was overwritten after it, is read again when the file is saved.
+    """
+
+    def __init__(self, draft: Draft, file: Backing, upload: Upload, bases: Bases) -> None:
         self.upload = upload
         self._draft = draft
         self._file = file
@@ -34,9 +37,9 @@ class EarlyUpload:
         self._thread.start()
 
     @classmethod
-    def first_file(cls, draft: Draft) -> Layer | None:
+    def first_file(cls, draft: Draft) -> Backing | None:
         """The spool file that holds the start of `draft`, once there is enough of it to be worth a thread."""
-        found = draft.layers.within(0, MAX_CHUNK)
+        found = draft.ranges.within(0, MAX_CHUNK)
         return found[0][2] if found and found[0][:2] == (0, MAX_CHUNK) else None
 
     def stop(self) -> None:
@@ -46,7 +49,7 @@ class EarlyUpload:
             self._draft.changed.notify_all()
 
     def pieces(self) -> dict[tuple[int, int], Piece]:
-        """After `stop`: what was sent and still holds, by offset and length."""
+        """The pieces that were sent and not overwritten since, by offset and length. Call `stop` first."""
         self._thread.join()
         return {
             (offset, length): piece.result() if isinstance(piece, Future) else piece
@@ -62,7 +65,7 @@ class EarlyUpload:
         written = [(offset, offset + length, self._file)] if length else []
         with self._draft.changed:
             self._draft.changed.wait_for(
-                lambda: self._stopped or self._draft.layers.within(offset, offset + length) == written
+                lambda: self._stopped or self._draft.ranges.within(offset, offset + length) == written
             )
         if self._stopped:
             raise _Stopped
@@ -72,7 +75,7 @@ class EarlyUpload:
         for span in registry.outline(self):
             outlined = True
             yield from cut_span(span)
-        if not outlined and not registry.inspect(Frozen(MAX_CHUNK, RangeMap([(0, MAX_CHUNK, self._file)]))).format:
+        if not outlined and not registry.inspect(FrozenDraft(MAX_CHUNK, RangeMap([(0, MAX_CHUNK, self._file)]))).format:
             yield from cut_gap(0, MAX_FILE_SIZE)
 
     def _run(self, bases: Bases) -> None:

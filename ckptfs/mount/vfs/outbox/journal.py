@@ -12,13 +12,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptfs.adapters.layout import Layout
-from ckptfs.mount.vfs.outbox.draft import Frozen, Layer, Origin, Revision
-from ckptfs.mount.vfs.outbox.pending_file import Save
+from ckptfs.mount.vfs.outbox.draft import Backing, FrozenDraft, Revision, StoredVersion
+from ckptfs.mount.vfs.outbox.losses import Losses
+from ckptfs.mount.vfs.outbox.pending_file import PendingFile
 from ckptfs.mount.vfs.outbox.ranges import RangeMap
 from ckptfs.mount.vfs.outbox.spool import Spool, SpoolFile, is_full, write_at
 from ckptfs.store.log import records
-from ckptfs.store.log.edits import Edit, Put
-from ckptfs.store.log.entries import Content, File
+from ckptfs.store.log.edits import Edit, Move, Put
+from ckptfs.store.log.entries import Content, File, Path, unpack_path
 from ckptfs.store.store import Store
 from ckptfs.system.durable import sync_directory
 from ckptfs.writing.conflicts import Change
@@ -33,7 +34,11 @@ _LENGTH = struct.Struct("<I")
 class QueuedChange(Change):
     """A change, with the spooled bytes of the file that it puts."""
 
-    save: Save | None = None
+    save: PendingFile | None = None
+
+    @property
+    def destination(self) -> Path:
+        return _destination(self.edit)
 
 
 @dataclass(eq=False)
@@ -49,12 +54,14 @@ class Ticket:
     unreadable_since: float | None = None  # when the disk first failed to give its bytes back
 
     @property
-    def saves(self) -> list[Save]:
+    def saves(self) -> list[PendingFile]:
         return [change.save for change in self.changes if change.save]
 
 
 class _Spooled(Struct, array_like=True):
-    layers: list[tuple[int, int, str | Content]]  # a spool file's name, or a stored version
+    """Where a pending file's bytes are. Its fields are stored by position."""
+
+    ranges: list[tuple[int, int, str | Content]]  # a spool file's name, or a stored version
     previous: Content | None
     changed: list[tuple[int, int, bool]]
     appended: bool
@@ -80,6 +87,8 @@ def _boot_id() -> str:
 
 
 class Journal:
+    """One spool's journal: a file of records that is emptied whenever all of them are committed."""
+
     def __init__(self, spool: Spool, store: Store) -> None:
         self.spool = spool
         self.writer = spool.name.encode()
@@ -95,6 +104,7 @@ class Journal:
         self._sequence = self._synced = 0
 
     def accept(self, changes: list[QueuedChange], delayed: bool) -> Ticket:
+        """Record changes, so that they outlive this process, and return their ticket."""
         rows = [(c.edit, c.seen, c.seen_target, _describe(c.save) if c.save else None) for c in changes]
         record = _Accepted(self._sequence + 1, self._address(), self._boot, rows)
         try:
@@ -144,29 +154,62 @@ class Journal:
             with suppress(OSError):
                 os.close(fd)
 
-    def recover(self) -> list[Ticket] | None:
-        """What a dead daemon left uncommitted. None if it was meant for another store."""
+    def recover(self, losses: Losses) -> list[Ticket] | None:
+        """Return the tickets that a dead daemon left uncommitted, or None if they are for another store.
+
+        From the first that is not whole, all are dropped: a later one could be the delete of the checkpoint before.
+        """
         read = list(self._read())
         accepted = [record for record in read if isinstance(record, _Accepted)]
         identity, address = self._address()
         if any(known != identity if known else at != address for known, at in (r.store for r in accepted)):
             return None
         self._synced = max((record.sequence for record in read if isinstance(record, _Synced)), default=0)
-        committed = self._store.log.state.sequence_of(self.writer)
+        if not all(map(self._has_files, self._uncommitted(accepted))):
+            self._store.log.refresh()  # a file goes when it is committed, which this process may not have seen yet
+        uncommitted = self._uncommitted(accepted)
         files: dict[str, SpoolFile] = {}
-        saves: dict[bytes, Save] = {}
+        saves: dict[bytes, PendingFile] = {}
         tickets = []
-        for record in (record for record in accepted if record.sequence > committed):
-            try:
-                if record.sequence > self._synced and record.boot != self._boot:
-                    raise FileNotFoundError
-                changes = [self._revive(*row, files, saves) for row in record.changes]
-            except FileNotFoundError:
-                # Nor may what follows be published: it could be the delete of the save before this one.
+        for index, record in enumerate(uncommitted):
+            if self._is_torn(record):
                 log.error("the last changes before the machine stopped did not reach its disk, and are dropped")
+                break
+            try:
+                changes = [self._load_change(*row, files, saves) for row in record.changes]
+            except FileNotFoundError:
+                self._report_dropped(uncommitted[index:], files, losses)
                 break
             tickets.append(Ticket(self, record.sequence, changes, delayed=True))
         return tickets
+
+    def _uncommitted(self, accepted: list[_Accepted]) -> list[_Accepted]:
+        committed = self._store.log.state.sequence_of(self.writer)
+        return [record for record in accepted if record.sequence > committed]
+
+    def _is_torn(self, record: _Accepted) -> bool:
+        """Whether the machine stopped before this record's files were known to be on the disk."""
+        return record.sequence > self._synced and record.boot != self._boot
+
+    def _has_files(self, record: _Accepted) -> bool:
+        return all(self._exists(name) for *_, spooled in record.changes for name in _file_names(spooled))
+
+    def _exists(self, name: str) -> bool:
+        return os.path.exists(os.path.join(self.spool.path, name))
+
+    def _open_file(self, name: str, files: dict[str, SpoolFile]) -> SpoolFile:
+        return files.get(name) or files.setdefault(name, SpoolFile(self.spool, name))
+
+    def _report_dropped(self, dropped: list[_Accepted], files: dict[str, SpoolFile], losses: Losses) -> None:
+        """Report each save and rename as lost, and have the files that are left rescued."""
+        for record in dropped:
+            for edit, _, _, spooled in record.changes:
+                if isinstance(edit, Put | Move):
+                    names = _file_names(spooled)
+                    left = [self._open_file(name, files) for name in filter(self._exists, names)]
+                    cause = "its file" if len(left) < len(names) else "the file of an earlier save"
+                    cause += " was missing from the spool, so the changes from there on were dropped"
+                    losses.add_dropped(_destination(edit), cause, [] if self._is_torn(record) else left)
 
     def _fill_reserve(self) -> None:
         with suppress(OSError):
@@ -198,29 +241,31 @@ class Journal:
                 position = end
         self._end = position
 
-    def _revive(
+    def _load_change(
         self,
         edit: Edit,
         seen: bytes,
         seen_target: bytes,
         spooled: _Spooled | None,
         files: dict[str, SpoolFile],
-        saves: dict[bytes, Save],
+        saves: dict[bytes, PendingFile],
     ) -> QueuedChange:
         if spooled is None:
             return QueuedChange(edit, seen, seen_target)
         assert isinstance(edit, Put) and isinstance(edit.entry, File)
 
-        def layer(source: str | Content) -> Layer:
+        def backing(source: str | Content) -> Backing:
             if isinstance(source, Content):
-                return Origin(source, self._store.open(source))
-            return files.get(source) or files.setdefault(source, SpoolFile(self.spool, source))
+                return StoredVersion(source, self._store.open(source))
+            return self._open_file(source, files)
 
         content = edit.entry.content
         if content.id not in saves:
-            data = Frozen(content.size, RangeMap((start, end, layer(source)) for start, end, source in spooled.layers))
+            data = FrozenDraft(
+                content.size, RangeMap((start, end, backing(source)) for start, end, source in spooled.ranges)
+            )
             revision = Revision(data, spooled.previous, RangeMap(spooled.changed), spooled.appended)
-            saves[content.id] = Save(revision, spooled.layout, content)
+            saves[content.id] = PendingFile(revision, spooled.layout, content)
         save = saves[content.id]
         return QueuedChange(replace(edit, entry=replace(edit.entry, content=save.content)), seen, seen_target, save)
 
@@ -229,10 +274,18 @@ def spool_files(tickets: list[Ticket]) -> set[SpoolFile]:
     return {file for ticket in tickets for save in ticket.saves for file in save.revision.data.spool_files()}
 
 
-def _describe(save: Save) -> _Spooled:
+def _destination(edit: Edit) -> Path:
+    return unpack_path(edit.target if isinstance(edit, Move) else edit.path)
+
+
+def _file_names(spooled: _Spooled | None) -> set[str]:
+    return {source for _, _, source in spooled.ranges if isinstance(source, str)} if spooled else set()
+
+
+def _describe(save: PendingFile) -> _Spooled:
     revision = save.revision
-    layers: list[tuple[int, int, str | Content]] = [
-        (start, end, layer.content if isinstance(layer, Origin) else layer.name)
-        for start, end, layer in revision.data.layers
+    ranges: list[tuple[int, int, str | Content]] = [
+        (start, end, backing.content if isinstance(backing, StoredVersion) else backing.name)
+        for start, end, backing in revision.data.ranges
     ]
-    return _Spooled(layers, revision.previous, list(revision.changed), revision.appended, save.layout)
+    return _Spooled(ranges, revision.previous, list(revision.changed), revision.appended, save.layout)

@@ -1,4 +1,4 @@
-"""Saves that can never be published, and who has been told of them."""
+"""Saves that can never be published: keeping their bytes, and reporting each of them."""
 
 import logging
 import os
@@ -20,45 +20,61 @@ class Losses:
         self._rescued = os.path.join(cache_dir, "rescued")
         self._lock = threading.Lock()
         self._messages: dict[Path, str] = {}
-        self._unheard: set[Path] = set()  # no call has failed for these
+        self._unreported: set[Path] = set()  # no call has failed for these
+        self._dropped: set[Path] = set()  # by recovery, which may go on to publish an older save of the same path
 
     def add(self, path: Path, cause: Exception, files: Iterable[SpoolFile], is_awaited: bool) -> str:
-        """Keep the bytes that were written, if the disk allows, and return the message for the user."""
+        """Record a save that cannot be committed, and return the message for the user."""
+        return self._record(path, f"({cause}){self._rescue(files)}", is_awaited, is_dropped=False)
+
+    def add_dropped(self, path: Path, cause: str, files: list[SpoolFile]) -> None:
+        """Record a change that recovery had to drop, with those of its files that are left."""
+        self._record(path, f"({cause}){self._rescue(files) if files else ''}", is_awaited=False, is_dropped=True)
+
+    def forget(self, path: Path, by_recovery: bool) -> None:
+        """Stop listing a path that was saved again, unless that save may be older than the lost one."""
+        with self._lock:
+            if not (by_recovery and path in self._dropped):
+                self._messages.pop(path, None)
+                self._unreported.discard(path)
+                self._dropped.discard(path)
+
+    def messages(self) -> list[str]:
+        with self._lock:
+            return list(self._messages.values())
+
+    def raise_unreported(self) -> None:
+        """Fail once for the background saves that were lost, as `fsync` does on a disk."""
+        with self._lock:
+            unreported, self._unreported = self._unreported, set()
+            if unreported:
+                raise Damaged("; ".join(self._messages[path] for path in sorted(unreported)))
+
+    def raise_and_clear(self) -> None:
+        with self._lock:
+            messages, self._messages, self._unreported, self._dropped = self._messages, {}, set(), set()
+        if messages:
+            raise Damaged("; ".join(messages.values()))
+
+    def _rescue(self, files: Iterable[SpoolFile]) -> str:
+        """Keep the bytes that were written, if the disk allows, and say where they are."""
         try:
             make_private_directory(self._rescued)
             for file in files:
                 file.restore()
                 if not os.path.exists(target := os.path.join(self._rescued, file.name)):
                     os.link(file.path, target)
-            fate = f"is in {self._rescued}"
         except OSError as error:
-            fate = f"could not be kept in {self._rescued}: {error.strerror}"
-        message = f"runs/{'/'.join(path)!r} could not be stored ({cause}); what was written to it {fate}"
+            return f"; what was written to it could not be kept in {self._rescued}: {error.strerror}"
+        return f"; what was written to it is in {self._rescued}"
+
+    def _record(self, path: Path, details: str, is_awaited: bool, is_dropped: bool) -> str:
+        message = f"runs/{'/'.join(path)!r} could not be stored {details}"
         log.error("%s", message)
         with self._lock:
             self._messages[path] = message
             if not is_awaited:
-                self._unheard.add(path)
+                self._unreported.add(path)
+            if is_dropped:
+                self._dropped.add(path)
         return message
-
-    def forget(self, path: Path) -> None:
-        with self._lock:
-            self._messages.pop(path, None)
-            self._unheard.discard(path)
-
-    def messages(self) -> list[str]:
-        with self._lock:
-            return list(self._messages.values())
-
-    def raise_unheard(self) -> None:
-        """Fail once for the background saves that were lost, as `fsync` does on a disk."""
-        with self._lock:
-            unheard, self._unheard = self._unheard, set()
-            if unheard:
-                raise Damaged("; ".join(self._messages[path] for path in sorted(unheard)))
-
-    def raise_and_clear(self) -> None:
-        with self._lock:
-            messages, self._messages, self._unheard = self._messages, {}, set()
-        if messages:
-            raise Damaged("; ".join(messages.values()))

@@ -29,12 +29,14 @@ def layout_of(revision: Revision) -> Layout:
     return layout
 
 
-class Save:
+class PendingFile:
     def __init__(self, revision: Revision, layout: Layout, content: Content, early: EarlyUpload | None = None) -> None:
         self.revision = revision
         self.layout = layout
         self.content = content
-        self.spooled = sum(end - start for start, end, layer in revision.data.layers if isinstance(layer, SpoolFile))
+        self.spooled = sum(
+            end - start for start, end, backing in revision.data.ranges if isinstance(backing, SpoolFile)
+        )
         self.upload: Upload | None = None  # the one that has the chunks of `content`
         self._early = early
         self._merged: tuple[bytes, Content, Upload] | None = None
@@ -50,7 +52,7 @@ class Save:
             data = self.revision.data
 
             def find(cut: Cut) -> Piece | None:
-                hole = not data.layers.within(cut.offset, cut.offset + cut.length)
+                hole = not data.ranges.within(cut.offset, cut.offset + cut.length)
                 return Piece(cut.length) if hole else known.get((cut.offset, cut.length))
 
             pieces = ingest(upload, data, self.layout, self.content, find, lineage.bases(path), self.revision.appended)
@@ -77,7 +79,7 @@ class Save:
         found: dict[SpoolFile, list[tuple[bytes, int, int]]] = {}
         for (start, size), piece in by_range(pieces).items():
             if piece.digest and piece.digest not in cache:
-                match self.revision.data.layers.within(start, start + size):
+                match self.revision.data.ranges.within(start, start + size):
                     case [(left, right, SpoolFile() as file)] if right - left == size:
                         found.setdefault(file, []).append((piece.digest, start, size))
         for file, chunks in found.items():

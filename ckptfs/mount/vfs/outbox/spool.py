@@ -16,7 +16,7 @@ from contextlib import suppress
 from ckptfs.store.data.cache import make_private_directory
 
 _WORTH_A_THREAD = 256 << 10
-_MAX_BEHIND = 16  # writes of at most 1 MiB
+_MAX_DEFERRED = 16  # writes of at most 1 MiB
 _RESERVED_AHEAD = 32 << 20
 _COPIED_AT_ONCE = 1 << 20
 _PROBE_SIZE = 64 << 10
@@ -28,7 +28,7 @@ class Spool:
     def __init__(self, path: str, lock: int) -> None:
         self.path = path
         self.name = os.path.basename(path)
-        self.sweep_due = False  # an error has passed through code that held spool files
+        self._sweep_due = False
         self._lock = lock
         self._restoring = threading.Lock()
         self._open = True
@@ -41,7 +41,7 @@ class Spool:
         path = os.path.join(cache_dir, "spool", secrets.token_hex(12))
         return cls(path, _make_locked(path))
 
-    def abandoned(self) -> Iterator["Spool"]:
+    def orphans(self) -> Iterator["Spool"]:
         """The spools beside this one whose daemons have died, oldest first, now locked by this process."""
         found = []
         with suppress(FileNotFoundError), os.scandir(os.path.dirname(self.path)) as entries:
@@ -90,13 +90,17 @@ class Spool:
     def statfs(self) -> os.statvfs_result:
         return os.fstatvfs(self._lock)
 
+    def schedule_sweep(self) -> None:
+        """Call this after an error, whose traceback may keep spool files open."""
+        self._sweep_due = True
+
     def sweep_if_due(self) -> None:
-        if self.sweep_due:
+        if self._sweep_due:
             self.sweep()
 
     def sweep(self) -> None:
-        """Free the files that only garbage holds: an exception and its frames often form a cycle."""
-        self.sweep_due = False
+        """Run the garbage collector to free unused spool files: an exception and its frames often form a cycle."""
+        self._sweep_due = False
         gc.collect()
         self.wait_for_jobs()
 
@@ -105,17 +109,17 @@ class Spool:
             with suppress(OSError):  # it then goes with the directory
                 os.unlink(os.path.join(self.path, name))
 
-    def later(self, job: Callable[[], object]) -> None:
-        """Have another thread do `job`, in order. Nobody hears of an OSError from it."""
+    def defer(self, job: Callable[[], object]) -> None:
+        """Have another thread do `job`, in order. An OSError from it is ignored."""
         self._jobs.put(job) if self._open else job()
 
     @property
     def is_behind(self) -> bool:
-        return self._jobs.qsize() >= _MAX_BEHIND
+        return self._jobs.qsize() >= _MAX_DEFERRED
 
     def wait_for_jobs(self) -> None:
         done = threading.Event()
-        self.later(done.set)
+        self.defer(done.set)
         done.wait()
 
     def close(self, keep: bool) -> None:
@@ -134,7 +138,7 @@ class Spool:
 
 
 class SpoolFile:
-    """A sparse file with bytes at the offsets that they have in the user's file. It goes with its last user.
+    """A sparse file with bytes at the offsets that they have in the user's file. It is removed once unused.
 
     One thread at a time may write. Large writes at the end go to another core, into room that is reserved first, so
     that a full disk still fails the write itself.
@@ -146,7 +150,7 @@ class SpoolFile:
         self.fd = os.open(self.path, os.O_RDWR | flags, 0o600)
         self._spool = spool
         self._end = self._reserved = 0
-        self._behind: dict[int, bytes] = {}  # by offset, until they are written
+        self._deferred: dict[int, bytes] = {}  # by offset, until they are written
         self._writing = threading.RLock()
         weakref.finalize(self, _release, spool, name, self.fd).atexit = False
 
@@ -156,15 +160,15 @@ class SpoolFile:
 
     def write(self, offset: int, data: bytes) -> None:
         earlier_end, self._end = self._end, max(self._end, offset + len(data))
-        if offset < earlier_end or self._spool.is_behind or len(self._behind) > _MAX_BEHIND:
+        if offset < earlier_end or self._spool.is_behind or len(self._deferred) > _MAX_DEFERRED:
             self._catch_up(self._end)
-        elif (len(data) >= _WORTH_A_THREAD or (data and self._behind)) and self._reserve(offset):
-            self._behind[offset] = data
-            self._spool.later(functools.partial(self._catch_up, self._end))
+        elif (len(data) >= _WORTH_A_THREAD or (data and self._deferred)) and self._reserve(offset):
+            self._deferred[offset] = data
+            self._spool.defer(functools.partial(self._catch_up, self._end))
             return
         self._write(offset, data)
 
-    def settle(self) -> None:
+    def finish_writes(self) -> None:
         """Return when the kernel has all that was written, so that it outlives this process."""
         self._catch_up(self._end)
         if self._reserved > self._end:
@@ -187,12 +191,12 @@ class SpoolFile:
         return True
 
     def _catch_up(self, end: int) -> None:
-        """Write what is behind and starts before `end`. What fails is kept, for the next caller to try."""
-        for offset in [offset for offset in self._behind.copy() if offset < end]:
+        """Do the deferred writes that start before `end`. What fails is kept, for the next caller to try."""
+        for offset in [offset for offset in self._deferred.copy() if offset < end]:
             with self._writing:
-                if data := self._behind.get(offset):
+                if data := self._deferred.get(offset):
                     self._write(offset, data)
-                    del self._behind[offset]
+                    del self._deferred[offset]
 
     def _write(self, offset: int, data: bytes) -> None:
         with self._writing:
@@ -221,7 +225,7 @@ def _locked(path: str) -> int:
 
 
 def _make_locked(path: str) -> int:
-    """It is locked under a hidden name first, or a daemon that starts now could take it for abandoned."""
+    """Make and lock a directory: under a hidden name first, or another daemon could take it for an orphan."""
     root, name = os.path.split(path)
     make_private_directory(root)
     hidden = os.path.join(root, f".{name}")
@@ -236,7 +240,7 @@ def _make_locked(path: str) -> int:
 
 
 def _replace_descriptor(fd: int, new: int) -> None:
-    """Keeps the number, which other threads may be using."""
+    """Point `fd` at another file. It keeps its number, which other threads may be using."""
     try:
         os.dup2(new, fd, inheritable=False)
     finally:
@@ -259,4 +263,4 @@ def _copy_sparse(source: int, target: int) -> None:
 
 def _release(spool: Spool, name: str, fd: int) -> None:
     spool.discard(name)
-    spool.later(functools.partial(os.close, fd))  # freeing the pages of a large file takes long
+    spool.defer(functools.partial(os.close, fd))  # freeing the pages of a large file takes long

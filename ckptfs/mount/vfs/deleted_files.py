@@ -11,13 +11,14 @@ from contextlib import suppress
 from ckptfs.adapters.layout import Source
 from ckptfs.adapters.sources import BLOCK_BYTES, read_exactly
 from ckptfs.errors import Damaged, StoreError
-from ckptfs.mount.vfs.edited import EditedFiles
-from ckptfs.mount.vfs.handles import Handle, Handles
+from ckptfs.mount.vfs.edited_files import EditedFiles
 from ckptfs.mount.vfs.inodes import Inode
-from ckptfs.mount.vfs.namespace import Namespace, failure
-from ckptfs.mount.vfs.outbox.draft import Frozen, Origin
-from ckptfs.mount.vfs.outbox.publisher import Publisher
-from ckptfs.mount.vfs.outbox.spool import SpoolFile, write_at
+from ckptfs.mount.vfs.open_files import Handle, OpenFiles
+from ckptfs.mount.vfs.os_errors import os_error
+from ckptfs.mount.vfs.outbox.change_queue import ChangeQueue
+from ckptfs.mount.vfs.outbox.draft import FrozenDraft, StoredVersion
+from ckptfs.mount.vfs.outbox.spool import Spool, SpoolFile, write_at
+from ckptfs.mount.vfs.resolver import Resolver
 from ckptfs.store.log.entries import Directory, Entry, File, find, version_of, walk
 from ckptfs.store.store import Store
 
@@ -41,7 +42,7 @@ class _Copy:
         os.posix_fallocate(self._fd, 0, size)
 
     def fill(self, source: Source) -> None:
-        """After a failure, the next call goes on where this one stopped."""
+        """Download the bytes. After a failure, the next call goes on where this one stopped."""
         while length := min(BLOCK_BYTES, self.size - self._filled):
             os.pwrite(self._fd, b"\0", self._filled)  # a disk that fails does so before the download
             write_at(self._fd, self._filled, read_exactly(source, self._filled, length))
@@ -53,28 +54,36 @@ class _Copy:
 
 class DeletedFiles:
     def __init__(
-        self, store: Store, handles: Handles, names: Namespace, edited: EditedFiles, publisher: Publisher
+        self,
+        store: Store,
+        resolver: Resolver,
+        edited: EditedFiles,
+        open_files: OpenFiles,
+        queue: ChangeQueue,
+        spool: Spool,
     ) -> None:
         self._store = store
-        self._handles = handles
-        self._names = names
+        self._resolver = resolver
+        self._open = open_files
         self._edited = edited
-        self._publisher = publisher
-        self._copies: dict[tuple[Inode, bytes], _Copy | None] = {}  # None if it is too late
+        self._queue = queue
+        self._spool = spool
+        self._copies: dict[tuple[Inode, bytes], _Copy | None] = {}  # None if its chunks were collected first
         self._problems: dict[Inode, str] = {}
         self._versions: tuple[Directory | None, set[bytes]] = (None, set())
 
     def problems(self) -> list[str]:
-        opened = dict(self._handles.opened())
-        return [problem for inode, problem in self._problems.items() if inode in opened]
+        return [problem for inode, problem in self._problems.items() if inode in self._open]
 
-    def keep(self) -> None:
-        """Copy what needs it. One thread calls this, again and again."""
-        wanted: dict[tuple[Inode, bytes], list[Handle | Origin]] = {}
-        for inode, handles in self._handles.opened():
+    def copy_locally(self) -> None:
+        """Copy each deleted file that is open, and have its readers use the copy. One thread calls this."""
+        wanted: dict[tuple[Inode, bytes], list[Handle | StoredVersion]] = {}
+        for inode, handles in self._open.all().items():
             if (users := self._users(inode, handles)) and self._is_gone(inode, handles[0].tree):
                 for user in users:
-                    wanted.setdefault((inode, user.content.id if isinstance(user, Origin) else b""), []).append(user)
+                    wanted.setdefault((inode, user.content.id if isinstance(user, StoredVersion) else b""), []).append(
+                        user
+                    )
         self._copies = {key: copy for key, copy in self._copies.items() if key in wanted}
         problems, outage = {}, None
         for key, users in wanted.items():
@@ -94,14 +103,14 @@ class DeletedFiles:
         if outage:
             raise outage
 
-    def _users(self, inode: Inode, handles: list[Handle]) -> list[Handle | Origin]:
-        """Those that read this file's bytes from the store."""
-        users: list[Handle | Origin] = []
+    def _users(self, inode: Inode, handles: list[Handle]) -> list[Handle | StoredVersion]:
+        """The handles, and the versions under drafts, that read this file's bytes from the store."""
+        users: list[Handle | StoredVersion] = []
         if edited := self._edited.get(inode):
-            users += edited.draft.origins()
+            users += edited.draft.stored_versions()
         for handle in () if edited else handles:
-            if isinstance(handle.source, Frozen):
-                users += {layer for _, _, layer in handle.source.layers if isinstance(layer, Origin)}
+            if isinstance(handle.source, FrozenDraft):
+                users += {backing for _, _, backing in handle.source.ranges if isinstance(backing, StoredVersion)}
             else:
                 users.append(handle)
         return [user for user in users if user.source and user.source.size and not isinstance(user.source, _Copy)]
@@ -109,21 +118,21 @@ class DeletedFiles:
     def _is_gone(self, inode: Inode, tree: Directory | None) -> bool:
         """Whether its bytes have left the tree. Under another name they are as safe as before."""
         if inode.derived:
-            if tree is None or self._names.is_current(inode):
+            if tree is None or self._resolver.is_current(inode):
                 return False
             model: Entry = tree
             for depth in range(2, len(inode.path)):
                 model = found if isinstance(found := find(tree, inode.path[1:depth]), Directory) else model
             return not _versions(model) <= self._present()
-        return version_of(self._names.entry(inode)) != inode.seen and inode.seen not in self._present()
+        return version_of(self._resolver.entry(inode)) != inode.seen and inode.seen not in self._present()
 
     def _present(self) -> set[bytes]:
-        view = self._publisher.view
+        view = self._queue.view
         if self._versions[0] is not view:
             self._versions = (view, _versions(view))
         return self._versions[1]
 
-    def _copy(self, key: tuple[Inode, bytes], users: list[Handle | Origin]) -> None:
+    def _copy(self, key: tuple[Inode, bytes], users: list[Handle | StoredVersion]) -> None:
         source = users[0].source
         assert source
         if key not in self._copies:
@@ -131,19 +140,19 @@ class DeletedFiles:
         if copy := self._copies[key]:
             try:
                 copy.fill(source)
-            except Damaged:  # as its reader will hear
+            except Damaged:  # its reader will get the same error
                 self._copies[key] = None
                 return
             for user in users:
                 user.source = copy
 
     def _new_copy(self, size: int) -> _Copy:
-        """In the spool, or else in the temporary directory. It leaves room on either disk for their other users."""
+        """Reserve a copy in the spool, or else in the temporary directory, leaving room for others on either disk."""
         with suppress(OSError):
             if self._store.cache.make_room(size):
-                return _Copy(self._publisher.spool.new_file(), size)
+                return _Copy(self._spool.new_file(), size)
         if size > shutil.disk_usage(tempfile.gettempdir()).free // 2:
-            raise failure(errno.ENOSPC)
+            raise os_error(errno.ENOSPC)
         return _Copy(None, size)
 
 
