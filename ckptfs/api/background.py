@@ -12,14 +12,13 @@ log = logging.getLogger(__name__)
 class Background:
     """One job at a time, whose error is kept for whoever waits."""
 
-    def __init__(self, daemon: bool = False) -> None:
-        self._daemon, self._pid = daemon, os.getpid()
+    def __init__(self) -> None:
+        self._pid = os.getpid()
         self._done = threading.Event()  # not Thread.join, which a KeyboardInterrupt can leave thinking it has ended
         self._done.set()
         self._error: BaseException | None = None
-        if not daemon:
-            # For a `with` block that is never left. By the time of `atexit`, thread pools refuse work.
-            threading._register_atexit(_wait_at_exit, weakref.ref(self))  # type: ignore[attr-defined]
+        # For a `with` block that is never left. By the time of `atexit`, thread pools refuse work.
+        threading._register_atexit(_wait_at_exit, weakref.ref(self))  # type: ignore[attr-defined]
 
     @property
     def running(self) -> bool:
@@ -41,7 +40,7 @@ class Background:
         self._pid = os.getpid()
         self._done.clear()
         try:
-            threading.Thread(target=run, name="ckptfs", daemon=self._daemon).start()
+            threading.Thread(target=run, name="ckptfs", daemon=False).start()
         except RuntimeError:  # no thread is to be had, and `wait` must not wait for one
             self._done.set()
             raise

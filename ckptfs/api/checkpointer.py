@@ -16,9 +16,8 @@ from ckptfs.api.run import Run, is_restorable
 from ckptfs.api.sigterm import Sigterm
 from ckptfs.api.state.tensors import Buffers
 from ckptfs.errors import UsageError
-from ckptfs.operations import pruning
 from ckptfs.operations.retention import Policy
-from ckptfs.store.collector import UnattendedCollector
+from ckptfs.operations.upkeep import Upkeep
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +74,6 @@ class Checkpointer:
         self._buffers = Buffers()
         self._upload = Background()
         self.sigterm = Sigterm()
-        self._collection = Background(daemon=True)  # it may be cut off at any point, so exit need not wait for it
         self._warn = functools.cache(lambda message: log.warning("%s", message))  # each once
         self._pid = 0
 
@@ -90,7 +88,8 @@ class Checkpointer:
             if step is not None:
                 self.run.load(step, **self.objects)
                 self._last_step, self.next_step, self.metadata = step, step + 1, self.run.metadata(step)
-            self._collect = UnattendedCollector(self.run.connection.saver.store)
+            connection = self.run.connection
+            self._upkeep = Upkeep(connection.saver.store, connection.models, self.run.model, self.policy)
             self._saves.restart()
             self._exports.restart()
             self.sigterm.catch()
@@ -165,24 +164,11 @@ class Checkpointer:
 
     def _store(self, captured: capture.Capture) -> None:
         if captured.store():
-            self._prune()
+            self._upkeep.step_stored()
+            self._upkeep.prune()
             if (latest := self.run.latest() or 0) > captured.target.step:
                 self._warn(f"a restart would resume from step {latest}: after a rollback, remove the later steps")
-            if not self._collection.running:
-                self._collection.start(self._collect_garbage)
-
-    def _prune(self) -> None:
-        if not self.policy.keeps_everything:
-            connection = self.run.connection
-            verdicts = pruning.carry_out(connection.saver.store, connection.models, self.run.model, self.policy)
-            if problem := pruning.metric_problem(verdicts, self.policy):
-                self._warn(f"nothing is pruned: {problem}")
-
-    def _collect_garbage(self) -> None:
-        try:
-            self._collect()
-        except Exception as error:  # nobody waits for this thread
-            log.warning("space was not freed: %s", error)
+            self._upkeep.collect(lambda error: log.warning("space was not freed: %s", error))
 
 
 class _Timer:

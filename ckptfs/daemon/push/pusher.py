@@ -17,11 +17,11 @@ from ckptfs.daemon.push.backlog import OUTDATED, Backlog
 from ckptfs.daemon.push.local_steps import MixedContents, StepFinder
 from ckptfs.daemon.push.schedule import PATIENCE, Batch, Schedule
 from ckptfs.daemon.push.transfer import Transfer
-from ckptfs.daemon.push.upkeep import Upkeep
 from ckptfs.daemon.scanner import Scanner
 from ckptfs.errors import StoreError
 from ckptfs.operations import pruning
 from ckptfs.operations.retention import Policy
+from ckptfs.operations.upkeep import Upkeep
 from ckptfs.store.log.edits import Put, apply
 from ckptfs.store.log.entries import Directory, Path, find, pack_path
 from ckptfs.store.store import Store
@@ -63,7 +63,7 @@ class Push:
         contents = MixedContents(self.scanner, self._saver.contents)
         self._models, reader = Models(contents), Reader(contents)
         self._local, self._stored = StepFinder(reader), StepFinder(reader)
-        self._upkeep = Upkeep(store, self._models, self.model, options.policy)
+        self._upkeep = Upkeep(store, self._models, self.model, options.policy, nested=True)
         self._uploader = futures.ThreadPoolExecutor(1)
         self._started = self._finishing = False
         self._delete_at = 0.0
@@ -105,9 +105,10 @@ class Push:
         if not ready:
             self._warn()
         due = min([0.0 if ready else self._delete(), *(batch.due for batch in batches)])
-        self._upkeep.prune()
+        if pruned := self._upkeep.prune():
+            log.info("pruned from %s: %s", self.model, ", ".join(pruned))
         if not self._finishing:
-            self._upkeep.collect()
+            self._upkeep.collect(lambda error: log.warning("%s", error))
         return due
 
     def finish(self) -> None:
