@@ -44,6 +44,7 @@ class StoredContents:
     def layout(self, content: Content) -> Layout:
         if local := self.unpublished.get(content.id):
             return local[1]
+        content = self.store.provisional.resolve(content)
         if not (content.layout or content.key):
             return Layout()
         read = functools.partial(self._parse if content.key else self._load, content)

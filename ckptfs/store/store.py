@@ -20,6 +20,7 @@ from ckptfs.store.data.codec import SMALL
 from ckptfs.store.data.fetches import Fetches
 from ckptfs.store.data.file_reader import FileReader
 from ckptfs.store.data.pieces import PieceList, read_pieces
+from ckptfs.store.data.provisional import ProvisionalVersions
 from ckptfs.store.data.upload import Sender, Upload
 from ckptfs.store.external.blocks import ExternalBlocks, ObjectBlocks, blocks_of
 from ckptfs.store.external.lister import ExternalTree
@@ -88,6 +89,7 @@ class Store:
         self.external = ExternalTree(backend, lambda: self.log.state)
         self.external_blocks = ExternalBlocks(backend, cache, self._fetches, self.external.expire)
         self.overlay = Overlay()
+        self.provisional = ProvisionalVersions()
         self.prepared = False
         self._server_checked = -math.inf
         self._preparing: Future[None] | None = None
@@ -173,10 +175,14 @@ class Store:
 
     def expect_read(self, content: Content) -> None:
         """Start to fetch what any first read needs: a small file, or a large one's list of pieces."""
+        content = self.provisional.resolve(content)
         if not content.key and (content.indirect or content.size <= SMALL):
             self.chunks.prefetch(piece.digest for piece in content.pieces if piece.digest)
 
     def pieces(self, content: Content) -> PieceList:
+        """Return the pieces that make up a file, in order. This may fetch their list from the store."""
+        content = self.provisional.resolve(content)
+
         def load() -> PieceList:
             return blocks_of(content) if content.key else read_pieces(self.chunks, content)
 
@@ -186,6 +192,7 @@ class Store:
 
     def digests(self, content: Content) -> Iterator[bytes]:
         """Every chunk that `content` needs, but for the bases of deltas."""
+        content = self.provisional.resolve(content)
         listed = self.pieces(content).pieces if content.indirect else ()
         return (piece.digest for piece in itertools.chain(content.pieces, content.layout, listed) if piece.digest)
 

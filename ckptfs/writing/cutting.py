@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from msgspec.structs import force_setattr
-
 from ckptfs.adapters.layout import Layout, Source, Span, Stream
 from ckptfs.errors import Damaged
 from ckptfs.store.data.codec import MAX_CHUNK, SMALL
@@ -38,7 +36,7 @@ def nothing_known(cut: Cut) -> None:
 
 
 def new_content(size: int, layout: Layout) -> Content:
-    """A version that has no pieces until `ingest` gives it some."""
+    """Return a new version with no pieces yet, to pass to `ingest`."""
     return Content(secrets.token_bytes(12), size, layout.format, layout.truncated)
 
 
@@ -85,8 +83,8 @@ def ingest(
     bases: Bases = lambda cut: NO_CANDIDATES,
     growing: bool = False,
     keep: Callable[[Cut], bool] = lambda cut: False,
-) -> PieceList:
-    """Add a file to `upload`, and fill in the pieces of `content`.
+) -> tuple[Content, PieceList]:
+    """Add a file to `upload`. Return a copy of `content` that names its chunks, and the pieces of its bytes.
 
     `known` gives the pieces that need not be read, and `keep` says which to put into the cache.
     """
@@ -104,11 +102,11 @@ def ingest(
         else:
             started.append(send_cut(upload, source, cut, bases, keep(cut)))
     pieces = tuple(piece.result() if isinstance(piece, Future) else piece for piece in started)
-    # In place, because the version is already in the local tree, and whoever found it there holds this very object.
-    force_setattr(content, "layout", _add_blob(upload, layout) if layout.format else ())
-    force_setattr(content, "indirect", indirect)
-    force_setattr(content, "pieces", _add_blob(upload, pieces) if indirect else pieces)
-    return PieceList(pieces)
+    index = _add_blob(upload, layout) if layout.format else ()
+    listed = _add_blob(upload, pieces) if indirect else pieces
+    return Content(content.id, content.size, content.format, content.truncated, listed, indirect, index), PieceList(
+        pieces
+    )
 
 
 def is_literal(cut: Cut) -> bool:

@@ -44,6 +44,7 @@ class Lineage:
 
     def note(self, path: Path, content: Content) -> None:
         """Under a temporary name, a file has no series yet."""
+        content = self._contents.store.provisional.resolve(content)
         if _has_chunks(path, content) and not file_names.is_temporary(path[-1]):
             self._unread.append((path, content))
 

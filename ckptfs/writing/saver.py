@@ -74,7 +74,7 @@ class Saver:
         while True:
             upload = store.upload()
             for path, file in files.items():
-                self._send(upload, path, file, layouts[path], contents[path])
+                contents[path] = self._send(upload, path, file, layouts[path], contents[path])
             upload.finish()
             preparing.result()
             try:
@@ -106,9 +106,9 @@ class Saver:
             with suppress(_ChangedMeanwhile):
                 return self.save({path: file}, functools.partial(check, before))
 
-    def _send(self, upload: Upload, path: Path, file: NewFile, layout: Layout, content: Content) -> None:
+    def _send(self, upload: Upload, path: Path, file: NewFile, layout: Layout, content: Content) -> Content:
         bases, keep = self.lineage.bases(path), functools.partial(may_become_base, path)
-        ingest(upload, file.source, layout, content, file.known, bases, file.growing, keep)
+        return ingest(upload, file.source, layout, content, file.known, bases, file.growing, keep)[0]
 
 
 def _put(path: Path, file: NewFile, content: Content) -> Put:

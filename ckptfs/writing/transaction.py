@@ -51,7 +51,7 @@ class Transaction:
 
     def add_own(self, *edits: Edit) -> None:
         """Apply edits to `own_root`, exactly as they are. This is for writers that keep a record of their own files."""
-        for edit in edits:
+        for edit in map(self._store.provisional.resolve_edit, edits):
             self.own_root, self._merged = apply(self.own_root, edit), None
             if isinstance(edit, Mark):
                 self._marks = self._marks.adding(edit)
@@ -85,7 +85,9 @@ class Transaction:
 
         Call it for a file that may not be in the tree any more, whose chunks the collector can take at any time.
         """
-        return all(map(self.upload.reuse, self._store.digests(content)))
+        content = self._store.provisional.resolve(content)
+        was_uploaded = bool(content.pieces or content.key or not content.size)
+        return was_uploaded and all(map(self.upload.reuse, self._store.digests(content)))
 
     def finish(self) -> Commit | None:
         """Wait for the uploads, and return the commit if there is anything to commit. Raises Stale."""

@@ -17,6 +17,7 @@ from ckptfs.mount.vfs.outbox.losses import Losses
 from ckptfs.mount.vfs.outbox.pending_file import PendingFile
 from ckptfs.mount.vfs.outbox.ranges import RangeMap
 from ckptfs.mount.vfs.outbox.spool import Spool, SpoolFile, is_full, write_at
+from ckptfs.store.data.provisional import ProvisionalVersions
 from ckptfs.store.log import records
 from ckptfs.store.log.edits import Edit, Move, Put
 from ckptfs.store.log.entries import Content, File, Path, unpack_path
@@ -105,7 +106,11 @@ class Journal:
 
     def accept(self, changes: list[QueuedChange], delayed: bool) -> Ticket:
         """Record changes, so that they outlive this process, and return their ticket."""
-        rows = [(c.edit, c.seen, c.seen_target, _describe(c.save) if c.save else None) for c in changes]
+        known = self._store.provisional  # the next daemon can read a stored version only by its pieces
+        rows = [
+            (known.resolve_edit(c.edit), c.seen, c.seen_target, _describe(c.save, known) if c.save else None)
+            for c in changes
+        ]
         record = _Accepted(self._sequence + 1, self._address(), self._boot, rows)
         try:
             self._append(record)
@@ -282,10 +287,11 @@ def _file_names(spooled: _Spooled | None) -> set[str]:
     return {source for _, _, source in spooled.ranges if isinstance(source, str)} if spooled else set()
 
 
-def _describe(save: PendingFile) -> _Spooled:
+def _describe(save: PendingFile, provisional: ProvisionalVersions) -> _Spooled:
     revision = save.revision
     ranges: list[tuple[int, int, str | Content]] = [
-        (start, end, backing.content if isinstance(backing, StoredVersion) else backing.name)
+        (start, end, provisional.resolve(backing.content) if isinstance(backing, StoredVersion) else backing.name)
         for start, end, backing in revision.data.ranges
     ]
-    return _Spooled(ranges, revision.previous, list(revision.changed), revision.appended, save.layout)
+    previous = revision.previous and provisional.resolve(revision.previous)
+    return _Spooled(ranges, previous, list(revision.changed), revision.appended, save.layout)

@@ -11,6 +11,7 @@ from ckptfs.mount.vfs.outbox.early_upload import EarlyUpload
 from ckptfs.mount.vfs.outbox.spool import SpoolFile
 from ckptfs.store.data.cache import Cache
 from ckptfs.store.data.pieces import PieceList
+from ckptfs.store.data.provisional import ProvisionalContent
 from ckptfs.store.data.upload import Upload
 from ckptfs.store.log.entries import Content, Path, Piece
 from ckptfs.store.store import Store
@@ -33,7 +34,7 @@ class PendingFile:
     def __init__(self, revision: Revision, layout: Layout, content: Content, early: EarlyUpload | None = None) -> None:
         self.revision = revision
         self.layout = layout
-        self.content = content
+        self.content = ProvisionalContent(content.id, content.size, content.format, content.truncated)
         self.spooled = sum(
             end - start for start, end, backing in revision.data.ranges if isinstance(backing, SpoolFile)
         )
@@ -55,7 +56,9 @@ class PendingFile:
                 hole = not data.ranges.within(cut.offset, cut.offset + cut.length)
                 return Piece(cut.length) if hole else known.get((cut.offset, cut.length))
 
-            pieces = ingest(upload, data, self.layout, self.content, find, lineage.bases(path), self.revision.appended)
+            bases, growing = lineage.bases(path), self.revision.appended
+            content, pieces = ingest(upload, data, self.layout, self.content, find, bases, growing)
+            store.provisional.fill(self.content, content)
             self.upload = upload
             self._cache(store.cache, pieces)  # while the last packs are on their way
         return self.upload
@@ -66,8 +69,7 @@ class PendingFile:
             data, previous = self.revision.data, self.revision.previous
             start = previous.size if previous else 0
             both = AppendedFile(store, current, Slice(data, start, data.size - start))
-            content = new_content(both.size, Layout())
-            ingest(upload, both, Layout(), content, both.known, growing=True)
+            content, _ = ingest(upload, both, Layout(), new_content(both.size, Layout()), both.known, growing=True)
             self._merged = (current.id, content, upload)
         return self._merged[1:]
 
@@ -92,7 +94,7 @@ class PendingFile:
     def _unchanged(self, store: Store) -> dict[tuple[int, int], Piece]:
         """The pieces of the previous version that no write has touched."""
         previous, changed = self.revision.previous, self.revision.changed
-        if previous is None or not previous.pieces or changed.covers(0, previous.size):
+        if previous is None or not store.provisional.resolve(previous).pieces or changed.covers(0, previous.size):
             return {}
         with suppress(Damaged):
             pieces = by_range(store.pieces(previous))
