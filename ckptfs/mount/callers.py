@@ -13,17 +13,17 @@ _STOPPING = (signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 _NOT_FATAL = sum(1 << (number - 1) for number in (*_HARMLESS, *_STOPPING))
 
 
-class Fate(enum.Enum):
-    LIVING = enum.auto()  # or not known
+class CallerState(enum.Enum):
+    RUNNING = enum.auto()  # or not known
     EXITING = enum.auto()  # with the status 0
     DYING = enum.auto()  # by a signal, or with another status
 
 
-class Asking(BaseException):
+class CallerFound(BaseException):
     """Raised by the statfs handler while `caller_of` runs it, with the caller's thread id."""
 
 
-is_asking = False
+is_finding_caller = False
 
 
 def caller_of(task: trio.lowlevel.Task) -> int:
@@ -33,38 +33,41 @@ def caller_of(task: trio.lowlevel.Task) -> int:
     be the one that opened it. But each of its coroutines holds the request, and the one for statfs makes a context of
     any request. So that one is run with this request, and is stopped before it replies.
     """
-    global is_asking
+    global is_finding_caller
     held: list[object] = [task.coro]
     for each in held:
         if "coroutine" in type(each).__name__ or "scope_struct" in type(each).__name__:  # Cython's frames
             held += gc.get_referents(each)
     request = next((each for each in held if type(each).__name__ == "_Container"), None)
     if request and (statfs := getattr(pyfuse3, "fuse_statfs_async", None)):
-        is_asking = True
+        is_finding_caller = True
         try:
             statfs(request).send(None)
-        except Asking as answer:
+        except CallerFound as answer:
             return int(answer.args[0])
         finally:
-            is_asking = False
+            is_finding_caller = False
     return 0
 
 
-def fate_of(thread: int) -> Fate:
-    """The kernel gives the id 0 for its own requests, and for a thread outside this process's PID namespace."""
+def state_of(thread: int) -> CallerState:
+    """Read a thread's state from /proc.
+
+    The kernel gives the id 0 for its own requests, and for a thread outside this process's PID namespace.
+    """
     try:
         with open(f"/proc/{thread}/task/{thread}/status", "rb") as file:
             status = dict(line.split(b":", 1) for line in file)
         with open(f"/proc/{thread}/task/{thread}/stat", "rb") as file:
             fields = file.read().rpartition(b")")[2].split()  # from the third on
     except OSError:
-        return Fate.LIVING
+        return CallerState.RUNNING
     own, shared, blocked, ignored, caught = (
         int(status[name], 16) for name in (b"SigPnd", b"ShdPnd", b"SigBlk", b"SigIgn", b"SigCgt")
     )
     if (own | shared) & ~(blocked | ignored | caught | _NOT_FATAL):
-        return Fate.DYING
+        return CallerState.DYING
     flags, exit_code = int(fields[6]), int(fields[49])
     if flags & _EXITING:
-        return Fate.DYING if exit_code else Fate.EXITING
-    return Fate.LIVING
+        return CallerState.DYING if exit_code else CallerState.EXITING
+    return CallerState.RUNNING

@@ -8,7 +8,7 @@ _TABLE: tuple[tuple[type[Exception], int], ...] = ((NotFound, errno.ENOENT), (Ck
 
 
 def errno_of(error: Exception) -> int | None:
-    """None for an exception that only a fault in ckptfs raises."""
+    """The errno for an exception, or None if only a fault in ckptfs raises it."""
     if isinstance(error, OSError):
         # After ENOSYS the kernel never sends that request again, and reports success for each later close.
         return errno.EIO if error.errno == errno.ENOSYS else error.errno

@@ -12,15 +12,15 @@ from typing import TypeVar
 
 import trio
 
-from ckptfs.mount.callers import Fate, caller_of, fate_of
+from ckptfs.mount.callers import CallerState, caller_of, state_of
 from ckptfs.mount.vfs.waiting import abandoned_when
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_FIRST_LOOK = 0.02  # short, since an exiting process closes its files one after another
-_LOOK_EVERY = 0.2
+_FIRST_CHECK = 0.02  # short, since an exiting process closes its files one after another
+_CHECK_EVERY = 0.2
 # The status 0 tells a parent that the output is saved, so such an exit waits while the upload advances. The kernel
 # drops all signals to an exiting process, so that wait is bounded, well below the minute that Slurm allows.
 _EXIT_STALL, _EXIT_LIMIT = 1.3, 30.0
@@ -31,29 +31,29 @@ class Abandoned(Exception):
 
 
 @dataclass(eq=False)
-class _Wait:
+class _WaitingRequest:
     task: trio.lowlevel.Task
     began: float
     advanced: float  # when bytes last reached the store
-    look_at: float
+    check_at: float
     caller: int | None = None
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     abandoned: threading.Event = field(default_factory=threading.Event)
 
 
-class Waits:
-    """Use it on the event loop, with `watch` running."""
+class WaitingRequests:
+    """Runs requests on threads, and stops waiting for those whose callers die. Use it on the event loop."""
 
     def __init__(self, threads: int, sent_bytes: Callable[[], int]) -> None:
         self._threads = trio.CapacityLimiter(threads)
         self._sent_bytes = sent_bytes
-        self._waits: set[_Wait] = set()
-        self._some = trio.Event()
+        self._waits: set[_WaitingRequest] = set()
+        self._has_waits = trio.Event()
 
     async def run(self, call: Callable[[], T], undo: Callable[[T], object] | None = None) -> T:
-        """Make `call` on a thread. Raises Abandoned, and then `undo` gets the result that the kernel never saw."""
+        """Run `call` on a thread. If its caller dies, raise Abandoned, and give `undo` the result when it comes."""
         now = trio.current_time()
-        wait, result = _Wait(trio.lowlevel.current_task(), now, now, now + _FIRST_LOOK), Future[T]()
+        wait, result = _WaitingRequest(trio.lowlevel.current_task(), now, now, now + _FIRST_CHECK), Future[T]()
 
         def work() -> T:
             with abandoned_when(wait.abandoned):
@@ -61,7 +61,7 @@ class Waits:
             return result.result()
 
         self._waits.add(wait)
-        self._some.set()
+        self._has_waits.set()
         try:
             with wait.scope:
                 return await trio.to_thread.run_sync(work, limiter=self._threads, abandon_on_cancel=True)
@@ -74,30 +74,32 @@ class Waits:
         raise Abandoned
 
     async def run_to_end(self, call: Callable[[], T]) -> T:
+        """Run `call` on a thread, whatever becomes of its caller."""
         return await trio.to_thread.run_sync(call, limiter=self._threads)
 
     async def watch(self) -> None:
+        """Check on the callers of waiting requests, until cancelled."""
         sent = self._sent_bytes()
         while True:
             if not self._waits:
-                self._some = trio.Event()
-                await self._some.wait()
+                self._has_waits = trio.Event()
+                await self._has_waits.wait()
                 sent = self._sent_bytes()
-            await trio.sleep(_FIRST_LOOK)
+            await trio.sleep(_FIRST_CHECK)
             now, before, sent = trio.current_time(), sent, self._sent_bytes()
             for wait in self._waits:
                 wait.advanced = now if sent != before else wait.advanced
-                if now >= wait.look_at and _is_over(wait, now):
+                if now >= wait.check_at and _should_abandon(wait, now):
                     wait.abandoned.set()
                     wait.scope.cancel()
 
 
-def _is_over(wait: _Wait, now: float) -> bool:
-    wait.look_at = now + _LOOK_EVERY
+def _should_abandon(wait: _WaitingRequest, now: float) -> bool:
+    wait.check_at = now + _CHECK_EVERY
     if wait.caller is None:
         wait.caller = caller_of(wait.task)
-    fate = fate_of(wait.caller)
-    if fate is Fate.EXITING and (now > wait.advanced + _EXIT_STALL or now > wait.began + _EXIT_LIMIT):
+    state = state_of(wait.caller)
+    if state is CallerState.EXITING and (now > wait.advanced + _EXIT_STALL or now > wait.began + _EXIT_LIMIT):
         log.info("process %d exits with a file open, whose save goes on in the background", wait.caller)
         return True
-    return fate is Fate.DYING
+    return state is CallerState.DYING

@@ -30,7 +30,7 @@ def check_fuse(device: str = "/dev/fuse") -> None:
 
 
 def prepare(mountpoint: str) -> None:
-    """Leave an empty directory there. A mount whose daemon has died is removed."""
+    """Make sure that the mountpoint is an empty directory. A mount whose daemon has died is removed."""
     if control.is_mountpoint(mountpoint):
         if not control.is_dead(mountpoint):
             raise MountError(f"{mountpoint} is already mounted: run `ckptfs unmount` on it, or use another directory")
@@ -67,7 +67,7 @@ def detach(mountpoint: str, lazy: bool) -> None:
 
 
 def _is_running(pid: int) -> bool:
-    """A daemon in another container has a number that means another process here, so its name is checked too."""
+    """Whether the daemon still runs. Its name is checked, as an id from another container means nothing here."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
             _, name, state = file.read().split()[:3]

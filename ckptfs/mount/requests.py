@@ -16,7 +16,7 @@ from pyfuse3 import EntryAttributes, FileHandleT, FileInfo, FUSEError, InodeT, M
 from ckptfs.errors import CkptfsError
 from ckptfs.mount import callers
 from ckptfs.mount.errnos import errno_of
-from ckptfs.mount.interrupts import Abandoned, Waits
+from ckptfs.mount.interrupts import Abandoned, WaitingRequests
 from ckptfs.mount.sharing import Sharing
 from ckptfs.mount.vfs.filesystem import Filesystem
 from ckptfs.mount.vfs.inodes import RUNS, Attributes
@@ -50,7 +50,7 @@ class Operations(pyfuse3.Operations):
         self._retrying: MutableMapping[int, int] = cachetools.TTLCache(MAX_REQUESTS, 5)
         self._sharing, self._owner = sharing, sharing.owner
         self._root_children: set[int] = set()
-        self.waits = Waits(MAX_REQUESTS, filesystem.sent_bytes)
+        self.waits = WaitingRequests(MAX_REQUESTS, filesystem.sent_bytes)
 
     async def _call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await self._call_with_undo(None, function, *args, **kwargs)
@@ -58,7 +58,7 @@ class Operations(pyfuse3.Operations):
     async def _call_with_undo(
         self, undo: Callable[[T], object] | None, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Make a call. If its caller dies first, `undo` gives back the holds or the handle in its result."""
+        """Make a call, on a thread if it has to wait. If its caller dies first, `undo` releases its result."""
         try:
             return self._run(function, functools.partial(function, *args, **kwargs))
         except WouldWait as wait:
@@ -266,8 +266,8 @@ class Operations(pyfuse3.Operations):
         self._listed.pop(fh, None)
 
     async def statfs(self, ctx: RequestContext) -> pyfuse3.StatvfsData:
-        if callers.is_asking:
-            raise callers.Asking(ctx.pid)
+        if callers.is_finding_caller:
+            raise callers.CallerFound(ctx.pid)
         disk, data = await self._call(self._fs.statfs), pyfuse3.StatvfsData()
         for name in ("f_bsize", "f_frsize", "f_blocks", "f_bfree", "f_bavail", "f_files", "f_ffree", "f_favail"):
             setattr(data, name, getattr(disk, name))

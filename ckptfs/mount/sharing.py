@@ -7,7 +7,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Sharing:
-    """With an owner or a group, the kernel admits every user and checks modes. With neither, `everyone` checks none."""
+    """The options --allow-other, --uid and --gid.
+
+    With an owner or a group, the kernel admits every user and checks modes. With `everyone` alone, it checks none.
+    """
 
     everyone: bool = False
     uid: int | None = None
@@ -35,7 +38,7 @@ class Sharing:
         return mode if self.gid is None else _with_group(mode)
 
     def new_mode(self, mode: int, creator: int) -> int:
-        """A member of the group does not own what they create, so the group gets the owner's rights to it."""
+        """The mode of a new file. A member of the group does not own it, so the group gets the owner's rights."""
         return mode if self.gid is None or creator == self.owner[0] else _with_group(mode)
 
 

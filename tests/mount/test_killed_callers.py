@@ -15,7 +15,7 @@ import pytest
 import trio
 
 from ckptfs.mount import interrupts
-from ckptfs.mount.callers import Fate
+from ckptfs.mount.callers import CallerState
 from ckptfs.mount.requests import Operations
 from ckptfs.mount.sharing import Sharing
 from ckptfs.mount.vfs.filesystem import Filesystem, Options
@@ -216,7 +216,9 @@ def test_an_abandoned_request_leaves_no_hold_and_no_handle(connect, tmp_path, mo
         return result
 
     monkeypatch.setattr(part, request_name, slow)
-    monkeypatch.setattr(interrupts, "fate_of", lambda thread: Fate.DYING if done.is_set() else Fate.LIVING)
+    monkeypatch.setattr(
+        interrupts, "state_of", lambda thread: CallerState.DYING if done.is_set() else CallerState.RUNNING
+    )
     arguments = {
         "lookup": (RUNS, b"file"),
         "open": (file, os.O_RDONLY),

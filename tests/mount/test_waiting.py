@@ -189,7 +189,11 @@ def test_no_request_changes_anything_before_it_is_replayed(client, connect, tmp_
     assert ask.replayed >= {"lookup", "open", "read", "flush", "fsync", "release", "rename", "link", "setattr"}
     assert read_all(connect(str(tmp_path / "store"))) == {
         "m/step-1.safetensors": CHECKPOINT,
-        "new": b"onetwo", "moved": b"onetwo", "log": b"line", "old": b"edit", "empty": b"",
+        "new": b"onetwo",
+        "moved": b"onetwo",
+        "log": b"line",
+        "old": b"edit",
+        "empty": b"",
     }
 
 

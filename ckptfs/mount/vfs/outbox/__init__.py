@@ -1,1 +1,1 @@
-"""Written bytes on their way to the store: drafts in the spool, the journal, and the queue of commits."""
+"""Written bytes on their way to the store: drafts in the spool, the journal, and the queue of changes."""
