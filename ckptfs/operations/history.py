@@ -13,6 +13,8 @@ from ckptfs.store.store import Store
 
 @dataclass(frozen=True)
 class Version:
+    """One version of the file at a path, and when it was there."""
+
     path: Path
     file: File
     since: int | None  # when it came to this path; None for a last whole checkpoint that has outlived its record
@@ -41,7 +43,7 @@ def stored_state(store: Store, path: Path) -> State:
 
 
 def versions(state: State, path: Path) -> dict[Path, list[Version]]:
-    """The versions of each file at or below `path`, oldest first."""
+    """Return the versions of each file at or below `path`, oldest first."""
     packed = pack_path(path)
     found = defaultdict[Path, list[tuple[File, int | None, str]]](list)
     for retired in reversed(list(state.history)):
@@ -55,7 +57,7 @@ def versions(state: State, path: Path) -> dict[Path, list[Version]]:
 
 
 def is_cut_short(file: File) -> bool:
-    """An empty file counts if it replaced a checkpoint: its writer got no further than to open it."""
+    """Return whether a file is a truncated checkpoint, or an empty file that replaced a checkpoint."""
     return file.content.truncated or file.last_whole is not None
 
 

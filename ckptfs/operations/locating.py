@@ -1,4 +1,4 @@
-"""The file or directory that a typed PATH means. A path as it is in the mount comes before any other reading."""
+"""Finds the file or directory that a PATH argument means. If it is ambiguous, the literal path in the mount wins."""
 
 from ckptfs.catalog import file_names, lookup
 from ckptfs.catalog.lookup import MODELS, RUNS, Named, Reading, shown
@@ -12,7 +12,7 @@ from ckptfs.store.store import Scope, Store
 
 
 def in_runs(store: Store, text: str) -> Path:
-    """A path below runs/ that has, or had, a file or a directory. A model or a step stands for its own."""
+    """Return the path below runs/ that `text` names, which may have been deleted. It may also name a model or step."""
     for top, path in _readings(text):
         if top != MODELS and _is_known(store, path):
             return path
@@ -31,7 +31,7 @@ def in_runs(store: Store, text: str) -> Path:
 
 
 def in_mount(view: View, text: str) -> Path:
-    """A path from the mount's root that leads somewhere."""
+    """Return the existing path, from the mount's root, that `text` names."""
     scan, errors = view.models.top(view.runs), []
     for top, path in _readings(text):
         only_by_name = _is_step(lookup.by_name(scan, path)) and not _is_step(lookup.by_path(scan, path))
@@ -50,7 +50,7 @@ def in_mount(view: View, text: str) -> Path:
 
 
 def model_directory(store: Store, text: str) -> Path:
-    """The directory in runs/ for a model that need not exist yet."""
+    """Return the directory in runs/ of a model, which need not exist yet."""
 
     def existing(reading: Reading) -> Path | None:
         return reading.path if find(store.runs(Scope(directories=[reading.path])), reading.path) else None
@@ -71,7 +71,7 @@ def _is_known(store: Store, path: Path) -> bool:
 
 
 def _in_models(view: View, reading: Reading) -> Path:
-    """Where a model or a step is in runs/. Empty if there is none, or it has no place to itself."""
+    """Return where a model or a step is in runs/, or () if there is none or it has no path of its own."""
     model, step = lookup.look_up(view.models.top(view.runs), reading) or ("", "")
     if not step:
         first = [view.models.steps(view.runs, name)[0] for name in view.models_in(model)[:1] if model]
@@ -87,7 +87,7 @@ def _is_step(named: Named | None) -> bool:
 
 
 def _deepest(store: Store, path: Path) -> tuple[Path, set[str]]:
-    """The deepest directory on `path` that has or had anything, and the names of that."""
+    """Return the deepest directory on `path` that has or had entries, and their names, to suggest a correction."""
     state = stored_state(store, ())
     retired = {unpack_path(each.path) for each in state.history}
     for depth in reversed(range(len(path))):

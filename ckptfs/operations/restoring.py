@@ -1,4 +1,4 @@
-"""Bringing back earlier versions, in one commit. What they replace goes to the history like any replaced file."""
+"""Restores earlier versions of files in one commit. The files that they replace go to the history."""
 
 from dataclasses import dataclass, field
 
@@ -18,6 +18,8 @@ from ckptfs.writing.transaction import Transaction, commit
 
 @dataclass(frozen=True)
 class Restored:
+    """The outcome of a restore."""
+
     versions: list[Version] = field(default_factory=list)
     blocked: list[str] = field(default_factory=list)  # why others were left as they are
 
@@ -46,7 +48,7 @@ def restore(store: Store, path: Path, at: int | None = None) -> Restored:
 
 
 def _choose(state: State, path: Path, at: int | None) -> list[Version]:
-    """The versions to put back, the last to go first: a name may have been a file once and a directory later."""
+    """Return the versions to restore, most recently removed first: if a name was a file and a directory, that wins."""
     lines, name, current = versions(state, path), repr(shown(path)), find(state.root, path)
     if isinstance(current, File):
         lines = {path: lines[path]}
@@ -76,7 +78,7 @@ def _is_temporary(path: Path, top: Path) -> bool:
 
 
 def _earlier(line: list[Version]) -> Version | None:
-    """The newest version that differs from the current one. One that is cut short counts only for a deleted file."""
+    """Return the newest whole version other than the current one. A deleted file falls back on a truncated one."""
     last = line[-1]
     current = last.file.content.id if last.until is None else None
     others = [each for each in reversed(line) if each.file.content.id != current]
@@ -86,7 +88,7 @@ def _earlier(line: list[Version]) -> Version | None:
 
 
 def _obstacle(root: Directory, path: Path) -> str:
-    """What a restored file may not replace: pinned files, and what the history would not keep."""
+    """Say why a restored file may not go to `path`, if so: a pin, or an entry that the history would not keep."""
     for depth in range(1, len(path)):
         if isinstance(find(root, path[:depth]), File | Symlink):
             return f"{shown(path[:depth])!r} is no directory now; move it away"
@@ -97,7 +99,7 @@ def _obstacle(root: Directory, path: Path) -> str:
 
 
 def _rely_on(transaction: Transaction, version: Version) -> None:
-    """Have the commit recheck the version's chunks."""
+    """Raise unless the store has all of the version's chunks, and have the commit check that again."""
     try:
         whole = all(map(transaction.reuse, contents_of(version.file)))
     except Damaged:

@@ -1,4 +1,4 @@
-"""What a mount of a store would show, for commands that read it with no mount. Names are as people type them."""
+"""The runs/ and models/ that a mount would show, for commands that work without a mount."""
 
 from dataclasses import dataclass
 
@@ -14,6 +14,8 @@ from ckptfs.store.store import Store
 
 @dataclass(frozen=True)
 class View:
+    """A snapshot of a store. Its methods take names as users type them."""
+
     store: Store
     runs: Directory
     contents: StoredContents
@@ -23,18 +25,18 @@ class View:
         return lookup.named(self.models.top(self.runs), text)
 
     def step(self, text: str) -> Step:
-        """MODEL/STEP, or the latest step of MODEL."""
+        """Return the step that MODEL/STEP names, or the latest step of MODEL."""
         model, step = self.named(text)
         if not model:
             raise UsageError("name a model or a step; `ckptfs ls` lists them")
         return self.models.step(self.runs, model, step or LATEST)
 
     def model(self, text: str) -> str:
-        """A model, or a directory of models."""
+        """Return the full name of a model, or of a directory of models."""
         return self.models.named(self.runs, text)
 
     def models_in(self, directory: str) -> list[str]:
-        """The model of that name and those below it; with no name, all."""
+        """Return the model of that name and those below it, or all models for an empty name."""
         return [each for each in self.models.names(self.runs) if f"{each}/".startswith(directory and f"{directory}/")]
 
 

@@ -1,4 +1,4 @@
-"""The external objects that were deleted or saved over through ckptfs. Nothing but `delete_hidden` deletes one."""
+"""External objects that were deleted or replaced through ckptfs. They are only hidden until `delete_hidden` runs."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -15,13 +15,13 @@ _BATCH = 256
 
 
 def hidden_objects(store: Store, state: State) -> list[Mark]:
-    """Those that the listings so far still have, in the version that was hidden."""
+    """Return the marks of the hidden objects that are still in the bucket, going by the listings so far."""
     external = store.external.root
     return [mark for mark in state.marks.hidden() if external.has(unpack_path(mark.path)[:-1], mark.file.content.id)]
 
 
 def delete_hidden(store: Store) -> list[Mark]:
-    """Gives what was deleted. An object that has been replaced since it was hidden is left alone."""
+    """Delete the hidden objects for good, and return their marks. One that was rewritten since is left alone."""
     store.prepare_to_write()
     state = store.log.refresh()
     store.external.expire()
@@ -37,7 +37,7 @@ def delete_hidden(store: Store) -> list[Mark]:
         return stands(mark, store.log.state) and store.backend.delete_external(os.fsdecode(content.key), content.etag)
 
     files = [mark for mark in marks if unpack_path(mark.path)[-1] != MARKER]
-    folders = sorted(set(marks) - set(files), key=lambda mark: mark.path, reverse=True)  # a local one has to be empty
+    folders = sorted(set(marks) - set(files), key=lambda mark: mark.path, reverse=True)  # children first, as for rmdir
     deleted = []
     with ThreadPoolExecutor(8) as pool:
         for start in range(0, len(files), _BATCH):

@@ -76,6 +76,8 @@ def open_store(
 
 
 class Store:
+    """Gives access to one store: `runs` reads the tree, `open` reads a file, and `writing.transaction` changes both."""
+
     def __init__(self, backend: Backend, cache: Cache, cache_dir: str) -> None:
         self.backend = backend
         self.cache = cache
@@ -98,7 +100,7 @@ class Store:
 
     @property
     def id(self) -> str:
-        """Empty if nothing was ever written to the store."""
+        """The store's random identity, or an empty string if nothing was ever written to it."""
         return self._marker.id
 
     @property
@@ -113,12 +115,12 @@ class Store:
             self.expect_write()
 
     def expect_write(self) -> None:
-        """Make or renew the check in the background, so that the write need not wait for it."""
+        """Start the checks of `prepare_to_write` in the background, so that a coming write need not wait for them."""
         if not self.prepared or time.monotonic() - self._identified > _TRUSTED_SECONDS / 2:
             self.start_preparing()
 
     def start_preparing(self) -> Future[None]:
-        """Callers that come together share one attempt and its outcome, so that none waits out two deadlines."""
+        """Start the checks. Concurrent callers share one attempt, so that in an outage none waits for two timeouts."""
         with self._lock:
             if self._preparing is None or self._preparing.done():
                 self._preparing = run_in_thread(self._prepare)
@@ -191,20 +193,20 @@ class Store:
         return self._piece_lists.get(content.id, load, lambda found: len(found.starts) + 4)
 
     def digests(self, content: Content) -> Iterator[bytes]:
-        """Every chunk that `content` needs, but for the bases of deltas."""
+        """Return the digest of every chunk that `content` needs, except the bases of deltas."""
         content = self.provisional.resolve(content)
         listed = self.pieces(content).pieces if content.indirect else ()
         return (piece.digest for piece in itertools.chain(content.pieces, content.layout, listed) if piece.digest)
 
     def is_whole(self, content: Content) -> bool:
-        """Whether the log has a copy of each chunk that no `verify` has found damaged."""
+        """Return whether every chunk of `content` has a copy that `verify` has not found damaged."""
         try:
             return all(self.log.index.sound(digest) for digest in self.digests(content))
         except Damaged:
             return False
 
     def is_damaged(self, content: Content) -> bool:
-        """As far as `verify` has recorded. It costs nothing in a store that has no damage."""
+        """Return whether `verify` has recorded damage to `content`. This is free in a store with no recorded damage."""
         return bool(self.log.index.damaged) and not self.is_whole(content)
 
     def upload(self) -> Upload:
@@ -219,12 +221,15 @@ class Store:
         return self.append(lambda state: Commit(sequence=1, edits=tuple(edits)) if (edits := plan(state)) else None)
 
     def append(self, plan: Callable[[State], Commit | None], writer: bytes | None = None, asked: bool = True) -> State:
-        """Only a change that a user has `asked` for takes a store to the newest format."""
+        """Add the commit that `plan` returns to the log, calling it again after each lost race.
+
+        A store is upgraded to the newest format only by a change that a user has `asked` for.
+        """
         self.prepare_to_write()
         return self.log.append(writer or secrets.token_bytes(12), plan, lambda: asked and self.upgrade())
 
     def upgrade(self) -> bool:
-        """Call before a commit of the newest format."""
+        """Mark the store as being in the newest format. Call it before the first commit in that format."""
         if not self._marker.is_current:
             self._marker = format_file.upgrade(self.backend, self._marker)
         return True

@@ -1,4 +1,4 @@
-"""Cutting a file into pieces at its tensors' ends, and sending the pieces that the store lacks."""
+"""Splits a file into chunks at its tensors' boundaries, and uploads the chunks that the store does not have yet."""
 
 import functools
 import secrets
@@ -15,16 +15,18 @@ from ckptfs.store.data.upload import Upload
 from ckptfs.store.log import records
 from ckptfs.store.log.entries import Content, Piece
 
-_MAX_DIRECT = 8  # pieces that a commit lists itself
+_MAX_DIRECT = 8  # a file with more pieces stores their list in chunks, and not in the commit
 _MAX_LITERAL = 512
 _MIN_TAIL = 4096
 
 
 class Cut(NamedTuple):
+    """A range of a file that becomes one piece."""
+
     offset: int
     length: int
     width: int = 1
-    key: tuple[str, int, int] = ("", 0, 0)  # the same numbers in another step: a span's key if any, and a range of it
+    key: tuple[str, int, int] = ("", 0, 0)  # matches it across steps: its span's key, and its range in the span
 
 
 Known = Callable[[Cut], Piece | None]
@@ -41,19 +43,21 @@ def new_content(size: int, layout: Layout) -> Content:
 
 
 def cut_span(span: Span) -> Iterator[Cut]:
+    """Split a tensor's bytes into cuts no longer than a chunk."""
     for start in range(0, span.length, MAX_CHUNK):
         length = min(MAX_CHUNK, span.length - start)
         yield Cut(span.offset + start, length, span.width, (span.key, start, length))
 
 
 def cut_gap(start: int, end: int) -> Iterator[Cut]:
+    """Split the bytes between tensors, such as a header, into cuts no longer than a chunk."""
     for offset in range(start, end, MAX_CHUNK):
         length = min(MAX_CHUNK, end - offset)
         yield Cut(offset, length, key=("", offset, length))
 
 
 def cut_file(size: int, spans: Iterable[Span], growing: bool = False) -> Iterator[Cut]:
-    """Cuts that cover the file exactly, whatever `spans` say."""
+    """Return cuts that cover the file exactly. Spans that overlap or lie outside the file are ignored."""
     position = 0
     for span in spans:
         if position <= span.offset <= span.offset + span.length <= size:
@@ -61,7 +65,7 @@ def cut_file(size: int, spans: Iterable[Span], growing: bool = False) -> Iterato
             yield from cut_span(span)
             position = span.offset + span.length
     while growing and size - position >= _MIN_TAIL:
-        # Powers of two, so that a log's cuts stay put as it grows and each byte is sent a bounded number of times.
+        # Cut a log at powers of two, so that its cuts stay the same as it grows and no byte is sent many times.
         length = min(MAX_CHUNK, 1 << ((size - position).bit_length() - 1))
         yield Cut(position, length)
         position += length
@@ -69,6 +73,7 @@ def cut_file(size: int, spans: Iterable[Span], growing: bool = False) -> Iterato
 
 
 def send_cut(upload: Upload, source: Stream, cut: Cut, bases: Bases, keep: bool = False) -> Piece | Future[Piece]:
+    """Add one cut to `upload`: a small one at once, a large one on another thread."""
     if cut.length < SMALL:
         return upload.add(_read(source, cut), cut.width)
     return upload.add_later(functools.partial(_read, source, cut), cut.width, bases(cut), keep)
@@ -110,11 +115,12 @@ def ingest(
 
 
 def is_literal(cut: Cut) -> bool:
-    """Whether the bytes are better kept in the file's list of pieces than as a chunk."""
+    """Return whether a cut is so small that its bytes go into the file's list of pieces instead of a chunk."""
     return cut.length <= _MAX_LITERAL
 
 
 def by_range(found: PieceList) -> dict[tuple[int, int], Piece]:
+    """Index a file's pieces by (offset, size)."""
     return {(start, piece.size): piece for start, piece in zip(found.starts, found.pieces, strict=False)}
 
 
@@ -126,5 +132,6 @@ def _read(source: Stream, cut: Cut) -> bytes:
 
 
 def _add_blob(upload: Upload, value: object) -> tuple[Piece, ...]:
+    """Serialize a tensor index or a list of pieces, and add it to `upload`."""
     data = records.dump(value)
     return tuple(upload.add(data[cut.offset :][: cut.length], keep=True) for cut in cut_gap(0, len(data)))

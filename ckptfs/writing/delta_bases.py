@@ -1,4 +1,4 @@
-"""Which chunks held the same numbers a step ago: the candidates for deltas.
+"""Finds the chunk that held the same tensor in an earlier step, so that a new chunk can be stored as a delta of it.
 
 A delta needs its base in the cache, so only checkpoints that this machine saved or opened are considered.
 """
@@ -32,7 +32,11 @@ _METRIC, _SHARD = re.compile(r"[0-9]+\.[0-9]+"), re.compile(r"[0-9]+-of-")
 
 
 class Lineage:
-    """A series is the same file in each step. Ranks, an average and the jobs of a sweep have the same keys."""
+    """Remembers the latest chunks of each tensor, by series.
+
+    A series is one file across steps, such as `step-*/rank-3.pt`. Tensors are tracked by series and not by name alone,
+    because different ranks, averaged weights and the jobs of a sweep all use the same tensor names.
+    """
 
     def __init__(self, contents: StoredContents) -> None:
         self._contents = contents
@@ -43,13 +47,16 @@ class Lineage:
         self._earlier = functools.lru_cache(_MAX_RUNS)(self._find_earlier)
 
     def note(self, path: Path, content: Content) -> None:
-        """Under a temporary name, a file has no series yet."""
+        """Record a file that was saved or opened. One with a temporary name is skipped: its series is not known yet."""
         content = self._contents.store.provisional.resolve(content)
         if _has_chunks(path, content) and not file_names.is_temporary(path[-1]):
             self._unread.append((path, content))
 
     def bases(self, path: Path) -> Bases:
-        """For a file that is being saved at `path`: the chunk of its own series, or else those of the nearest."""
+        """Return a function that gives the candidate bases for each cut of a file that is being saved at `path`.
+
+        That is the tensor's previous chunk in the same series, or failing that, its chunks in the most similar series.
+        """
         run, own = _run(path), functools.cache(lambda: _series(path))
         recall = functools.cache(lambda everything: self._recall(run, own(), everything))
 
@@ -74,14 +81,14 @@ class Lineage:
         return candidates
 
     def _recall(self, run: Path, own: Path, everything: bool) -> None:
-        """Learn from what an earlier process left in the cache: the file's own series, or those nearest to it."""
+        """Index checkpoints that an earlier process cached: the series `own`, or with `everything` those near it."""
         earlier = self._earlier(run)
         for series in _nearest(list(earlier)[::-1], own)[:_MAX_SIBLINGS] if everything else [own]:
             if found := earlier.pop(series, None):
                 self._learn(*found, is_newest=False)
 
     def _find_earlier(self, run: Path) -> dict[Path, tuple[Path, Content]]:
-        """The newest cached checkpoint of each series. What is saved after this is noted."""
+        """Find the newest cached checkpoint of each series in a run. Later saves arrive through `note`."""
         store = self._contents.store
         top = find(store.log.state.root, run)
         if not isinstance(top, Directory):
@@ -97,6 +104,7 @@ class Lineage:
         return {_series(path): (path, content) for _, path, content in files[-_MAX_EARLIER:]}
 
     def _learn(self, path: Path, content: Content, is_newest: bool) -> None:
+        """Index the chunks of one file. Unless it `is_newest`, it replaces nothing that is indexed already."""
         with suppress(Damaged):
             pieces = by_range(self._contents.store.pieces(content))
             spans = self._contents.layout(content).spans
@@ -113,24 +121,28 @@ class Lineage:
 
 
 def may_become_base(path: Path, cut: Cut) -> bool:
-    """Whether a chunk is worth a place in the cache. An optimizer's moments change too much to be bases."""
+    """Return whether to cache a chunk as a future base. Optimizer state changes too much for deltas to pay."""
     has_numbers = cut.width > 1 if cut.key[0] else file_names.names_a_checkpoint(path[-1])
     return has_numbers and not is_optimizer(path[-1], cut.key[0])
 
 
 def _has_chunks(path: Path, content: Content) -> bool:
-    """A TensorFlow data file has no layout, and the same numbers at the same offsets."""
+    """Return whether a file can supply bases. A TensorFlow data file has no layout, and is matched by offset."""
     return content.size >= SMALL and bool(
         content.layout or (content.pieces and file_names.names_a_checkpoint(path[-1]))
     )
 
 
 def _run(path: Path) -> Path:
+    """Return the top-level directory that a file is in."""
     return path[:-1][:1]
 
 
 def _series(path: Path) -> Path:
-    """The path without its step. A bare number is a job's if a step follows."""
+    """Return `path` with its step number and metric removed.
+
+    If a name has an explicit step, such as `step-100`, a bare number elsewhere in the path is a job's ID and stays.
+    """
     found = [file_names.numbered(name, directory=True) for name in path[:-1]] + [
         file_names.numbered(file_names.save_name(path[-1]))
     ]
@@ -142,5 +154,5 @@ def _series(path: Path) -> Path:
 
 
 def _nearest(others: list[Path], own: Path) -> list[Path]:
-    """By the directories that they share with it."""
+    """Sort series by how many leading directories they share with `own`, most first."""
     return sorted(others, key=lambda series: -sum(itertools.takewhile(bool, map(operator.eq, series, own))))

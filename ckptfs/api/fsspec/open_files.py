@@ -36,7 +36,7 @@ class _StoredFile:
 
 
 class FileWriter(io.BufferedWriter):
-    """Spools to the cache's disk, since writers seek back and the tensors' places are known only at the end."""
+    """Buffers a file on the cache's disk until it is closed: writers seek back, and the layout is known only then."""
 
     def __init__(
         self, scratch: ScratchFile, start: int, store: Callable[[Source], None], autocommit: bool, is_log: bool

@@ -26,7 +26,7 @@ _KERAS_SUFFIXES = (".weights.h5", ".keras")
 
 @dataclass(frozen=True)
 class Conversion:
-    """What was written."""
+    """The outcome of a conversion."""
 
     source: LocalGroup
     tensors: int
@@ -43,7 +43,7 @@ def convert(
     like: Path | None = None,
     rules: Sequence[Rule] = (),
 ) -> Conversion:
-    """`dest` is replaced in one step, or not at all."""
+    """Convert a group of the checkpoint at `source` to the file `dest`, which is replaced atomically."""
     opened = open_group(source, group)
     template = open_group(like) if like else None
     inputs = [opened, template] if template else [opened]
@@ -75,7 +75,7 @@ def _stripped(arrays: list[Array], prefix: str) -> list[Array]:
 
 
 def _detail(opened: LocalGroup) -> object:
-    """What a Keras file says of its layers."""
+    """Return a Keras file's description of its layers, or None for other formats."""
     checkpoint = opened.group.checkpoint
     if checkpoint.format != layer_specs.FORMAT:
         return None
@@ -93,7 +93,7 @@ def _renderer(dest: Path) -> Renderer:
 
 
 def _template_renderer(dest: Path, template: LocalGroup) -> Renderer:
-    """Writes what the template's framework loads."""
+    """Return a renderer for the format that the template's framework loads."""
     checkpoint = template.group.checkpoint
     if is_keras(_detail(template)):
         if len(checkpoint.files) > 1:

@@ -39,7 +39,7 @@ def export(
     overwrite: bool = False,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Exported:
-    """`dest` becomes the copy of `path`; but a file goes into a `dest` that is a directory or ends in a slash."""
+    """Copy `path` to `dest`. A single file goes inside `dest` if that is a directory or ends in a slash."""
     remote = not is_local(dest)
     selection = select(view, path, keep_links=not remote)
     items = selection.items

@@ -27,7 +27,7 @@ class Imported:
 
 
 def import_objects(store: Store, path: Path, progress: Callable[[int, int], None] = lambda *_: None) -> Imported:
-    """Each file appears whole, so an import that was cut off goes on where it stopped."""
+    """Import the external objects below `path`. Files are committed in batches, so a rerun resumes the work."""
     runs, state, external = store.runs(path, newest=True), store.log.state, store.external.root
     found = dict(showing(state.root, external, state.marks, path, deep=True))
     files = {at: entry for at in found if isinstance(entry := find(runs, at), File)}
@@ -52,7 +52,7 @@ def import_objects(store: Store, path: Path, progress: Callable[[int, int], None
 
 
 def _batches(files: Mapping[Path, File]) -> Iterator[dict[Path, File]]:
-    """Oldest first, and a large file ends a batch: so each step can be stored as a delta of the one before."""
+    """Group files, oldest first. A large file ends its batch, so that the next step can be a delta of it."""
     batch, size = dict[Path, File](), 0
     for path, file in sorted(files.items(), key=lambda pair: (pair[0][:-1][:1], pair[1].mtime_ns)):
         batch[path], size = file, size + file.content.size

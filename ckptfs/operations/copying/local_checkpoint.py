@@ -36,7 +36,7 @@ class LocalGroup:
 
 
 def open_group(path: Path, name: str | None = None) -> LocalGroup:
-    """The group called `name`, by default the model. Reads no tensor data."""
+    """Open the group called `name`, by default the model, without reading tensor data."""
     files = _files(path)
     versions = {file: _version(file) for file in files.values()}
     members = {member: _member(file) for member, file in files.items()}
@@ -60,7 +60,7 @@ def open_group(path: Path, name: str | None = None) -> LocalGroup:
 
 
 def _saves_among(grouping: Grouping) -> list[str]:
-    """The names in a directory that are steps, in order, if it has more than one step."""
+    """Return the names in a directory that are steps, in order, if there is more than one step."""
     names = {checkpoint.path.split("/")[0] for checkpoint in grouping.checkpoints}
     found = sorted((each.number, name) for name in names if (each := file_names.numbered(name)) and each.unit)
     return [name for _, name in found] if found and found[0][0] != found[-1][0] else []
@@ -107,13 +107,13 @@ def _save_name(path: Path) -> str:
 
 
 def _is_mounted_step(path: Path) -> bool:
-    """All else in such a step is derived from source/. That is not so in a copy, whose layers can be edited."""
+    """Return whether `path` is a step in a mount, where only source/ need be read. A copy's layers may be edited."""
     in_models = any(each.name == "models" and each.with_name("runs").is_dir() for each in path.resolve().parents)
     return in_models and (path / SOURCE).is_dir() and (path / INDEX).is_file()
 
 
 def _walk(directory: Path, prefix: str, above: frozenset[Path]) -> Iterator[tuple[str, Path]]:
-    """Follows links, but not in a circle."""
+    """Yield the files below a directory, following symbolic links but not cycles."""
     if (real := directory.resolve()) not in above:
         for child in sorted(directory.iterdir()):
             if file_names.is_temporary(child.name) or child.name == ".git":

@@ -1,4 +1,4 @@
-"""The files that a path of the mount stands for, ready to be copied out."""
+"""Collects the files that an export of a path in the mount should copy."""
 
 import os
 import posixpath
@@ -22,9 +22,9 @@ class Selection:
 
 
 def select(view: View, path: Path, keep_links: bool) -> Selection:
-    """What is at `path` and below it. Without `keep_links`, a link to a file stands for that file.
+    """Collect what is at and below `path`. Without `keep_links`, a link to a file is replaced by that file.
 
-    A step of models/ stands for the files that were saved, and not for its weights in every format.
+    For a step of models/, that is the files that were saved, not the derived files in every format.
     """
     found = Selection({}, [])
     pending: list[tuple[Path, Path, Entry | Node | None]] = [((), *resolve(view, path))]
@@ -58,7 +58,7 @@ def select(view: View, path: Path, keep_links: bool) -> Selection:
 
 
 def resolve(view: View, path: Path) -> tuple[Path, File | Directory | Folder | Blob]:
-    """What `path` leads to, with links followed, and a path to it that passes no link of models/."""
+    """Follow the links in `path`. Return an equivalent path that has no link of models/, and what is there."""
     if path[0] == RUNS:
         if entry := follow(view.runs, path[1:]):
             return path, entry

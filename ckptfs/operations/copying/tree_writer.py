@@ -38,7 +38,7 @@ Items = Mapping[Path, Item]  # by path below the destination, which is itself ()
 
 
 def items_of(entry: Entry, open_content: Callable[[Content], Source], path: Path = ()) -> dict[Path, Item]:
-    """`entry` and all below it, to be written at `path`."""
+    """Return the items that copy `entry` and all below it to `path`."""
 
     def copy(file: File) -> OutputFile:
         return OutputFile(file.content.size, file.mode, file.mtime_ns, functools.partial(open_content, file.content))
@@ -86,7 +86,7 @@ def write_tree(
 
 @contextmanager
 def _parent(directory: str, path: Path, create: bool = False) -> Iterator[int]:
-    """A descriptor of the directory that holds `path`. Errors get the whole path."""
+    """Open the directory that holds `path`, following no links. Errors in the block are given the full path."""
     fd = os.open(directory, _DIRECTORY)
     reached = path
     try:

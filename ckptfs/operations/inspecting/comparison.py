@@ -33,14 +33,14 @@ class LayerChange:
 
 
 def compare(before: Mapping[Key, Layer], after: Mapping[Key, Layer], progress: Progress) -> dict[Key, Difference]:
-    """Layers that have the same chunks are not read."""
+    """Compare two steps layer by layer. Layers that have the same chunks are not read."""
     pairs = {key: (before.get(key), after.get(key)) for key in (*after, *before)}
     sizes = (nbytes(new.tensor) if new else 0 for _, new in pairs.values())
     return dict(zip(pairs, measure_all(_difference, list(pairs.values()), sizes, progress), strict=True))
 
 
 def movement(steps: Sequence[Mapping[Key, Layer]], progress: Progress) -> dict[Key, list[LayerChange | None]]:
-    """Each layer's move at each step, or None where the step lacks it. A layer that stays is read only once."""
+    """Return how each layer changed at each step, or None where a step lacks it. A frozen layer is read only once."""
     jobs = [(old.get(key), new[key]) for old, new in itertools.pairwise([{}, *steps]) for key in new]
     results = iter(measure_all(_move, jobs, (nbytes(new.tensor) for _, new in jobs), progress))
     moves: dict[Key, list[LayerChange | None]] = {key: [None] * len(steps) for layers in steps for key in layers}
@@ -65,7 +65,7 @@ def _difference(pair: _Pair) -> Difference:
 
 
 def _family(dtype: str) -> str:
-    """Bytes, text or numbers."""
+    """Tell bytes, text and numbers apart, since only values of one kind can be compared."""
     return dtype[0] if is_text(dtype) else ""
 
 

@@ -9,7 +9,7 @@ from ckptfs.store.store import Store
 
 
 def damaged_steps(store: Store, paths: Iterable[Path]) -> list[str]:
-    """As MODEL/STEP."""
+    """Return the steps that contain any of the files at `paths`, as MODEL/STEP."""
     root, models = store.log.state.root, Models(StoredContents(store))
     damaged = {file.content.id for path in paths if isinstance(file := find(root, path), File)}
     steps = (step for model in (models.names(root) if damaged else ()) for step in models.steps(root, model))

@@ -1,4 +1,4 @@
-"""The tensors of steps, for commands that read some and must not fetch the others."""
+"""Selects tensors of steps and reads them, without fetching the other tensors in their files."""
 
 import fnmatch
 from collections.abc import Callable, Iterable, Sequence
@@ -40,7 +40,7 @@ class Layer:
 
     @property
     def fingerprint(self) -> bytes:
-        """Equal only for equal values. It comes from the digests of chunks, so no tensor data is read."""
+        """A hash that is equal only for equal values. It is made from chunk digests, so no tensor data is read."""
         tensor = self.tensor
         digest = blake3(repr((tensor.dtype, tensor.shape)).encode())
         for part in tensor.parts:
@@ -87,7 +87,7 @@ def layers_of(
 
 
 def measure_all(measure: Callable[[T], R], jobs: Sequence[T], sizes: Iterable[int], progress: Progress) -> list[R]:
-    """`measure` of each job, a few at a time."""
+    """Call `measure` on each job, a few at a time, and report progress by their `sizes`."""
     sizes = list(sizes)
     results, done, total = list[R](), 0, sum(sizes)
     with ThreadPoolExecutor(_THREADS) as pool:

@@ -1,4 +1,4 @@
-"""What an array's numbers are like, and how far two arrays are apart. Both read a block at a time."""
+"""Statistics of an array, and the distance between two arrays. Both are computed a block at a time."""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _BLOCK_BYTES = 1 << 20  # of 64-bit numbers: temporaries stay in the processor's
 
 @dataclass(frozen=True)
 class Statistics:
-    """The first four are of the finite elements, and None if there are none. A complex number counts by its size."""
+    """The first four fields cover the finite elements, and are None without any. Complex numbers count by magnitude."""
 
     mean: float | None = None
     std: float | None = None
@@ -63,7 +63,7 @@ def statistics(array: Array) -> Statistics:
 
 @np.errstate(all="ignore")
 def distance(before: Array, after: Array) -> Distance:
-    """The arrays have one shape, and are both text or both numbers."""
+    """Measure the distance between two arrays of the same shape, which are both text or both numbers."""
     width = max(itemsize(before.dtype), itemsize(after.dtype))
     pairs = zip(_blocks(before, width), _blocks(after, width), strict=True)
     if is_text(before.dtype):
@@ -88,7 +88,7 @@ def distance(before: Array, after: Array) -> Distance:
 
 
 def _blocks(array: Array, width: int) -> Iterator[NDArray[Any]]:
-    """For one `width`, arrays of any dtype are cut at the same elements."""
+    """Read an array in blocks. With the same `width`, arrays of different dtypes are split at the same elements."""
     source, size, dtype = array.open(), nbytes(array), numpy_dtype(array.dtype)
     step = max(1, _BLOCK_BYTES // max(width, 8)) * dtype.itemsize
     for offset in range(0, size, step):
@@ -100,7 +100,7 @@ def _wide(values: NDArray[Any]) -> NDArray[Any]:
 
 
 def _squares(values: NDArray[Any]) -> float:
-    """Not `dot`, whose BLAS would start threads of its own in each of ours."""
+    """Return the sum of squares. `dot` is avoided because BLAS would start its own threads inside each of ours."""
     parts = values.view(np.float64)
     return float(np.einsum("i,i", parts, parts))
 

@@ -1,4 +1,4 @@
-"""Where a store's space goes. It reads lists of chunks, and no chunk."""
+"""Works out how much space each step and model takes. It reads the lists of chunks, never the chunks themselves."""
 
 import functools
 import itertools
@@ -24,7 +24,9 @@ _Rows = NDArray[np.intp]
 
 
 @dataclass(frozen=True)
-class Use:
+class Space:
+    """The space that a step or a model takes, in bytes."""
+
     size: int  # of its files, as they read
     stored: int  # of the chunks that it needs, with the bases of its deltas
     frees: int  # of those that no other file needs
@@ -32,9 +34,9 @@ class Use:
 
 @dataclass(frozen=True)
 class Usage:
-    steps: dict[str, dict[str, Use]]  # by model and step
-    models: dict[str, Use]
-    other: Use  # the files of no step
+    steps: dict[str, dict[str, Space]]  # by model and step
+    models: dict[str, Space]
+    other: Space  # the files of no step
     size: int
     stored: int  # all packs and external objects
     current: int  # what the files in runs/ need of that
@@ -43,8 +45,8 @@ class Usage:
     hidden: int  # the external objects that were deleted, replaced or imported
 
 
-class _Copies:
-    """Numbers stored chunks and external objects, so that what is known of each takes a few bytes of an array."""
+class _ChunkTable:
+    """Gives each stored chunk and external object a row number, so that facts about them fit in compact arrays."""
 
     def __init__(self, store: Store, external: dict[bytes, int]) -> None:
         self._store = store
@@ -53,16 +55,16 @@ class _Copies:
         table = np.fromiter(chunks, [("key", "i8"), ("length", "i8")])
         table.sort(order="key")
         self._keys = table["key"].copy()
-        self._plain = {name: row for row, name in enumerate(external, len(table))}
+        self._external = {name: row for row, name in enumerate(external, len(table))}
         self._kept = functools.lru_cache(_REMEMBERED)(self._find_kept)
         self.lengths = np.append(table["length"], np.fromiter(external.values(), "i8"))
 
     def of(self, file: File) -> _Rows:
-        """The rows of the copies that the collector would keep for a file."""
+        """Return the rows of the chunks and objects that the collector would keep for a file."""
         contents = list(contents_of(file))
         keys = {key for each in contents for digest in self._store.digests(each) for key in self._kept(digest)}
         rows = self._keys.searchsorted(np.fromiter((key for key in keys if key >= 0), "i8"))
-        external = [self._plain[each.id] for each in contents if each.key]
+        external = [self._external[each.id] for each in contents if each.key]
         return np.append(rows, external) if external else rows
 
     def _find_kept(self, digest: bytes, whole: bool = False) -> tuple[int, ...]:
@@ -70,12 +72,12 @@ class _Copies:
         return (self._key(copy), *(self._find_kept(copy.base, whole=True) if copy.base else ())) if copy else ()
 
     def _key(self, copy: Location) -> int:
-        """Negative for a pack that came after the count began."""
+        """Return a sortable key for a chunk's location. It is negative for a pack committed after the count began."""
         return self._packs.get(copy.pack, -1) << 32 | copy.offset
 
 
-class _Needs:
-    """Who needs each copy: nobody, one owner, or several."""
+class _Owners:
+    """Tracks which owner (a step or a model) needs each row, and whether several do."""
 
     def __init__(self, lengths: NDArray[np.int64]) -> None:
         self._lengths = lengths
@@ -84,7 +86,7 @@ class _Needs:
         self._shared = np.zeros(len(lengths), bool)
 
     def begin(self) -> None:
-        """What is added from here on is the next owner's."""
+        """Start the next owner. Later calls of `add` count towards it."""
         self._totals.append([0, 0])
 
     def add(self, size: int, rows: _Rows) -> None:
@@ -95,11 +97,11 @@ class _Needs:
         self._totals[owner][0] += size
         self._totals[owner][1] += int(self._lengths[rows].sum())
 
-    def uses(self) -> Iterator[Use]:
-        """In the order of the owners."""
+    def uses(self) -> Iterator[Space]:
+        """Return the space of each owner, in the order in which they were begun."""
         frees, alone = np.zeros(len(self._totals), np.int64), (self.last != _NOBODY) & ~self._shared
         np.add.at(frees, self.last[alone], self._lengths[alone])
-        return (Use(size, stored, int(own)) for (size, stored), own in zip(self._totals, frees, strict=True))
+        return (Space(size, stored, int(own)) for (size, stored), own in zip(self._totals, frees, strict=True))
 
 
 def usage(view: View) -> Usage:
@@ -110,8 +112,8 @@ def usage(view: View) -> Usage:
     external = sum(file.content.size for file in unclaimed.values() if is_external(file))
     hidden = sum(mark.file.content.size for mark in hidden_objects(store, store.log.state))
     contents = (each for file in (*unclaimed.values(), *retired) for each in contents_of(file))
-    copies = _Copies(store, {each.id: each.size for each in contents if each.key})
-    by_step, by_model = _Needs(copies.lengths), _Needs(copies.lengths)
+    table = _ChunkTable(store, {each.id: each.size for each in contents if each.key})
+    by_step, by_model = _Owners(table.lengths), _Owners(table.lengths)
 
     def claim(paths: Iterable[Path]) -> list[File]:
         tops = ((path, find(view.runs, path)) for path in paths)
@@ -121,7 +123,7 @@ def usage(view: View) -> Usage:
     steps = {model: view.models.steps(view.runs, model) for model in view.models.names(view.runs)}
     # The last of each is the files of no step.
     owners = [*([claim(step.paths) for step in each] for each in steps.values()), [list(unclaimed.values())]]
-    needed = _rows(copies, itertools.chain(*itertools.chain(*owners), retired))
+    needed = _rows(table, itertools.chain(*itertools.chain(*owners), retired))
     for model in owners:
         by_model.begin()
         for files in model:
@@ -129,7 +131,7 @@ def usage(view: View) -> Usage:
             for file, rows in zip(files, needed, strict=False):
                 by_step.add(file.content.size, rows)
                 by_model.add(file.content.size, rows)
-    current, earlier = by_step.last != _NOBODY, np.zeros(len(copies.lengths), bool)
+    current, earlier = by_step.last != _NOBODY, np.zeros(len(table.lengths), bool)
     for rows in needed:
         earlier[rows] = True
     of_steps, of_models = by_step.uses(), by_model.uses()
@@ -139,15 +141,15 @@ def usage(view: View) -> Usage:
         other=next(of_models),
         size=total,
         stored=sum(store.log.index.pack_sizes().values()) + external + hidden,
-        current=int(copies.lengths[current].sum()),
-        history=int(copies.lengths[earlier & ~current].sum()),
+        current=int(table.lengths[current].sum()),
+        history=int(table.lengths[earlier & ~current].sum()),
         external=external,
         hidden=hidden,
     )
 
 
-def _rows(copies: _Copies, files: Iterator[File]) -> Iterator[_Rows]:
-    """A long list of chunks is an object of its own, so several are fetched at once."""
+def _rows(table: _ChunkTable, files: Iterator[File]) -> Iterator[_Rows]:
+    """Yield the rows of each file. Long lists of chunks have to be fetched, so several are read in parallel."""
     with ThreadPoolExecutor(8) as pool:
         while batch := list(itertools.islice(files, _BATCH)):
-            yield from (pool.map if any(file.content.indirect for file in batch) else map)(copies.of, batch)
+            yield from (pool.map if any(file.content.indirect for file in batch) else map)(table.of, batch)

@@ -1,4 +1,4 @@
-"""The bytes of external objects, by range. Every request names the object's ETag, so no read mixes two versions."""
+"""Reads external objects by range. Every request names the object's ETag, so no read mixes two versions."""
 
 import functools
 import os
@@ -27,7 +27,7 @@ class Changed(Damaged):
 
 
 def blocks_of(content: Content) -> PieceList:
-    """In place of a digest, each has the object's version and its own number."""
+    """Split an object into blocks. Each is named by the object's version and its number, in place of a digest."""
     starts = enumerate(range(0, content.size, BLOCK))
     return PieceList([Piece(min(BLOCK, content.size - at), content.id + n.to_bytes(4, "big")) for n, at in starts])
 
@@ -37,6 +37,8 @@ def _number(block: bytes) -> int:
 
 
 class ExternalBlocks:
+    """Fetches and caches the blocks of all external objects of a store."""
+
     def __init__(self, backend: Backend, cache: Cache, fetches: Fetches, on_change: Callable[[], None]) -> None:
         self._backend = backend
         self._cache = cache
@@ -46,7 +48,7 @@ class ExternalBlocks:
         self.fetched_bytes = 0
 
     def fetch(self, content: Content, offset: int, length: int) -> bytes:
-        """Exactly this range, from the store."""
+        """Read exactly this range from the store, bypassing the caches."""
         key = os.fsdecode(content.key)
         data = self._backend.get_external(key, content.etag, (offset, length))
         if data is None or len(data) != length:
@@ -56,7 +58,10 @@ class ExternalBlocks:
         return data
 
     def recall(self, name: bytes) -> Bytes | None:
-        """What `remember` left in the disk cache. The cache cannot check it by its name, so it has its own hash."""
+        """Return what `remember` put in the disk cache, or None if it is missing or corrupt.
+
+        Unlike a chunk, it is not named by its hash, so a hash is stored with it.
+        """
         key = self._cache_key(name)
         if (sealed := self._cache.peek(key)) is None:
             return None
@@ -91,7 +96,7 @@ class ExternalBlocks:
         return blake3(os.fsencode(f"{self._backend.endpoint} {self._backend.url} ") + name).digest()
 
     def _load(self, content: Content, blocks: list[bytes]) -> dict[bytes, Bytes]:
-        """Neighbouring blocks, with one request."""
+        """Load consecutive blocks, with one request for those that are not cached."""
         found = {block: data for block in blocks if self._is_remote and (data := self.recall(block))}
         if missing := [block for block in blocks if block not in found]:
             start, end = _number(missing[0]) * BLOCK, (_number(missing[-1]) + 1) * BLOCK
@@ -104,7 +109,7 @@ class ExternalBlocks:
 
 
 class ObjectBlocks:
-    """One object's blocks, as a FileReader takes chunks."""
+    """Presents one object's blocks through the interface by which a `FileReader` gets chunks."""
 
     def __init__(self, shared: ExternalBlocks, content: Content) -> None:
         self.is_cached = shared.is_cached
@@ -113,7 +118,7 @@ class ObjectBlocks:
 
 
 class HeaderSource:
-    """For a parser, which reads a little here and there. It fetches a page, and more for as long as reads follow on."""
+    """A source for parsers, which make small scattered reads. It fetches a page, or more while reads are sequential."""
 
     def __init__(self, shared: ExternalBlocks, content: Content) -> None:
         self.size = content.size

@@ -1,4 +1,4 @@
-"""Listings of external objects, as an immutable tree in which every key has a valid path."""
+"""Turns listings of external objects into an immutable tree, giving every key a valid path."""
 
 import functools
 import os
@@ -22,6 +22,8 @@ _STARTED_NS = time.time_ns()
 
 @dataclass(frozen=True, eq=False)
 class Folder:
+    """The external objects and the subfolders that share a key prefix."""
+
     prefix: str = ""  # of its keys
     listed: bool = False  # if not, all that is known is that it exists
     mtime_ns: int = _STARTED_NS
@@ -31,7 +33,7 @@ class Folder:
 
     @functools.cached_property
     def names(self) -> Mapping[bytes, str]:
-        """Of its objects, by Content.id."""
+        """The name of each object, by its `Content.id`."""
         return {file.content.id: name for name, file in self.objects.items()}
 
     @property
@@ -55,31 +57,31 @@ class Folder:
 
 
 @dataclass
-class Found:
-    """What a listing gave, by the parts of its keys."""
+class KeyTree:
+    """The raw result of a listing, as a tree of the slash-separated parts of its keys."""
 
     objects: dict[str, Listed] = field(default_factory=dict)
-    folders: dict[str, "Found"] = field(default_factory=dict)
+    folders: dict[str, "KeyTree"] = field(default_factory=dict)
 
 
-def gather(listing: Iterable[Listed], prefix: str, depth: int) -> Found | None:
-    """None if nothing has this prefix. What any store keeps for itself is left out."""
-    top, empty = Found(), True
+def gather(listing: Iterable[Listed], prefix: str, depth: int) -> KeyTree | None:
+    """Arrange a listing as a tree, leaving out `.ckptfs/` directories. Return None if the listing is empty."""
+    top, empty = KeyTree(), True
     for item in listing:
         empty, found = False, top
         *parts, last = item.key[len(prefix) :].split("/", MAX_DEPTH - depth)
         for part in parts:
             if part == _OURS:
                 break
-            found = found.folders.get(part) or found.folders.setdefault(part, Found())
+            found = found.folders.get(part) or found.folders.setdefault(part, KeyTree())
         else:
             if item.etag and item.key:
                 found.objects[last] = item
     return None if empty else top
 
 
-def updated(old: Folder, found: Found, deep: bool, path: Path, is_newer: Callable[[Path], bool]) -> Folder:
-    """`old` as a listing found it. All that has not changed keeps its identity."""
+def updated(old: Folder, found: KeyTree, deep: bool, path: Path, is_newer: Callable[[Path], bool]) -> Folder:
+    """Return `old` updated from a listing. Unchanged folders and files stay the same objects, so caches stay valid."""
     if is_newer(path):
         return old
     folder_names = _names(found.folders, ())
@@ -106,7 +108,7 @@ def updated(old: Folder, found: Found, deep: bool, path: Path, is_newer: Callabl
 
 
 def _file(item: Listed) -> File:
-    """The time is part of the version, so that a hidden object shows again when the same bytes are put anew."""
+    """Describe an object as a file. Its version includes its time, so a hidden object reappears if uploaded again."""
     key = os.fsencode(item.key)
     version = b"%b\0%b\0%d" % (key, item.etag.encode(), 0 if key.endswith(b"/") else item.modified)
     content = Content(digest_of(version)[:16], item.size, key=key, etag=item.etag)
@@ -114,7 +116,7 @@ def _file(item: Listed) -> File:
 
 
 def _names(parts: Collection[str], taken: Collection[str]) -> dict[str, str]:
-    """A file name for each part of a key. One that is valid and free keeps itself."""
+    """Choose a unique, valid file name for each part of a key. Parts that are already so are not changed."""
     names = {part: part for part in parts if part not in taken and _valid(part) == part}
     used = {*taken, *names}
     for part in sorted(part for part in parts if part not in names):
@@ -132,7 +134,7 @@ def _valid(part: str) -> str:
 
 
 def _tagged(name: str, seed: str) -> str:
-    """The suffix stays last, because loaders go by it."""
+    """Make a name unique with a hash of `seed`. It goes before the suffix, which tells loaders the format."""
     stem, suffix = os.path.splitext(name)
     ending = f".key-{digest_of(os.fsencode(seed))[:6].hex()}{suffix[:16]}"
     return os.fsencode(stem)[: NAME_MAX - len(os.fsencode(ending))].decode(errors="ignore") + ending

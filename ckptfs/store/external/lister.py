@@ -1,4 +1,4 @@
-"""The external objects of a store, as far as they have been listed, and when they are listed again."""
+"""Lists a store's external objects on demand, and decides when a listing is too old to use."""
 
 import logging
 import math
@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from ckptfs.errors import CkptfsError
 from ckptfs.store.backends.interface import ROOT, Backend
-from ckptfs.store.external.folders import MAX_DEPTH, Folder, Found, gather, updated
+from ckptfs.store.external.folders import MAX_DEPTH, Folder, KeyTree, gather, updated
 from ckptfs.store.log.entries import Path, find
 from ckptfs.store.log.state import State
 from ckptfs.system.threads import run_in_thread
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 _MAX_AGE = 2.0
 _TRUSTED_EMPTY = 10.0
-_COSTLY = 0.5  # seconds: while such a listing is in use, it is renewed in the background
+_SLOW_LISTING = 0.5  # seconds: while such a listing is in use, it is renewed in the background
 _MAX_SEPARATE = 8
 
 
@@ -33,39 +33,43 @@ class Patience:
 
 
 @dataclass(frozen=True)
-class _Pass:
+class _Listing:
+    """When a listing began, and how long it took."""
+
     began: float = -math.inf
     seconds: float = 0.0
 
     @property
     def lifetime(self) -> float:
-        """Listing takes a small share of a busy user's time."""
+        """How long the listing is used. It grows with its cost, so that listing takes a small share of the time."""
         return min(20 * self.seconds, max(_MAX_AGE, 4 * self.seconds))
 
 
-_UNHURRIED = Patience()
+_ALWAYS_WAIT = Patience()
 
 
 class ExternalTree:
+    """The external objects that have been listed so far, in `root`."""
+
     def __init__(self, backend: Backend, state: Callable[[], State]) -> None:
         self._backend = backend
         self._state = state
         self._lock = threading.Lock()
-        self._grafting = threading.Lock()
-        self._passes: dict[tuple[Path, bool], _Pass] = {}  # by directory, and whether all below it was listed too
+        self._updating = threading.Lock()
+        self._listings: dict[tuple[Path, bool], _Listing] = {}  # by directory, and whether all below it was listed too
         self._running: dict[tuple[Path, bool], tuple[float, Future[None]]] = {}
         self._probed = -math.inf
-        self.present = False  # whether there are any
+        self.present = False  # whether the store has any external objects
         self.root = Folder()
 
     def probe(self) -> bool:
-        """Whether there are any. Until there are, this one request is all that they cost."""
+        """Return whether the store has any external objects. While it has none, this is the only request they cost."""
         if not self.present:
             self.present = any(item.key not in ("", ROOT) for item in self._backend.list_external("", deep=False))
             self._probed = time.monotonic()
         return self.present
 
-    def look(self, path: Path, deep: bool = False, patience: Patience = _UNHURRIED) -> None:
+    def look(self, path: Path, deep: bool = False, patience: Patience = _ALWAYS_WAIT) -> None:
         """Bring `root` up to date for the directory at `path`, and if `deep` for all below it."""
         if patience.relisting is None and time.monotonic() - self._probed > _TRUSTED_EMPTY:
             self.probe()
@@ -76,24 +80,25 @@ class ExternalTree:
                 self._renew([path[:depth]], False, patience)
         self._renew([path], deep, patience)
         if not deep and (folder := self.root.at(path)):
-            # A directory goes when all in it is hidden, which only a look inside can tell.
+            # A directory disappears once everything in it is hidden, so list those that have hidden objects.
             state = self._state()
             marked = ((*path, name) for name in state.marks.at(path).below if name in folder.folders)
             doubtful = [each for each in marked if not find(state.root, each)]
             self._renew(doubtful if len(doubtful) <= _MAX_SEPARATE else [path], True, patience)
 
     def expire(self) -> None:
-        """Something has changed, so the next look lists again."""
+        """Make the next `look` list again, because something is known to have changed."""
         with self._lock:
-            self._passes = {
+            self._listings = {
                 key: replace(each, began=each.began - max(each.lifetime, _MAX_AGE))
-                for key, each in self._passes.items()
+                for key, each in self._listings.items()
             }
 
     def _renew(self, paths: list[Path], deep: bool, patience: Patience) -> None:
+        """List those of `paths` whose listing is too old, and wait for them as long as `patience` says."""
         awaited: list[tuple[float | None, Future[None]]] = []
         for path in filter(self.root.at, paths):
-            last = self._last_pass(path, deep)
+            last = self._last_listing(path, deep)
             age, known = time.monotonic() - last.began, last.began > -math.inf
             if age < last.lifetime or (known and patience.outage):
                 continue
@@ -102,7 +107,7 @@ class ExternalTree:
             if not known or patience.relisting is None:
                 patience.announce()
                 awaited.append((None, self._start(path, deep)[1]))
-            elif last.seconds > _COSTLY and age < 4 * last.lifetime:
+            elif last.seconds > _SLOW_LISTING and age < 4 * last.lifetime:
                 self._start(path, deep)
             else:
                 patience.announce()
@@ -114,17 +119,18 @@ class ExternalTree:
             else:
                 wait([future], max(until - time.monotonic(), 0))
 
-    def _last_pass(self, path: Path, deep: bool) -> _Pass:
+    def _last_listing(self, path: Path, deep: bool) -> _Listing:
+        """Return the most recent listing that covered `path`."""
         keys = [(path, deep), *((path[:depth], True) for depth in range(len(path) + 1))]
-        passes = [found for key in keys if (found := self._passes.get(key))]
+        listings = [found for key in keys if (found := self._listings.get(key))]
         folder = self.root.at(path)
-        if not passes or not (deep or (folder and folder.listed)):
-            return _Pass()
-        # A small directory is not left as old as the listing of a whole large bucket may get.
-        return _Pass(max(each.began for each in passes), passes[0].seconds if keys[0] in self._passes else 0.1)
+        if not listings or not (deep or (folder and folder.listed)):
+            return _Listing()
+        # A directory that was only listed as part of a large tree must not get that listing's long lifetime.
+        return _Listing(max(each.began for each in listings), listings[0].seconds if keys[0] in self._listings else 0.1)
 
     def _start(self, path: Path, deep: bool) -> tuple[float, Future[None]]:
-        """Callers share a listing."""
+        """Start a listing in the background, or join the one under way. Return its start time and its future."""
 
         def run() -> None:
             try:
@@ -145,14 +151,14 @@ class ExternalTree:
     def _list(self, path: Path, deep: bool, began: float) -> None:
         def is_newer(at: Path) -> bool:
             keys = ((at, True),) if deep else ((at, False), *((at[:depth], True) for depth in range(len(at) + 1)))
-            return any(self._passes.get(key, _Pass()).began > began for key in keys)
+            return any(self._listings.get(key, _Listing()).began > began for key in keys)
 
-        def graft(folder: Folder, rest: Path) -> Folder | None:
+        def with_listing(folder: Folder, rest: Path) -> Folder | None:
             if not rest:
                 return updated(folder, found, deep, path, is_newer) if found else None
             if rest[0] not in folder.folders:
                 return folder
-            inner = graft(folder.folders[rest[0]], rest[1:])
+            inner = with_listing(folder.folders[rest[0]], rest[1:])
             if inner is folder.folders[rest[0]]:
                 return folder
             others = {name: each for name, each in folder.folders.items() if name != rest[0]}
@@ -160,10 +166,10 @@ class ExternalTree:
 
         if folder := self.root.at(path):
             listing = self._backend.list_external(folder.prefix, deep or len(path) >= MAX_DEPTH)
-            found: Found | None = gather(listing, folder.prefix, len(path))
-            with self._grafting:
-                self.root = graft(self.root, path) or Folder(listed=True)
+            found: KeyTree | None = gather(listing, folder.prefix, len(path))
+            with self._updating:
+                self.root = with_listing(self.root, path) or Folder(listed=True)
                 with self._lock:
-                    self._passes[path, deep] = _Pass(began, time.monotonic() - began)
+                    self._listings[path, deep] = _Listing(began, time.monotonic() - began)
                     if self.root.is_empty:
-                        self.present, self._passes = False, {}
+                        self.present, self._listings = False, {}

@@ -1,4 +1,4 @@
-"""runs/ as users see it: the committed tree laid over the external objects, less those that the log hides."""
+"""Merges the committed tree with the external objects that are not hidden, giving runs/ as users see it."""
 
 import threading
 from collections.abc import Iterator, Mapping
@@ -23,7 +23,7 @@ class _Merged:
 
 
 class Overlay:
-    """Remembers its last merge, so that a directory in which nothing has changed keeps its identity."""
+    """Merges the two trees. It reuses its last result, so that an unchanged directory stays the same object."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -75,6 +75,7 @@ def _shown(folder: Folder, marks: Marks, last: _Merged | None) -> "HashTrieMap[s
 
 
 def _marked(file: File, marks: Marks) -> File | None:
+    """Return an object with the attributes that the log gives it, or None if the log hides it."""
     mark = marks.here.get(file.content.id)
     return file if mark is None else None if mark.kind == "hidden" else mark.file
 
@@ -82,7 +83,7 @@ def _marked(file: File, marks: Marks) -> File | None:
 def showing(
     committed: Directory, external: Folder, marks: Marks, path: Path, deep: bool
 ) -> Iterator[tuple[Path, File]]:
-    """The external object that shows at `path`; for a directory its marker, and if `deep` all that shows below it."""
+    """Yield the visible external object at `path`. For a directory, yield its marker, or if `deep` all below it."""
     if any(not isinstance(find(committed, path[:depth]), Directory | None) for depth in range(1, len(path) + 1)):
         return
     folder, parent = external.at(path), external.at(path[:-1])
@@ -98,7 +99,7 @@ def showing(
 
 
 def with_marks(committed: Directory, external: Folder, marks: Marks, edit: Edit, deep: bool = True) -> list[Edit]:
-    """What to commit for an edit of the merged tree. It hides the external objects that it replaces or removes."""
+    """Translate an edit of the merged tree into edits to commit, hiding the objects that it replaces or removes."""
     if external.is_empty or not isinstance(edit, Put | Remove | Move | SetAttributes):
         return [edit]
     path = unpack_path(edit.target if isinstance(edit, Move) else edit.path)

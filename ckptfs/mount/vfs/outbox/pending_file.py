@@ -23,7 +23,7 @@ _WORTH_ADOPTING = 4 << 20
 
 
 def layout_of(revision: Revision) -> Layout:
-    """As the adapters see it, and truncated if room was reserved for tensors that are not written yet."""
+    """Parse the file's layout. It counts as truncated if space was reserved for tensors that were never written."""
     layout = registry.inspect(revision.data)
     if any(revision.unfilled.within(span.offset, span.offset + span.length) for span in layout.spans):
         return Layout(layout.format, problem="is cut short: some tensors were never written", truncated=True)
@@ -43,7 +43,7 @@ class PendingFile:
         self._merged: tuple[bytes, Content, Upload] | None = None
 
     def stage(self, store: Store, lineage: Lineage, path: Path, upload: Upload) -> Upload:
-        """Add the chunks to `upload` unless another has them already, and return the one to finish and commit."""
+        """Add the file's chunks to `upload`, unless an earlier upload has them. Return the upload that does."""
         if self.upload is None or self.upload.error:
             early, self._early = self._early, None
             known = self._unchanged(store)
@@ -64,7 +64,7 @@ class PendingFile:
         return self.upload
 
     def stage_after(self, store: Store, current: Content, upload: Upload) -> tuple[Content, Upload]:
-        """For an append that another machine overtook: `current`, and after it what was appended here."""
+        """Upload `current` followed by the bytes appended here, for when another machine changed the file first."""
         if self._merged is None or self._merged[0] != current.id or self._merged[2].error:
             data, previous = self.revision.data, self.revision.previous
             start = previous.size if previous else 0
@@ -74,10 +74,11 @@ class PendingFile:
         return self._merged[1:]
 
     def unstage(self) -> None:
+        """Forget the uploads, so that the next `stage` starts again."""
         self.upload = self._merged = None
 
     def _cache(self, cache: Cache, pieces: PieceList) -> None:
-        """The spooled bytes become cached chunks, so that this machine need not fetch them."""
+        """Turn the spooled bytes into cached chunks, so that this machine need not download what it just wrote."""
         found: dict[SpoolFile, list[tuple[bytes, int, int]]] = {}
         for (start, size), piece in by_range(pieces).items():
             if piece.digest and piece.digest not in cache:
