@@ -1,6 +1,6 @@
 """The POSIX filesystem behind a mount: inodes, names and open files. It runs without a kernel.
 
-`Filesystem` puts the parts together. Each part uses only those in the rows below its own.
+`Filesystem` puts the parts together. No part uses one in a row above its own.
 
     Namespace, Runs, Handles      the requests: looking up names, changing names, and file I/O
     Flusher, Resolver             drafts become queued changes; inodes are matched with the current tree

@@ -6,7 +6,7 @@ import os
 import stat
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from ckptfs.adapters.layout import Source
@@ -192,7 +192,7 @@ class Handles:
             self._flusher.end_if_closed(edited)
 
     def _write(self, handle: Handle, edited: EditedFile, offset: int, data: bytes, disk_was_full: bool = False) -> None:
-        with _recording_failure(edited, offset, len(data)):
+        try:
             if disk_was_full:
                 self._free_disk()
             elif not handle.is_logging(edited):
@@ -209,6 +209,10 @@ class Handles:
                 else:
                     self._flusher.upload_early(edited)
                 return
+        except Exception as error:
+            _record_failure(edited, offset, len(data), error)
+            raise
+        # Part of the bytes may be written, so freeing the disk and trying again is a step of its own.
         run_step(partial(self._write, handle, edited, offset, data, disk_was_full=True))
 
     def _free_disk(self) -> None:
@@ -226,21 +230,19 @@ class Handles:
 
     def _truncate(self, inode: Inode, size: int, by_handle: bool = True) -> EditedFile:
         edited = self._edited.start(inode)
-        with _recording_failure(edited, 0, 0) if by_handle else nullcontext():
+        try:
             edited.truncate(size)
+        except Exception as error:
+            if by_handle:
+                _record_failure(edited, 0, 0, error)
+            raise
         return edited
 
 
-@contextmanager
-def _recording_failure(edited: EditedFile, offset: int, length: int) -> Iterator[None]:
-    """Mark the draft if a write fails, so that it cannot replace a good version."""
-    try:
-        yield
-    except WouldWait:
-        raise
-    except Exception as error:
+def _record_failure(edited: EditedFile, offset: int, length: int, error: Exception) -> None:
+    """Mark a draft whose write has failed, so that it cannot replace a good version."""
+    if not isinstance(error, WouldWait):
         edited.draft.write_failed(offset, length, getattr(error, "strerror", None) or str(error) or repr(error))
-        raise
 
 
 @contextmanager

@@ -25,7 +25,7 @@ class Attributes(NamedTuple):
     mode: int
     size: int
     mtime_ns: int
-    current: bool = True  # False for a name that a listing shows as it was, and that has changed since
+    current: bool = True  # False for a name that `readdir` shows as it was, and that has changed since
 
 
 @dataclass(eq=False)

@@ -32,7 +32,7 @@ class Losses:
         self._record(path, f"({cause}){self._rescue(files) if files else ''}", is_awaited=False, is_dropped=True)
 
     def forget(self, path: Path, by_recovery: bool) -> None:
-        """Stop listing a path that was saved again, unless that save may be older than the lost one."""
+        """Forget the loss of a path that was saved again, unless that save may be older than the lost one."""
         with self._lock:
             if not (by_recovery and path in self._dropped):
                 self._messages.pop(path, None)
