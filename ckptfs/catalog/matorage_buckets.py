@@ -28,19 +28,19 @@ _COUNTERS = ("global_step", "step", "iteration", "iter", "epoch")  # best first
 _BEFORE_NUMBER = re.compile(r"(?<=[A-Za-z])[-_=. ]?(?=[0-9])")
 
 
-def is_matorage(plain: Directory) -> bool:
+def is_matorage(external: Directory) -> bool:
     """Whether the names at the top are those of a bucket, or of a directory of buckets."""
-    return _has_saves(plain) or any(map(_BUCKET.fullmatch, plain.children))
+    return _has_saves(external) or any(map(_BUCKET.fullmatch, external.children))
 
 
-def arrange(plain: Directory, contents: Contents) -> Directory:
-    """`plain` with each save at MODEL/STEP/layers/, and all else where it was. Raises only the store's errors.
+def arrange(external: Directory, contents: Contents) -> Directory:
+    """`external` with each save at MODEL/STEP/layers/, and all else where it was. Raises only the store's errors.
 
     `matorage_layers.origin` tells where a file came from.
     """
-    places: dict[Path, Entry] = {(name,): each for name, each in plain.children.items() if _BUCKET.fullmatch(name)}
-    names, models, rest = {}, {}, plain
-    for place, bucket in ({(): plain} | places).items():
+    places: dict[Path, Entry] = {(name,): each for name, each in external.children.items() if _BUCKET.fullmatch(name)}
+    names, models, rest = {}, {}, external
+    for place, bucket in ({(): external} | places).items():
         if isinstance(bucket, Directory) and (metadata := _metadata(bucket, contents)):
             kind, record = metadata
             saves = {
@@ -53,7 +53,7 @@ def arrange(plain: Directory, contents: Contents) -> Directory:
             models[key] = _model(place, saves, kind, record[kind], bucket.children[METADATA])
             rest = _without(rest, place, saves)
     if not models:
-        return plain
+        return external
     shown = _path_parts(names, rest.children)
     return replace(rest, children=rest.children.update({shown[key]: model for key, model in models.items()}))
 

@@ -28,7 +28,7 @@ def objects(server, bucket):
 def arranged(files):
     runs = Runs(files)
     assert is_matorage(runs.tree)
-    runs.plain, runs.tree = runs.tree, arrange(runs.tree, runs)
+    runs.external, runs.tree = runs.tree, arrange(runs.tree, runs)
     return runs
 
 
@@ -75,7 +75,7 @@ def test_a_step_is_one_file_too_and_each_file_leads_back_to_its_key(server, mato
     for name, file in runs.models.step(runs.tree, written.model, 100).files.items():
         save, layer = origin(name)
         assert save == ("ad44168f1343bc77b4d9ad6f1fef50b6",)
-        assert find(runs.plain, save + layer) is file
+        assert find(runs.external, save + layer) is file
 
 
 def test_a_directory_of_buckets_shows_each(matorage_buckets):
@@ -143,7 +143,7 @@ def test_any_text_is_a_safe_name_and_hides_nothing():
 )
 def test_other_metadata_changes_nothing(record):
     runs = arranged({**imitation([{}]), "metadata.json": record})
-    assert runs.tree is runs.plain
+    assert runs.tree is runs.external
 
 
 def test_an_outage_is_not_taken_for_other_metadata():
