@@ -3,6 +3,18 @@
 import os
 import random
 
+from ckptfs.adapters.layout import Layout
+from ckptfs.mount.vfs.outbox.draft import Draft, FrozenDraft, Revision, StoredVersion
+from ckptfs.mount.vfs.outbox.journal import Journal, QueuedChange
+from ckptfs.mount.vfs.outbox.losses import Losses
+from ckptfs.mount.vfs.outbox.pending_file import PendingFile
+from ckptfs.mount.vfs.outbox.ranges import RangeMap
+from ckptfs.mount.vfs.outbox.spool import Spool
+from ckptfs.store.log.edits import Put
+from ckptfs.store.log.entries import File, find
+from ckptfs.writing.cutting import new_content
+from ckptfs.writing.saver import Saver
+from ckptfs.writing.transaction import commit
 from tests.storing import read_all
 
 DATA = random.Random(0).randbytes(300_000)
@@ -25,3 +37,27 @@ def test_links_and_edits_of_a_file_that_stays_open_after_its_save_survive_a_cras
     proxy.recover()
     here.start().flush()
     assert read_all(connect()) == {"stored link": DATA, "queued link": DATA, "file": b"edit" + DATA[4:]}
+
+
+def test_the_journal_records_the_pieces_of_versions_that_were_provisional(connect):
+    store = connect()
+    spool = Spool.create(store.cache_dir)
+    journal, draft = Journal(spool, store), Draft(spool, FrozenDraft(), None)
+    draft.write(0, DATA)
+    first = PendingFile(draft.freeze(), Layout(), new_content(len(DATA), Layout()))
+    before = hash(first.content)
+    upload = first.stage(store, Saver(store).lineage, ("a",), store.upload())
+    commit(store, lambda transaction: transaction.put(("a",), File(first.content, 0o644, 0)), uploads=[upload])
+    stored = find(store.runs(), ("a",)).content
+    assert stored.pieces and hash(first.content) == before
+
+    backing = StoredVersion(first.content, store.open(first.content))
+    revision = Revision(FrozenDraft(len(DATA), RangeMap([(0, len(DATA), backing)])), first.content)
+    second = PendingFile(revision, Layout(), new_content(len(DATA), Layout()))
+    link, edit = (Put(b"b", 0, File(each.content, 0o644, 0)) for each in (first, second))
+    journal.accept([QueuedChange(link), QueuedChange(edit, save=second)], delayed=True)
+
+    (ticket,) = journal.recover(Losses(store.cache_dir))
+    journal.close(keep=False)
+    assert ticket.changes[0].edit.entry.content == ticket.saves[0].revision.previous == stored
+    assert ticket.saves[0].revision.data.read(0, len(DATA)) == DATA
