@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -42,16 +41,16 @@ def storable(text: str) -> str:
 
 
 def small_scalar(value: Any) -> bool | int | float | str | None:
-    """`value` if it is a small JSON scalar."""
+    """`value` if it is a small scalar. A loss may be NaN or infinite, so those count, though strict JSON lacks them."""
     if type(value) is str:
         return storable(value) if len(value) <= MAX_TEXT else None
     if type(value) is float:
-        return value if math.isfinite(value) else None
+        return value
     return value if isinstance(value, int) and value.bit_length() < 64 else None
 
 
 def scalars(entries: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
-    """The first few entries that are small JSON scalars under a short name."""
+    """The first few entries that are small scalars under a short name."""
     pairs = ((small_scalar(key), scalar) for key, value in entries if (scalar := small_scalar(value)) is not None)
     kept = ((key, value) for key, value in pairs if type(key) is str)
     return dict(itertools.islice(kept, MAX_VALUES))

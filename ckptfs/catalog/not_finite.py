@@ -20,14 +20,23 @@ _RECORD = re.compile(
 
 def weights_not_finite(files: Mapping[str, File], grouping: Callable[[], Grouping]) -> dict[str, frozenset[str]]:
     """Map GROUP/NAME of each such weight to "nan", "inf" or both. `grouping` is called only if a file has any."""
-    runs = {name: file.content.not_finite for name, file in files.items() if file.content.not_finite}
+    runs: dict[str, list[NotFinite]] = defaultdict(list)
+    for name, file in files.items():
+        for run in file.content.not_finite:
+            runs[name.removesuffix(".index") + run.suffix if run.suffix else name].append(run)
     if not runs:
         return {}
     found: dict[str, frozenset[str]] = defaultdict(frozenset)
     for group_name, group in grouping().groups.items():
         for tensor in group.tensors.values():
             kinds = {kind for part in tensor.parts for kind in _kinds(runs.get(part.file, ()), part)}
-            if kinds and is_float(tensor.dtype) and _is_weight(name := lasting_name(group_name, group), tensor):
+            is_slot = kinds and tensor.name != "rows" and f"{tensor.name}.live" in group.tensors  # of a Table
+            if (
+                kinds
+                and is_float(tensor.dtype)
+                and not is_slot
+                and _is_weight(name := lasting_name(group_name, group), tensor)
+            ):
                 found[f"{name}/{tensor.name}"] |= kinds
     return dict(found)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from ckptfs.adapters.layout import Layout, Source, Span, Stream
+from ckptfs.adapters.layout import OPTIMIZER, Layout, Source, Span, Stream
 from ckptfs.errors import Damaged
 from ckptfs.store.data.codec import MAX_CHUNK, SMALL
 from ckptfs.store.data.deltas import NO_CANDIDATES, Candidates
@@ -74,9 +74,10 @@ def cut_file(size: int, spans: Iterable[Span], growing: bool = False) -> Iterato
 
 def send_cut(upload: Upload, source: Stream, cut: Cut, bases: Bases, keep: bool = False) -> Piece | Future[Piece]:
     """Add one cut to `upload`: a small one at once, a large one on another thread."""
+    measure = bool(cut.width > 1 or cut.key[0]) and not cut.key[0].startswith(f"{OPTIMIZER}/")  # it may be a weight's
     if cut.length < SMALL:
-        return upload.add(_read(source, cut), cut.width)
-    return upload.add_later(functools.partial(_read, source, cut), cut.width, bases(cut), keep)
+        return upload.add(_read(source, cut), cut.width, measure=measure)
+    return upload.add_later(functools.partial(_read, source, cut), cut.width, bases(cut), keep, measure)
 
 
 def ingest(

@@ -39,7 +39,7 @@ class Lineage:
     """
 
     def __init__(self, contents: StoredContents) -> None:
-        self._contents = contents
+        self.contents = contents
         self._unread: deque[tuple[Path, Content]] = deque(maxlen=_MAX_SIBLINGS)
         self._lock = threading.Lock()
         self._own = cachetools.LRUCache[object, bytes](_MAX_CHUNKS)  # by series and key
@@ -48,7 +48,7 @@ class Lineage:
 
     def note(self, path: Path, content: Content) -> None:
         """Record a file that was saved or opened. One with a temporary name is skipped: its series is not known yet."""
-        content = self._contents.store.provisional.resolve(content)
+        content = self.contents.store.provisional.resolve(content)
         if _has_chunks(path, content) and not file_names.is_temporary(path[-1]):
             self._unread.append((path, content))
 
@@ -89,7 +89,7 @@ class Lineage:
 
     def _find_earlier(self, run: Path) -> dict[Path, tuple[Path, Content]]:
         """Find the newest cached checkpoint of each series in a run. Later saves arrive through `note`."""
-        store = self._contents.store
+        store = self.contents.store
         top = find(store.log.state.root, run)
         if not isinstance(top, Directory):
             return {}
@@ -106,8 +106,8 @@ class Lineage:
     def _learn(self, path: Path, content: Content, is_newest: bool) -> None:
         """Index the chunks of one file. Unless it `is_newest`, it replaces nothing that is indexed already."""
         with suppress(Damaged):
-            pieces = by_range(self._contents.store.pieces(content))
-            spans = self._contents.layout(content).spans
+            pieces = by_range(self.contents.store.pieces(content))
+            spans = self.contents.layout(content).spans
             cuts = [cut for span in spans if span.length >= SMALL for cut in cut_span(span)]
             run, series = _run(path), _series(path)
             with self._lock:

@@ -19,6 +19,7 @@ from ckptfs.writing.appending import AppendedFile
 from ckptfs.writing.conflicts import Change, resolve
 from ckptfs.writing.cutting import Known, ingest, new_content, nothing_known
 from ckptfs.writing.delta_bases import Lineage, may_become_base
+from ckptfs.writing.examination import Evidence, OpenFile, examined, open_stored
 from ckptfs.writing.transaction import Transaction, commit
 
 
@@ -67,6 +68,10 @@ class Saver:
                 if put := resolve(transaction.root, Change(_put(path, file, contents[path])), delayed=False):
                     transaction.add(put)
 
+        def open_file(path: Path) -> Source | None:
+            stored = functools.partial(store.runs, ALREADY_LISTED)
+            return files[path].source if path in files else open_stored(self.contents, stored, path)
+
         store.list_external(scope)
         # A new file may replace an external object, which has to be listed to be hidden.
         store.list_external(Scope(directories={path[:-1] for path in files if not find(store.log.state.root, path)}))
@@ -74,7 +79,7 @@ class Saver:
         while True:
             upload = store.upload()
             for path, file in files.items():
-                contents[path] = self._send(upload, path, file, layouts[path], contents[path])
+                contents[path] = self._send(upload, path, file, layouts[path], contents[path], open_file)
             upload.finish()
             preparing.result()
             try:
@@ -106,9 +111,12 @@ class Saver:
             with suppress(_ChangedMeanwhile):
                 return self.save({path: file}, functools.partial(check, before))
 
-    def _send(self, upload: Upload, path: Path, file: NewFile, layout: Layout, content: Content) -> Content:
+    def _send(
+        self, upload: Upload, path: Path, file: NewFile, layout: Layout, content: Content, open_other: OpenFile
+    ) -> Content:
         bases, keep = self.lineage.bases(path), functools.partial(may_become_base, path)
-        return ingest(upload, file.source, layout, content, file.known, bases, file.growing, keep)[0]
+        content, pieces = ingest(upload, file.source, layout, content, file.known, bases, file.growing, keep)
+        return examined(content, path, file.source, layout, Evidence(pieces, upload.peaks), open_other)
 
 
 def _put(path: Path, file: NewFile, content: Content) -> Put:

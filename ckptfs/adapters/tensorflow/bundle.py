@@ -12,7 +12,18 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
-from ckptfs.adapters.layout import MAX_HEADER_BYTES, MODEL, OPTIMIZER, Adapter, Checkpoint, Member, Part, Source, Tensor
+from ckptfs.adapters.layout import (
+    MAX_HEADER_BYTES,
+    MODEL,
+    OPTIMIZER,
+    Adapter,
+    Checkpoint,
+    Layout,
+    Member,
+    Part,
+    Source,
+    Tensor,
+)
 from ckptfs.adapters.sources import read_exactly
 from ckptfs.adapters.tensorflow import strings as strings
 from ckptfs.adapters.tensorflow import variable_names as naming
@@ -48,6 +59,26 @@ def join(members: Mapping[str, Member]) -> Iterator[Checkpoint]:
         yield checkpoint
 
 
+def data_tensors(index: Layout) -> dict[str, list[Tensor]]:
+    """For each data file of an index, by the end of its name: a flat tensor for each slice that it holds."""
+    if index.format != FORMAT or index.detail is None:
+        return {}
+    bundle = msgspec.convert(msgspec.to_builtins(index.detail), Bundle)
+    found: dict[str, list[Tensor]] = {}
+    for entry in bundle.entries:
+        tensor = _stored(entry, functools.partial(_data_suffix, bundle), bundle.big_endian)
+        group = OPTIMIZER if entry.key.startswith("optimizer/") or ".OPTIMIZER_SLOT/" in entry.key else ""
+        for part in tensor.parts:
+            own = Part(part.offset, part.length, big_endian=part.big_endian)
+            shape = (math.prod(part.shape or entry.shape),)
+            found.setdefault(part.file, []).append(Tensor(group, entry.key, entry.dtype, shape, (own,)))
+    return found
+
+
+def _data_suffix(bundle: Bundle, shard: int) -> str:
+    return f".data-{shard:05d}-of-{bundle.shards:05d}"
+
+
 def _bundle(found: Checkpoint, members: Mapping[str, Member]) -> Checkpoint:
     index = f"{found.path}.index"
     if index not in members or members[index].format != FORMAT:
@@ -60,7 +91,7 @@ def _bundle(found: Checkpoint, members: Mapping[str, Member]) -> Checkpoint:
 
     @functools.cache
     def shard(number: int) -> str:
-        return f"{found.path}.data-{number:05d}-of-{bundle.shards:05d}"
+        return found.path + _data_suffix(bundle, number)
 
     absent = next((name for name in map(shard, range(bundle.shards)) if name not in members), None)
     incomplete, problem = f"{absent} is missing" if absent else "", layout.problem

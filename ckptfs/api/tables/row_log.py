@@ -140,6 +140,8 @@ def _unchanged(
         if block.size and len(at):
             differs = raw_bytes(block[at]) != raw_bytes(take(name, own[at]))
             own[at[differs.reshape(len(at), -1).any(axis=1)]] = -1
+            if name == ROWS and not np.isfinite(block[own < 0]).all():
+                own[:] = -1  # a dead row with a NaN would mark a sound step as diverged
 
     for name in values.keys() - {KEYS}:
         for start, stop in bounds:

@@ -197,7 +197,8 @@ class Flusher:
         """
         if not pending.revision.appended:
             try:
-                pending.stage(self._store, self._lineage, inode.path, self._store.upload()).finish()
+                upload = self._store.upload()
+                pending.stage(self._store, self._lineage, inode.path, upload, lambda: self._queue.view).finish()
             except StoreError as error:
                 return error
         return None

@@ -130,7 +130,7 @@ class S3Requests:
             if time.monotonic() > max(began + _SILENT_SECONDS, self._warned_until):
                 self._warned_until, left = end, end - time.monotonic()
                 log.warning("cannot reach %s: %s; trying for %.0f s more", self._server, problem, left)
-            time.sleep(pause * random.uniform(0.5, 1))
+            time.sleep(pause * random.SystemRandom().uniform(0.5, 1))  # the global generator is the job's
             pause = min(2 * pause, 2.0, deadline / 8)
 
     @property

@@ -1,5 +1,6 @@
 """Sending chunks: hashed and encoded on every core, gathered into packs, and stored while more are being made."""
 
+import functools
 import itertools
 import secrets
 import threading
@@ -15,12 +16,14 @@ from ckptfs.store.data import codec
 from ckptfs.store.data.cache import Cache
 from ckptfs.store.data.codec import SMALL
 from ckptfs.store.data.deltas import NO_CANDIDATES, Candidates, Deltas
+from ckptfs.store.data.peaks import Peaks, peaks_of
 from ckptfs.store.log.chunk_index import PACKS, Pack, PackedChunk, epoch_of
 from ckptfs.store.log.commit_log import CommitLog
 from ckptfs.store.log.entries import Piece
 from ckptfs.store.log.records import digest_of
 from ckptfs.store.log.state import State
 from ckptfs.system.cores import CORES
+from ckptfs.system.memo import Memo
 
 PACK_SIZE = 8 << 20
 
@@ -28,6 +31,7 @@ _CONNECTIONS = 8
 _FAIL_FAST_SECONDS = 0.5
 _FIRST_PACK_SIZE = 1 << 20  # also for an idle link. Packs grow from it, so a small save uses several connections
 _OPEN_PACK_MEMORY = 32 << 20
+_REMEMBERED_PEAKS = 1 << 15
 
 
 class Stale(Exception):
@@ -46,6 +50,7 @@ class Sender:
     connections: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(_CONNECTIONS, "send"))
     slots: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(_CONNECTIONS))
     filling: "weakref.WeakSet[Upload]" = field(default_factory=weakref.WeakSet)
+    peaks: Memo = field(default_factory=lambda: Memo(_REMEMBERED_PEAKS))  # so that frozen weights are measured once
     sent_bytes: int = 0
     outage: tuple[float, str] | None = None  # when a request last gave up, and why
 
@@ -75,14 +80,21 @@ class Upload:
         self._pack_size = _FIRST_PACK_SIZE
         self._deltas = Deltas(self._index, sender.cache)
         self.packs: list[Pack] = []
+        self.peaks: dict[tuple[bytes, int], Peaks | None] = {}  # by digest and width
         self.error: BaseException | None = None
 
-    def add(self, data: Bytes, width: int = 1, bases: Candidates = NO_CANDIDATES, keep: bool = False) -> Piece:
+    def add(
+        self, data: Bytes, width: int = 1, bases: Candidates = NO_CANDIDATES, keep: bool = False, measure: bool = False
+    ) -> Piece:
         """Store a chunk of numbers `width` bytes wide, as a delta of the first of `bases` with which that pays.
 
         `keep` caches what a later step's delta would need of it: all of it, if it has no `bases`.
+        `measure` adds it to `peaks`.
         """
         digest = digest_of(data)
+        if measure:
+            key, find = (digest, width), functools.partial(peaks_of, data, width)
+            self.peaks[key] = find() if len(data) < SMALL else self._sender.peaks.get(key, find, lambda _: 1)
         with self._lock:
             if is_new := not self.reuse(digest):
                 self._added.add(digest)
@@ -100,12 +112,14 @@ class Upload:
             raise
         return Piece(len(data), digest)
 
-    def add_later(self, read: Callable[[], Bytes], width: int, bases: Candidates, keep: bool) -> Future[Piece]:
+    def add_later(
+        self, read: Callable[[], Bytes], width: int, bases: Candidates, keep: bool, measure: bool = False
+    ) -> Future[Piece]:
         """Run `add` on an encoder thread. Blocks while too many of this upload's chunks are queued."""
 
         def add() -> Piece:
             try:
-                return self.add(read(), width, bases, keep)
+                return self.add(read(), width, bases, keep, measure)
             finally:
                 self._backlog.release()
 

@@ -29,6 +29,7 @@ class NotFinite(Struct, frozen=True, array_like=True, gc=False):
     offset: int
     length: int
     kinds: tuple[str, ...]  # "inf", "nan" or both
+    suffix: str = ""  # in a TensorFlow index: the range is of the data file that has this in place of ".index"
 
 
 class Content(Struct, frozen=True, array_like=True, gc=False):

@@ -101,7 +101,9 @@ def test_what_the_format_cannot_hold_is_refused(name, dtype):
         rendered(".safetensors", [from_numpy(name, np.zeros(1, dtype))])
 
 
-@pytest.mark.parametrize(("text", "metrics"), [('{"loss": 0.5, "nan": NaN}', {"loss": 0.5}), ("good", "good")])
+@pytest.mark.parametrize(
+    ("text", "metrics"), [('{"loss": 0.5, "norm": Infinity}', {"loss": 0.5, "norm": float("inf")}), ("good", "good")]
+)
 def test_metrics_in_the_header_are_read_as_json(text, metrics):
     from safetensors.numpy import save
 

@@ -76,9 +76,9 @@ def test_metadata_is_small_plain_values_with_counters_under_one_name():
     import torch
 
     state = {"model": WEIGHTS, "iter": torch.tensor(7), "epoch": np.int64(2), "loss": np.float32(0.5), "note": "ok"}
-    state |= {"nan": float("nan"), "long": "x" * 999, "huge": 2**99, "step": "final", "metrics": {"top1": 0.75}}
+    state |= {"norm": float("inf"), "long": "x" * 999, "huge": 2**99, "step": "final", "metrics": {"top1": 0.75}}
     expected = {"iter": 7, "step": 7, "epoch": 2, "loss": 0.5, "note": "ok", "metrics": {"top1": 0.75}}
-    assert layout_of(saved(state)).metadata == expected
+    assert layout_of(saved(state)).metadata == expected | {"norm": float("inf")}
     assert layout_of(saved({"step": torch.tensor(7), "w": W})).metadata == {}
     whole = {"model": torch.nn.Linear(1, 1), "step": torch.tensor(7), "epoch": np.int64(2)}
     assert layout_of(saved(whole)).metadata == {"step": 7, "epoch": 2}

@@ -78,7 +78,7 @@ def _stage(
             transaction.include(upload)
             return replace(edit, entry=replace(edit.entry, content=content))
         else:
-            transaction.include(save.stage(store, lineage, path, transaction.upload))
+            transaction.include(save.stage(store, lineage, path, transaction.upload, lambda: transaction.own_root))
     except Damaged as error:
         raise Unsendable(ticket, error) from error
     except OSError as error:

@@ -1,5 +1,7 @@
 """One version of a file on its way from the spool to the store."""
 
+import functools
+from collections.abc import Callable
 from contextlib import suppress
 
 from ckptfs.adapters import registry
@@ -13,11 +15,12 @@ from ckptfs.store.data.cache import Cache
 from ckptfs.store.data.pieces import PieceList
 from ckptfs.store.data.provisional import ProvisionalContent
 from ckptfs.store.data.upload import Upload
-from ckptfs.store.log.entries import Content, Path, Piece
+from ckptfs.store.log.entries import Content, Directory, Path, Piece
 from ckptfs.store.store import Store
 from ckptfs.writing.appending import AppendedFile
 from ckptfs.writing.cutting import Cut, by_range, ingest, new_content
 from ckptfs.writing.delta_bases import Lineage
+from ckptfs.writing.examination import Evidence, examined, open_stored
 
 _WORTH_ADOPTING = 4 << 20
 
@@ -42,8 +45,13 @@ class PendingFile:
         self._early = early
         self._merged: tuple[bytes, Content, Upload] | None = None
 
-    def stage(self, store: Store, lineage: Lineage, path: Path, upload: Upload) -> Upload:
-        """Add the file's chunks to `upload`, unless an earlier upload has them. Return the upload that does."""
+    def stage(
+        self, store: Store, lineage: Lineage, path: Path, upload: Upload, runs: Callable[[], Directory]
+    ) -> Upload:
+        """Add the file's chunks to `upload`, unless an earlier upload has them. Return the upload that does.
+
+        `runs` gives the tree that the file is put into.
+        """
         if self.upload is None or self.upload.error:
             early, self._early = self._early, None
             known = self._unchanged(store)
@@ -58,7 +66,9 @@ class PendingFile:
 
             bases, growing = lineage.bases(path), self.revision.appended
             content, pieces = ingest(upload, data, self.layout, self.content, find, bases, growing)
-            store.provisional.fill(self.content, content)
+            evidence = Evidence(pieces, upload.peaks, functools.partial(self._was_finite, store))
+            open_other = functools.partial(open_stored, lineage.contents, runs)
+            store.provisional.fill(self.content, examined(content, path, data, self.layout, evidence, open_other))
             self.upload = upload
             self._cache(store.cache, pieces)  # while the last packs are on their way
         return self.upload
@@ -91,6 +101,14 @@ class PendingFile:
             else:
                 for digest, start, size in chunks:
                     cache.put({digest: file.read(start, size)})
+
+    def _was_finite(self, store: Store, start: int, end: int) -> bool:
+        """Whether the range is as in a stored checkpoint in which it was finite, so that it need not be fetched."""
+        previous = self.revision.previous and store.provisional.resolve(self.revision.previous)
+        if not (previous and previous.layout) or previous.truncated or end > previous.size:
+            return False
+        was_not = any(run.offset < end and start < run.offset + run.length for run in previous.not_finite)
+        return not was_not and not self.revision.changed.within(start, end)
 
     def _unchanged(self, store: Store) -> dict[tuple[int, int], Piece]:
         """The pieces of the previous version that no write has touched."""
