@@ -46,9 +46,13 @@ def _modules(directory: str, package: str) -> Iterator[str]:
             yield from _modules(os.path.join(directory, name), f"{package}.{name}")
 
 
-def inspect(source: Source) -> Layout:
-    """The layout of any file. What is wrong with its bytes is a `problem`; only a failure to read them raises."""
-    adapter = next((adapter for adapter in all_adapters() if adapter.claims(source)), None)
+def inspect(source: Source, likely: str = "") -> Layout:
+    """The layout of any file. What is wrong with its bytes is a `problem`; only a failure to read them raises.
+
+    The adapter of the `likely` format is asked first, which spares the reads with which the others would look at it.
+    """
+    candidates = sorted(all_adapters(), key=lambda adapter: adapter.format != likely)
+    adapter = next((adapter for adapter in candidates if adapter.claims(source)), None)
     if adapter is None:
         return Layout()
     try:

@@ -7,6 +7,9 @@ from collections.abc import Sequence
 
 from ckptfs.adapters import registry
 from ckptfs.adapters.layout import Layout, Source, Span
+from ckptfs.adapters.versions import PARSER_VERSION
+from ckptfs.catalog import reindexing
+from ckptfs.errors import Damaged
 from ckptfs.store.data.file_reader import FileReader
 from ckptfs.store.data.pieces import read_blob
 from ckptfs.store.external.blocks import HeaderSource
@@ -37,34 +40,52 @@ class StoredContents:
         """For a user who reads tensors out of the file."""
         if content.id in self.unpublished:
             return self.open_whole(content)
-        return self._readers.get(
-            content.id, lambda: _TensorReader(self.store, content, self.layout(content).spans), lambda _: 1
-        )
+
+        def reader() -> _TensorReader:
+            spans = self.layout(content).spans if content.format or content.key else ()
+            return _TensorReader(self.store, content, spans)
+
+        return self._readers.get(content.id, reader, lambda _: 1)
 
     def layout(self, content: Content) -> Layout:
+        """Return a file's index as today's parsers give it."""
+        if content.id in self.unpublished or not (content.key or (content.size and reindexing.is_outdated(content))):
+            return self.stored_layout(content)
+        return self._layouts.get(("parsed", content.id), functools.partial(self._parsed, content), _weight)
+
+    def stored_layout(self, content: Content) -> Layout:
+        """Return the index that was stored with a file. The file's chunks were cut at these spans."""
         if local := self.unpublished.get(content.id):
             return local[1]
         content = self.store.provisional.resolve(content)
-        if not (content.layout or content.key):
+        if not content.layout:
             return Layout()
-        read = functools.partial(self._parse if content.key else self._load, content)
-        return self._layouts.get(content.id, read, lambda layout: len(layout.tensors) + 10)
+        return self._layouts.get(content.id, functools.partial(self._load, content), _weight)
 
     def is_damaged(self, content: Content) -> bool:
         return content.id not in self.unpublished and self.store.is_damaged(content)
 
     def _load(self, content: Content) -> Layout:
-        return records.load(read_blob(self.store.chunks, content.layout), Layout)
+        return records.load(read_blob(self.store.chunks, content.layout), Layout) if content.layout else Layout()
 
-    def _parse(self, content: Content) -> Layout:
-        """An external object's index is cached on disk, unless it has a problem that a newer ckptfs may solve."""
-        blocks, name = self.store.external_blocks, b"layout " + content.id
+    def _parsed(self, content: Content) -> Layout:
+        """Parse an external object, or a file with an outdated index. The result is kept in the disk cache."""
+        blocks, name = self.store.external_blocks, b"layout %d " % PARSER_VERSION + content.id
         if not (kept := blocks.recall(name)):
-            layout = registry.inspect(HeaderSource(blocks, content))
-            kept = records.dump(layout)
-            if not layout.problem:
-                blocks.remember(name, kept)
-        return records.load(kept, Layout)  # so that its plain values have the types that stored ones have
+            if content.key:
+                layout = registry.inspect(HeaderSource(blocks, content))
+            else:
+                old = self._load(content := self.store.provisional.resolve(content))
+                try:
+                    layout = reindexing.reindex(self.store, content, old)
+                except Damaged:  # the old index still finds the tensors that are sound
+                    return old
+            blocks.remember(name, kept := records.dump(layout))
+        return records.load(kept, Layout)  # so that its values have the types that stored ones have
+
+
+def _weight(layout: Layout) -> int:
+    return len(layout.tensors) + 10
 
 
 class _TensorReader:

@@ -33,6 +33,7 @@ _PIECES = [  # files that are saved together: text that rules most names out qui
     (".json", _SHARD_INDEX, r"\1\3\2"),
     ("-of-", re.compile(r"(.+?)(?:\.safetensors)?[-_.]\d{3,}-of-\d+((?:\.\w+){1,2})"), r"\1\2"),
     (".data-", re.compile(r"(.+)\.data-\d+-of-\d+"), r"\1.index"),
+    ("-of-", re.compile(r"(.+)-\d{5}-of-\d{5}"), r"\1"),  # TensorFlow's V1 format
     (".json", re.compile(r"(.+)\.weights\.json"), r"\1.weights.h5"),
     ("consolidated", re.compile(r"(consolidated)\.\d\d(\.\w+)"), r"\1\2"),
     (".distcp", re.compile(r"__\d+_\d+\.distcp"), "distributed.distcp"),

@@ -14,7 +14,7 @@ from ckptfs.adapters import optimizers
 from ckptfs.adapters.arrays import bind
 from ckptfs.adapters.layout import MODEL, Array, Layout, Member, Source, Tensor
 from ckptfs.adapters.metadata import BEST
-from ckptfs.catalog import end_markers, file_names, matorage_layers
+from ckptfs.catalog import end_markers, file_names, matorage_layers, name_metrics, reindexing
 from ckptfs.catalog.groups import LAYERS, Grouping, group_tensors
 from ckptfs.catalog.members import StepFiles, collect, follow
 from ckptfs.catalog.nodes import Contents
@@ -129,7 +129,10 @@ class Step:
 
     @property
     def metadata(self) -> Mapping[str, Any]:
-        """What its files record: "step", "epoch" and "metrics" where they have them."""
+        """What its files record: "step", "epoch" and "metrics" where they have them. Their names may add metrics."""
+        return name_metrics.added_to(self._recorded(), (name for name, _ in self.listing.entries))
+
+    def _recorded(self) -> Mapping[str, Any]:
         if self._grouping is None and self._is_one_whole_file():  # then its tensors need not be sorted into groups
             content, contents = next(iter(self.files.values())).content, self.reader.contents
             with suppress(Damaged):
@@ -228,7 +231,8 @@ class Step:
         return functools.partial(Step, self.reader, self.runs, self.model, self.listing, self.collected)
 
     def _cut_short(self) -> list[str]:
-        return [f"{name} is cut short" for name, file in self.files.items() if file.content.truncated]
+        cut = functools.partial(reindexing.is_cut_short, self.reader.contents)
+        return [f"{name} is cut short" for name, file in self.files.items() if cut(file.content)]
 
     def _is_directory(self) -> bool:
         return self.collected.base != self.listing.directory
@@ -254,9 +258,9 @@ class Step:
                 return Layout(content.format, problem=str(error))
 
         formats = {name: file.content.format for name, file in self.files.items()}
-        if plain := [name for name, file in self.files.items() if file.content.key]:
+        if unread := [name for name, file in self.files.items() if reindexing.needs_parsing(name, file.content)]:
             with ThreadPoolExecutor(_PARSERS) as pool:
-                formats.update(pool.map(lambda name: (name, layout(name, self.files[name].content).format), plain))
+                formats.update(pool.map(lambda name: (name, layout(name, self.files[name].content).format), unread))
         return {
             name: Member(
                 formats[name],

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from ckptfs.adapters.layout import OPTIMIZER, Layout, Source, Span, Stream
+from ckptfs.adapters.versions import PARSER_VERSION
 from ckptfs.errors import Damaged
 from ckptfs.store.data.codec import MAX_CHUNK, SMALL
 from ckptfs.store.data.deltas import NO_CANDIDATES, Candidates
@@ -39,7 +40,7 @@ def nothing_known(cut: Cut) -> None:
 
 def new_content(size: int, layout: Layout) -> Content:
     """Return a new version with no pieces yet, to pass to `ingest`."""
-    return Content(secrets.token_bytes(12), size, layout.format, layout.truncated)
+    return Content(secrets.token_bytes(12), size, layout.format, layout.truncated, parser=PARSER_VERSION)
 
 
 def cut_span(span: Span) -> Iterator[Cut]:

@@ -107,7 +107,7 @@ class Lineage:
         """Index the chunks of one file. Unless it `is_newest`, it replaces nothing that is indexed already."""
         with suppress(Damaged):
             pieces = by_range(self.contents.store.pieces(content))
-            spans = self.contents.layout(content).spans
+            spans = self.contents.stored_layout(content).spans
             cuts = [cut for span in spans if span.length >= SMALL for cut in cut_span(span)]
             run, series = _run(path), _series(path)
             with self._lock:

@@ -13,6 +13,7 @@ from ckptfs.adapters import registry
 from ckptfs.adapters.arrays import from_numpy
 from ckptfs.adapters.layout import Layout
 from ckptfs.adapters.sources import BytesSource, blocks
+from ckptfs.adapters.versions import PARSER_VERSION
 from ckptfs.catalog.models import Models
 from ckptfs.catalog.nodes import Blob, Folder, Link
 from ckptfs.store.log.entries import Content, Directory, File, Symlink
@@ -68,7 +69,7 @@ class Runs:
         layout, key = registry.inspect(BytesSource(data)), blake3(data).digest()
         self.stored[key] = data, msgspec.msgpack.encode(layout)
         self.clock += 1
-        return File(Content(key, len(data), layout.format, layout.truncated), 0o644, self.clock)
+        return File(Content(key, len(data), layout.format, layout.truncated, parser=PARSER_VERSION), 0o644, self.clock)
 
     def put(self, path, data):
         """Bytes make a file, text makes a symbolic link, and None removes."""

@@ -12,7 +12,7 @@ from safetensors.numpy import save as safetensors_file
 from ckptfs.cli.main import ckptfs
 from ckptfs.cli.output import heat_map
 from ckptfs.cli.output.tables import layout
-from ckptfs.operations.inspecting.comparison import Move, compare
+from ckptfs.operations.inspecting.comparison import LayerChange, compare
 from ckptfs.operations.inspecting.layers import layers_of
 from ckptfs.operations.view import view_of
 from ckptfs.store.collector import collect
@@ -181,7 +181,7 @@ def test_plot_marks_a_nan_for_as_long_as_it_stays(user, tmp_path):
 
 
 def test_a_plot_of_very_many_layers_loses_no_nan():
-    moves = {f"h.{n}": [Move(None, False, 0, 0), Move(0.0, True, n == 2501, 0)] for n in range(5000)}
+    moves = {f"h.{n}": [LayerChange(None, False, 0, 0), LayerChange(0.0, True, n == 2501, 0)] for n in range(5000)}
     axes = heat_map.draw("m", ["1", "2"], dict(sorted(moves.items()))).axes[0]
     assert len(axes.get_yticks()) <= 400 and axes.collections[0].get_offsets().tolist() == [[1, 2501 // 13]]
 

@@ -35,3 +35,15 @@ def test_prune_pin_and_unpin_as_a_mount_sees_them(mount, tmp_path):
     ckptfs("unpin", store, "m/1")
     subprocess.run(["rm", "-r", mounted.runs / "m/step-1"], check=True)
     assert os.listdir(mounted.runs / "m") == ["step-4"]
+
+
+def test_keep_best_takes_the_number_in_the_names_of_keras_files(user, tmp_path):
+    import keras
+
+    model, losses = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]), {1: 30.5, 2: 21.53, 3: 25.0, 4: 26.0}
+    model.save(tmp_path / "m.keras")
+    names = [f"m/m.{epoch:02d}-{loss:.2f}.keras" for epoch, loss in losses.items()]
+    for name in names:
+        user.save({name: (tmp_path / "m.keras").read_bytes()})
+    user.run("prune", "m", "--keep-best", "1", "--metric", "metric", "--mode", "min")
+    assert sorted(user.files()) == [names[1], names[3]]

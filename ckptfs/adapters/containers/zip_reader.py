@@ -15,7 +15,8 @@ STORED, DEFLATED = 0, 8
 LOCAL_MAGIC, DESCRIPTOR_MAGIC, CENTRAL_MAGIC = b"PK\x03\x04", b"PK\x07\x08", b"PK\x01\x02"
 END_MAGIC, END64_MAGIC, LOCATOR_MAGIC = b"PK\x05\x06", b"PK\x06\x06", b"PK\x06\x07"
 
-_TORCH_START = LOCAL_MAGIC + b"\0\0\x08\x08"
+# The version and the flags. A first member that is empty has no descriptor.
+_TORCH_STARTS = (LOCAL_MAGIC + b"\0\0\x08\x08", LOCAL_MAGIC + b"\0\0\0\x08")
 LOCAL = struct.Struct("<4s5H3I2H")
 CENTRAL = struct.Struct("<4s6H3I5H2I")
 END = struct.Struct("<4s4H2IH")
@@ -48,8 +49,9 @@ class CentralDirectory(NamedTuple):
 
 def is_torch_archive(stream: Stream) -> bool:
     """Whether a file starts as torch's zip writer starts one: unlike others, it asks for version 0 of the format."""
-    head = stream.read(0, len(_TORCH_START))
-    return len(head) >= len(LOCAL_MAGIC) and _TORCH_START.startswith(head) and "/" in (first_name(stream) or "/")
+    head = stream.read(0, len(_TORCH_STARTS[0]))
+    starts_so = len(head) >= len(LOCAL_MAGIC) and any(start.startswith(head) for start in _TORCH_STARTS)
+    return starts_so and "/" in (first_name(stream) or "/")
 
 
 def local_header(stream: Stream, offset: int) -> tuple[str, int]:
@@ -93,7 +95,7 @@ def last_directory(source: Source) -> CentralDirectory | None:
     return _directory(source, at) if at >= 0 and source.read(at, 4) == END_MAGIC else None
 
 
-def members(source: Source, suffix: str = "", tensor_mark: bytes = b"") -> list[ZipEntry]:
+def members(source: Source, suffix: str | tuple[str, ...] = "", tensor_mark: bytes = b"") -> list[ZipEntry]:
     """Those whose names end in `suffix`, in the order of their data. Raises Truncated where there is no end record.
 
     `tensor_mark` is in the name of each member that is a tensor, so that too many can be refused by a count.
@@ -197,7 +199,9 @@ def _own_directory(source: Source) -> CentralDirectory:
     raise Truncated("is cut short: the zip has no end record")
 
 
-def _entry(source: Source, listing: bytes, at: int, limit: int, suffix: str) -> tuple[ZipEntry | None, int]:
+def _entry(
+    source: Source, listing: bytes, at: int, limit: int, suffix: str | tuple[str, ...]
+) -> tuple[ZipEntry | None, int]:
     magic, flags, method, length, size, name_length, extra_length, comment_length, header = _CENTRAL_READ.unpack_from(
         listing, at
     )

@@ -24,13 +24,20 @@ def claims(source: Source) -> bool:
 def inspect(source: Source, model: LayerSpec | None = None) -> Layout:
     """`model` is the configuration that came with a Keras weights file."""
     contents = read_contents(source)
-    if names := weight_names.object_names(contents):
-        layout = weight_names.describe(contents.tensors, names, model or LayerSpec())
+    portable = weight_names.with_slashes(contents)
+    if names := weight_names.object_names(portable):
+        layout = weight_names.describe(portable.tensors, names, model or LayerSpec())
     else:
         layout = legacy_names.describe(contents) or Layout(FORMAT, tuple(contents.tensors))
     version = contents.groups.get("", {}).get("keras_version")
     metadata = {"keras_version": version[0]} if version else {}
-    return replace(layout, spans=spans(contents.tensors), metadata=metadata, problem=contents.problem)
+    return replace(
+        layout,
+        spans=spans(contents.tensors),
+        metadata=metadata,
+        problem=contents.problem,
+        truncated=contents.unfinished,
+    )
 
 
 ADAPTER = Adapter(FORMAT, claims, inspect, decoders=DECODERS, renderers={".h5": writer.render})

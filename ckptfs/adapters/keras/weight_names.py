@@ -36,6 +36,19 @@ class _SavedObject:
     children: dict[str, "_SavedObject"] = field(default_factory=dict)
 
 
+def with_slashes(contents: Hdf5Contents) -> Hdf5Contents:
+    """Undo the backslashes with which Keras joined its paths on Windows, in the versions that saved no names."""
+    groups = {path.replace("\\", "/"): found for path, found in contents.groups.items()}
+    has_names = any("name" in found for found in groups.values())
+    if has_names or len(groups) < len(contents.groups) or groups.keys() == contents.groups.keys():
+        return contents
+    tensors = []
+    for tensor in contents.tensors:
+        path, slash, key = tensor.name.rpartition("/")
+        tensors.append(replace(tensor, name=path.replace("\\", "/") + slash + key))
+    return Hdf5Contents(tensors, groups)
+
+
 def object_names(contents: Hdf5Contents) -> dict[str, str]:
     """The name on each `vars` group, by its path. Empty for a file that is not laid out as Keras' are."""
     names = {path: "".join(found.get("name", ())) for path, found in contents.groups.items() if _last(path) == "vars"}

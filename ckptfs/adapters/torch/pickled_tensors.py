@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from ckptfs.adapters.containers.unpickle import ENCODE, PERSISTENT, Global, LongBytes, Record, as_dict
+from ckptfs.adapters.containers.unpickle import ENCODE, PERSISTENT, Global, LongBytes, Record, as_dict, attributes
 from ckptfs.adapters.dtypes import from_descr, itemsize, numpy_dtype
 from ckptfs.adapters.layout import MAX_RANK
 from ckptfs.adapters.shapes import checked_shape, extent, fortran_strides, is_contiguous
@@ -159,7 +159,7 @@ def embedded_scalar(array: Embedded) -> Any:
     return np.frombuffer(array.data, numpy_dtype(array.dtype).newbyteorder(">" if array.big_endian else "<")).item()
 
 
-def _storage_of(record: Any) -> Storage:
+def storage_of(record: Any) -> Storage:
     found = _storage(record)
     if found is None:
         raise ValueError
@@ -174,8 +174,8 @@ def _whole_storage(record: Record) -> TensorView | None:
     return TensorView(found, found.dtype, (length // itemsize(found.dtype),), found.skip, length)
 
 
-def _view(args: tuple[Any, ...], torch_dtype: str = "", flags: Any = None) -> TensorView | Omitted:
-    source, start, shape, strides = _storage_of(args[0]), args[1], _sequence(args[2]), _sequence(args[3])
+def view_of(args: tuple[Any, ...], torch_dtype: str = "", flags: Any = None) -> TensorView | Omitted:
+    source, start, shape, strides = storage_of(args[0]), args[1], _sequence(args[2]), _sequence(args[3])
     if not {int}.issuperset(map(type, (start, *shape, *strides))) or start < 0:
         raise ValueError
     dtype = _DTYPES.get(torch_dtype) if torch_dtype else source.dtype
@@ -202,19 +202,26 @@ def _geometry(shape: _Numbers, strides: _Numbers, dtype: str) -> tuple[_Numbers,
 
 
 def _tensor(record: Record) -> TensorView | Omitted:
-    return _view(record.args, flags=record.args[6] if len(record.args) > 6 else None)
+    return view_of(record.args, flags=record.args[6] if len(record.args) > 6 else None)
 
 
 def _typed_tensor(record: Record) -> TensorView | Omitted:
     dtype, *flags = record.args[6:]
     if type(dtype) is not Global:
         raise TypeError
-    return _view(record.args, dtype.name.removeprefix("torch."), flags[0] if flags else None)
+    return view_of(record.args, dtype.name.removeprefix("torch."), flags[0] if flags else None)
 
 
 def _wrapped(record: Record) -> Compound:
     """A Parameter, or a tensor that was copied from its device to be saved."""
     return Compound({"": record.args[0]})
+
+
+def _variable(record: Record) -> Compound | None:
+    """A Parameter or a Variable. Its data is its first argument in torch 0.4, and in its state before that."""
+    values = record.args or (record.state if type(record.state) is tuple else ())
+    data = values[0] if values else attributes(record).get("data")
+    return None if data is None else Compound({"": data})
 
 
 def _parameter_with_state(record: Record) -> Compound:
@@ -244,9 +251,9 @@ def _numbers(value: Any, dtype: str) -> Any:
 
 def _quantized(record: Record) -> Compound:
     _, scale, zero_point, *axis = record.args[4]
-    packed = _storage_of(record.args[0]).packed
+    packed = storage_of(record.args[0]).packed
     components = {
-        "int_repr": record.args[0] if packed else _view(record.args),
+        "int_repr": record.args[0] if packed else view_of(record.args),
         "scale": _numbers(scale, "float64"),
         "zero_point": _numbers(zero_point, "int64"),
         "axis": _numbers(axis[0], "int64") if axis else None,
@@ -330,6 +337,8 @@ _READERS: dict[str, Callable[[Record], TensorView | Embedded | Omitted | Compoun
     "torch._utils._rebuild_tensor": _tensor,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_tensor_v3": _typed_tensor,
+    "torch.nn.parameter.Parameter": _variable,
+    "torch.autograd.variable.Variable": _variable,
     "torch._utils._rebuild_parameter": _wrapped,
     "torch._utils._rebuild_parameter_with_state": _parameter_with_state,
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": _wrapped,

@@ -1,9 +1,10 @@
-"""torch.save: the zip format, the format before 1.6, and the zips laid end to end of a .distcp file."""
+"""torch.save: the zip format, the two formats before 1.6, and the zips laid end to end of a .distcp file."""
 
 import functools
 import re
 import struct
 from collections.abc import Generator, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from ckptfs.adapters.containers import unpickle, zip_reader
 from ckptfs.adapters.dtypes import number_width
 from ckptfs.adapters.layout import MAX_HEADER_BYTES, MAX_TENSORS, Adapter, Layout, Source, Span, Stream, Tensor
 from ckptfs.adapters.sources import Slice
-from ckptfs.adapters.torch import writer
+from ckptfs.adapters.torch import tar_file, writer
 from ckptfs.adapters.torch.decoders import DECODERS, embedded_part, view_part
 from ckptfs.adapters.torch.pickled_tensors import Embedded, Omitted, Storage, TensorView, fold
 from ckptfs.adapters.torch.training_state import NamedTensor, describe, name_tensors
@@ -33,6 +34,8 @@ _LEGACY_MAGICS = (
     *(bytes([0x80, protocol, 0x95]) + struct.pack("<Q", len(_PICKLED_NUMBER)) + _PICKLED_NUMBER for protocol in (4, 5)),
 )
 _PICKLE_NAME = re.compile(r"[^/]*/data\.pkl")
+# What else may come first in an archive that was unzipped and zipped again.
+_OTHER_NAME = re.compile(r"[^/]+/(|data/\d*|version|byteorder|constants\.pkl|code/|\.data/.*|\.format_version)")
 _RECORD_START = re.compile(b"|".join((zip_reader.DESCRIPTOR_MAGIC, zip_reader.LOCAL_MAGIC, zip_reader.CENTRAL_MAGIC)))
 _STORAGE_REFERENCE = re.compile(rb"t(?:r....|q.|\x94)Q", re.DOTALL)  # a tuple, memoized, made a persistent id
 _SMALLEST_TENSOR_BYTES = 20
@@ -60,12 +63,22 @@ def claims(source: Source) -> bool:
     head = source.read(0, 32)
     if len(head) >= 4 and any(magic.startswith(head[: len(magic)]) for magic in _LEGACY_MAGICS):
         return True
-    return zip_reader.is_torch_archive(source) or bool(_PICKLE_NAME.fullmatch(zip_reader.first_name(source) or ""))
+    first = zip_reader.first_name(source)
+    if first is None:
+        return tar_file.claims(source)
+    if zip_reader.is_torch_archive(source) or _PICKLE_NAME.fullmatch(first):
+        return True
+    if _OTHER_NAME.fullmatch(first):
+        with suppress(FormatError):
+            name = f"{first.partition('/')[0]}/data.pkl"
+            found = {entry.name for entry in zip_reader.members(source, (name, "/version"))}
+            return name in found and len(found) > 1
+    return False
 
 
 def inspect(source: Source) -> Layout:
     if source.read(0, 4) != zip_reader.LOCAL_MAGIC:
-        return _inspect_legacy(source)
+        return _inspect_tar(source) if tar_file.claims(source) else _inspect_legacy(source)
     ends = [source.size]
     while (directory := zip_reader.last_directory(Slice(source, 0, ends[-1]))) and directory.base:
         ends.append(directory.base)
@@ -114,6 +127,10 @@ def _check_tensor_count(pickled: Source) -> None:
 def _read(stream: Stream, offset: int, budget: unpickle.Budget | None = None) -> _PickleContents:
     storages: dict[str, Storage] = {}
     pickle = unpickle.load(stream, offset, functools.partial(fold, storages), budget)
+    return _contents(pickle, storages)
+
+
+def _contents(pickle: unpickle.Pickle, storages: dict[str, Storage]) -> _PickleContents:
     partial = any(name.endswith(_SHARDED_CLASSES) for name in pickle.globals)
     tensors = name_tensors(pickle.value, pickle.operations, partial=partial)
     owners = {named.leaf.storage.key: named for named in reversed(tensors) if type(named.leaf) is TensorView}
@@ -151,6 +168,11 @@ def _inspect_legacy(source: Source) -> Layout:
     if end > source.size:
         raise Truncated(f"is cut short: it has {source.size:,} of {end:,} bytes")
     return _layout(source, saved, places, zip_reader.ZipEntry("", 0, end, end, zip_reader.STORED), big_endian=False)
+
+
+def _inspect_tar(source: Source) -> Layout:
+    pickle, storages, places, pickle_place = tar_file.read(source)
+    return _layout(source, _contents(pickle, storages), places, pickle_place, big_endian=False)
 
 
 def _inspect_zip(source: Source, start: int, end: int, budget: unpickle.Budget) -> Layout:

@@ -32,12 +32,14 @@ def diff(
     """
     from ckptfs.adapters.layout import MODEL
     from ckptfs.operations.inspecting import comparison
-    from ckptfs.operations.inspecting.layers import layers_of
+    from ckptfs.operations.inspecting.layers import layers_of, require_tensors
     from ckptfs.operations.view import view_of
 
     with access.reading(store) as opened:
         view = view_of(opened)
         steps = [view.step(first), view.step(second)]
+        for step in steps:
+            require_tensors(step)
         for step in steps:
             descriptions.warn_of_gaps(step)
         group = MODEL if group is None and all(step.grouping.model for step in steps) else group

@@ -83,13 +83,14 @@ def _steps(view: "View", model: str, as_json: bool) -> None:
 
 def _files(step: "Step", as_json: bool) -> None:
     from ckptfs.catalog.lookup import shown
+    from ckptfs.catalog.reindexing import needs_parsing
 
-    def format_of(content: "Content") -> str:
-        return step.reader.contents.layout(content).format if content.key else content.format
+    def format_of(name: str, content: "Content") -> str:
+        return step.reader.contents.layout(content).format if needs_parsing(name, content) else content.format
 
     described = descriptions.describe_step(step)  # this parses external objects side by side
     files: list[dict[str, Any]] = [
-        {"path": shown(step.path_of(name)), "size": file.content.size, "format": format_of(file.content)}
+        {"path": shown(step.path_of(name)), "size": file.content.size, "format": format_of(name, file.content)}
         for name, file in step.files.items()
     ]
     if as_json:

@@ -176,7 +176,9 @@ class Backlog:
                 return None
             layout = registry.inspect(file)
             presized = layout.format == safetensors_file.ADAPTER.format and file.ends_unwritten()
-            if layout.truncated or presized or (not file.size and path[-1].endswith(STRICT_SUFFIXES)):
+            # A file whose tensors can be read is stored even if it looks unfinished. Its step stays incomplete.
+            is_cut = layout.truncated and not layout.tensors
+            if is_cut or presized or (not file.size and path[-1].endswith(STRICT_SUFFIXES)):
                 pending.problem = "is cut short"
             elif pending.closed:
                 if (before := pending.whole) and before.stamp != file.version.stamp:

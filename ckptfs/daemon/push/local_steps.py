@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from ckptfs.adapters import registry
 from ckptfs.adapters.layout import Layout, Source
+from ckptfs.adapters.versions import PARSER_VERSION
 from ckptfs.catalog import scanning
 from ckptfs.catalog.nodes import Contents
 from ckptfs.catalog.scanning import Listing, Scan
@@ -30,7 +31,9 @@ def local_entry(scanner: Scanner, path: Path, version: FileStatus, format: str =
             return Symlink(os.fsencode(os.readlink(scanner.place(path))), version.mtime_ns)
         except OSError as error:
             raise NotReady.of(path, error) from error
-    content = LocalContent(secrets.token_bytes(12), version.size, format, path=path, version=version)
+    content = LocalContent(
+        secrets.token_bytes(12), version.size, format, parser=PARSER_VERSION, path=path, version=version
+    )
     return File(content, stat.S_IMODE(version.mode), version.mtime_ns)
 
 

@@ -13,7 +13,7 @@ from ckptfs.adapters.arrays import bind
 from ckptfs.adapters.layout import MODEL, Array, Source, Tensor
 from ckptfs.catalog.step import Step
 from ckptfs.catalog.suggestions import nearest
-from ckptfs.errors import NotFound
+from ckptfs.errors import FormatError, NotFound
 from ckptfs.operations.view import View
 from ckptfs.store.data.file_reader import FileReader
 from ckptfs.store.log.records import digest_of
@@ -59,6 +59,15 @@ class Layer:
             start, end = min(part.offset for part in parts), max(part.offset + part.length for part in parts)
             source.will_read(start, end, _AHEAD)
         return source
+
+
+def require_tensors(step: Step) -> None:
+    """Refuse a step that shows no tensors, with the reason. A comparison would find no change in it."""
+    if not any(group.tensors for group in step.grouping.groups.values()):
+        problems = [f"{each.path or '.'} {each.problem}" for each in step.grouping.checkpoints if each.problem]
+        files = ", ".join(list(step.files)[:3])
+        reasons = step.incomplete or problems or [f"ckptfs finds none in {files}"]
+        raise FormatError(f"{step.model}/{step.name} has no tensors to compare: {'; '.join(reasons[:3])}")
 
 
 def layers_of(

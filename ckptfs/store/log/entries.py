@@ -46,6 +46,7 @@ class Content(Struct, frozen=True, array_like=True, gc=False):
     key: bytes = b""
     etag: str = ""
     not_finite: tuple[NotFinite, ...] = ()  # in order; also empty for a file that was never examined
+    parser: int = 0  # the version of the parsers that gave `format`, `truncated` and `layout`
 
 
 class File(Struct, frozen=True, array_like=True, gc=False, tag=0):

@@ -118,7 +118,7 @@ def test_a_step_that_is_saved_again_is_replaced_and_the_users_files_in_it_stay(h
 KILLED_AT_A_RENAME = """
 import os, sys
 from ckptfs.cli import main
-from ckptfs.daemon import placing
+from ckptfs.daemon.pull import placing
 
 left, can_exchange = int(sys.argv.pop(1)), sys.argv.pop(1) == "True"
 

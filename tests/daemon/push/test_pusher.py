@@ -25,6 +25,7 @@ from ckptfs.store.log.replay import key_of
 from ckptfs.store.log.state import Commit
 from ckptfs.writing.saver import NewFile, Saver
 from tests import syncing
+from tests.adapters.unusual_files import hdf5_at_each_stage
 from tests.catalog.memory_runs import saved
 from tests.servers import wait_until
 from tests.syncing import stored_files, write
@@ -496,3 +497,12 @@ def test_another_file_with_the_same_inode_size_and_time_is_no_rename(job):
     os.utime(job.dir / "c.pt", (1000, 1000))
     job.once()
     assert job.stored() == {"b.pt": weights(1), "c.pt": weights(2)}
+
+
+def test_a_readable_hdf5_file_is_stored_though_it_is_marked_open(job, tmp_path):
+    stages = hdf5_at_each_stage(tmp_path)
+    files = {"step-1.h5": stages["flushed"], "step-2.h5": stages["continued"]}
+    job.write(files | {"step-3.h5": stages["written"]})
+    job.once()
+    assert job.stored() == files
+    assert view_of(job.store).step("m").name == "1"

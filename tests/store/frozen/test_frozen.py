@@ -27,7 +27,7 @@ from tests.store.frozen.describing import PREFIX, describe, plain_values, put_ex
 from tests.storing import save
 
 FROZEN = 1  # the newest format that has been released
-UNRELEASED = {"host", "user", "parent", "parent_outline", "settings", "repair", "saved_by"}
+UNRELEASED = {"host", "user", "parent", "parent_outline", "settings", "repair", "saved_by", "not_finite", "parser"}
 FORMATS = {"dcp", "hdf5", "keras", "mxnet", "npy", "npz", "safetensors", "sok", "tensorflow", "torch"}
 
 

@@ -13,6 +13,8 @@ from ckptfs.adapters.containers.hdf5.objects import Attributes, MessageType, att
 from ckptfs.adapters.containers.hdf5.superblock import Hdf5File, Unsupported
 from ckptfs.adapters.dtypes import number_width
 from ckptfs.adapters.layout import Source, Span, Tensor
+from ckptfs.adapters.versions import NOT_CLOSED
+from ckptfs.errors import FormatError, Truncated
 
 _ATTRIBUTES = re.compile(r"name|dtype|keras_version|model_config|PYTABLES_FORMAT_VERSION|(layer|weight)_names[0-9]*")
 _NAMED_PROBLEMS = 3
@@ -24,10 +26,29 @@ class Hdf5Contents:
     tensors: Sequence[Tensor]  # named by path
     groups: Mapping[str, Attributes]  # by path; the root's is empty
     problem: str = ""
+    unfinished: bool = False  # these tensors can be read, but the writer was adding to them
 
 
 def read_contents(source: Source) -> Hdf5Contents:
+    """The mark of an open file decides nothing alone: some finished files have it, and libhdf5 reads them.
+
+    A writer that was stopped leaves metadata that cannot be read, or none, or data past the end that it states.
+    """
     file = Hdf5File(source)
+    if not file.superblock.marked_open:
+        return _read(file)
+    try:
+        contents = _read(file)
+    except FormatError:
+        raise Truncated(NOT_CLOSED) from None
+    if not (contents.tensors or contents.problem):
+        raise Truncated(NOT_CLOSED)
+    if source.size > file.superblock.end:
+        return Hdf5Contents(contents.tensors, contents.groups, NOT_CLOSED, unfinished=True)
+    return contents
+
+
+def _read(file: Hdf5File) -> Hdf5Contents:
     attributes = attribute_reader(file, _ATTRIBUTES.fullmatch)
     tensors: list[Tensor] = []
     groups: dict[str, Attributes] = {}

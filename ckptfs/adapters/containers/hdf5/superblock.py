@@ -3,10 +3,11 @@
 The format is parsed here and not by libhdf5, which can crash, hang or allocate without bound on a damaged file.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ckptfs.adapters.layout import MAX_HEADER_BYTES, Source
 from ckptfs.adapters.sources import read_exactly
+from ckptfs.adapters.versions import NOT_CLOSED
 from ckptfs.errors import FormatError, Truncated
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -33,7 +34,8 @@ class Superblock:
     root: int = 0
     stated_base: int = 0
     end: int = 0
-    being_written: bool = False
+    marked_open: bool = False  # a writer has it open, or left this mark behind
+    version: int = 0
 
 
 class Cursor:
@@ -83,8 +85,8 @@ class Hdf5File:
         superblock = find_superblock(source)
         if superblock is None:
             raise FormatError("is not an HDF5 file")
-        if superblock.being_written:
-            raise Truncated("is unfinished: its writer has not closed it")
+        if superblock.marked_open and superblock.version >= 3:  # libhdf5 heeds the mark only from this version on
+            raise Truncated(NOT_CLOSED)
         if source.size < superblock.end:
             raise Truncated(f"is cut short: it has {source.size:,} of {superblock.end:,} bytes")
         self.source, self.superblock = source, superblock
@@ -158,6 +160,6 @@ def _superblock(source: Source, base: int) -> Superblock:
     fields = Cursor(sizes, read_exactly(source, base + start, count * address_size))
     stated_base, _, end, *_, root = (fields.number(address_size) for _ in range(count))
     # Bit 0 is set while a writer has the file open. Early libraries left both low bits set in finished files.
-    return replace(
-        sizes, root=base + root, stated_base=stated_base, end=end - stated_base + base, being_written=flags & 3 == 1
+    return Superblock(
+        base, address_size, length_size, base + root, stated_base, end - stated_base + base, flags & 3 == 1, version
     )

@@ -229,6 +229,9 @@ def test_a_file_is_truncated_until_its_writer_closes_it(create, written):
         file["w"] = VALUES
         assert truncated(written())
         file.flush()
+        # In the older format this is, byte for byte, a finished file that has kept its mark.
+        assert truncated(written()) == (file.libver[0] != "earliest")
+        file["more"] = VALUES.repeat(1000)
         assert truncated(written())
     whole = written()
     assert not truncated(whole) and not truncated(whole + b"more")
