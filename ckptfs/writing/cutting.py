@@ -111,9 +111,10 @@ def ingest(
     pieces = tuple(piece.result() if isinstance(piece, Future) else piece for piece in started)
     index = _add_blob(upload, layout) if layout.format else ()
     listed = _add_blob(upload, pieces) if indirect else pieces
-    return Content(content.id, content.size, content.format, content.truncated, listed, indirect, index), PieceList(
-        pieces
+    stored = Content(
+        content.id, content.size, content.format, content.truncated, listed, indirect, index, parser=content.parser
     )
+    return stored, PieceList(pieces)
 
 
 def is_literal(cut: Cut) -> bool:

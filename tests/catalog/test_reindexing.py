@@ -85,3 +85,9 @@ def test_the_old_index_stands_where_the_new_parser_finds_nothing(connect, save_a
     save_as_before("step-1.pt", data, layout_of(data))
     monkeypatch.setattr(registry, "inspect", lambda *_, **__: Layout("torch", problem="is past a new limit"))
     assert view_of(connect()).step("m/1").arrays().keys() == state.keys()
+
+
+def test_a_mount_stores_the_version_of_its_parsers(mount, connect):
+    here = mount()
+    (here.runs / "step-1.safetensors").write_bytes(checkpoint(w=floats(0)))
+    assert find(connect().log.state.root, ("step-1.safetensors",)).content.parser == versions.PARSER_VERSION

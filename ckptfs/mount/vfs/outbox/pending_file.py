@@ -37,7 +37,9 @@ class PendingFile:
     def __init__(self, revision: Revision, layout: Layout, content: Content, early: EarlyUpload | None = None) -> None:
         self.revision = revision
         self.layout = layout
-        self.content = ProvisionalContent(content.id, content.size, content.format, content.truncated)
+        self.content = ProvisionalContent(
+            content.id, content.size, content.format, content.truncated, parser=content.parser
+        )
         self.spooled = sum(
             end - start for start, end, backing in revision.data.ranges if isinstance(backing, SpoolFile)
         )
