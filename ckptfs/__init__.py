@@ -5,6 +5,7 @@ from ckptfs.system.forking import protect_children
 TYPE_CHECKING = False  # every command imports this module, so it does without `typing`
 if TYPE_CHECKING:
     from ckptfs.api.checkpointer import Checkpointer as Checkpointer
+    from ckptfs.api.generators import Generators as Generators
     from ckptfs.api.keras_callback import KerasCallback as KerasCallback
     from ckptfs.api.run import Run as Run
     from ckptfs.api.run import open as open
@@ -15,6 +16,7 @@ _MODULES = {
     "open": "api.run",
     "Run": "api.run",
     "Checkpointer": "api.checkpointer",
+    "Generators": "api.generators",
     "KerasCallback": "api.keras_callback",
     "Table": "api.tables.table",
     "CkptfsError": "errors",

@@ -12,7 +12,7 @@ model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(32, activation="
 model.compile("adam", "mse")
 
 run = ckptfs.open(sys.argv[1], "keras-example")
-callback = ckptfs.KerasCallback(run, every_steps=4, keep_last=2)
+callback = ckptfs.KerasCallback(run, every_steps=4, keep_last=2, rng=ckptfs.Generators())
 model.fit(inputs, inputs.sum(axis=1), batch_size=16, epochs=3, callbacks=[callback], verbose=0)
 run.export(run.steps()[-1], model)
 

@@ -14,7 +14,7 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
 
 run = ckptfs.open(sys.argv[1], "torch-example")
-state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "rng": torch.default_generator}
+state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "rng": ckptfs.Generators()}
 with ckptfs.Checkpointer(run, every_steps=50, keep_last=2, **state) as checkpoints:
     for step in range(checkpoints.next_step, STEPS + 1):
         batch = torch.randn(16, 8)

@@ -41,7 +41,7 @@ def state_of(value: Any, objects: Mapping[str, Any]) -> Any:
         return dict(zip(("keys", "values"), map(tensorflow.convert_to_tensor, _entries(value)), strict=True))
     if _is_tracked(value):
         return tracked_objects.members(value)
-    accessors = _accessors(value)
+    accessors = state_accessors(value)
     return accessors[0]() if accessors else NotImplemented
 
 
@@ -75,7 +75,7 @@ def restore(live: Any, saved: Any, path: str, loading: LoadPlan) -> Finish:
         return _restore_hash_table(live, saved, path, loading)
     if _is_tracked(live):
         return _restore_members(live, state_of(live, {}), require_mapping(saved, path, "a tf.Module"), path, loading)
-    if accessors := _accessors(live):
+    if accessors := state_accessors(live):
         present = accessors[0]()
         _check_state(present, saved, path)
         return _then(loading.rebuild(saved, path, present), accessors[1], live)
@@ -91,7 +91,7 @@ def unflattened(live: Any, saved: Any) -> Any:
     """`saved` with the lists and integer keys that `live` has: torch.distributed.checkpoint makes both into text."""
     if not isinstance(saved, dict) or is_model(live):
         return saved
-    present = accessors[0]() if (accessors := _accessors(live)) else live
+    present = accessors[0]() if (accessors := state_accessors(live)) else live
     is_numbered = all(isinstance(key, str) and key.removeprefix("-").isdecimal() for key in saved)
     if isinstance(present, list | tuple) and is_numbered:
         own = dict(enumerate(present))
@@ -216,7 +216,7 @@ def _then(value: Finish, use: Callable[[Any], object], result: Any) -> Finish:
     return finish
 
 
-def _accessors(value: Any) -> _Accessors | None:
+def state_accessors(value: Any) -> _Accessors | None:
     if isinstance(value, random.Random) or value is random:
         return value.getstate, value.setstate
     if isinstance(value, np.random.Generator):
@@ -236,7 +236,7 @@ def _is_tracked(value: Any) -> bool:
     """Whether TensorFlow tracks its state. A Checkpoint has `save` and `restore` too, but they take paths."""
     if is_a(value, "tensorflow", "train.Checkpoint", "random.Generator"):
         return True
-    return is_a(value, "tensorflow", "Module") and not _accessors(value)
+    return is_a(value, "tensorflow", "Module") and not state_accessors(value)
 
 
 def _is_bundle(saved: Any) -> bool:
@@ -244,7 +244,7 @@ def _is_bundle(saved: Any) -> bool:
 
 
 def _is_live(value: Any) -> bool:
-    return is_model(value) or is_keras_optimizer(value) or is_hash_table(value) or bool(_accessors(value))
+    return is_model(value) or is_keras_optimizer(value) or is_hash_table(value) or bool(state_accessors(value))
 
 
 def _holds_state(value: Any) -> bool:
