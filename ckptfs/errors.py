@@ -55,6 +55,12 @@ class Truncated(FormatError):
     """A file starts as a checkpoint and ends too soon."""
 
 
+class CannotResume(CkptfsError):
+    """A model has checkpoints, or files that may be, and none that a job should resume from unasked."""
+
+    exit_code = 8
+
+
 class MountError(CkptfsError):
     """A mount could not be made, reached or removed."""
 

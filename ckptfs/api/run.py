@@ -147,8 +147,16 @@ class Run:
         ]
 
     def latest(self) -> int | None:
-        """The last of `steps()`, found without looking into the others."""
-        return next((step.number for step in self._steps()[::-1] if step.number is not None and step.complete), None)
+        """The number of the step to resume from, or None if the job may start from nothing.
+
+        Raises CannotResume if the run has diverged, or has steps and none that can be used.
+        """
+        try:
+            return self.connection.models.resume(
+                self.connection.runs(self._path), self.model, numbered_only=True
+            ).number
+        except NotFound:
+            return None
 
     def metadata(self, step: Which = None) -> dict[str, Any]:
         """What `save` was given, or what the files of a step that was saved in another way record."""
@@ -199,7 +207,8 @@ class Run:
     def _saved(self, step: Which) -> SavedStep:
         which = LATEST if step is None else step if isinstance(step, str) else capture.step_number(step)
         try:
-            found = self.connection.models.step(self.connection.runs(self._path), self.model, which)
+            models, runs = self.connection.models, self.connection.runs(self._path)
+            found = models.resume(runs, self.model) if step is None else models.step(runs, self.model, which)
         except NotFound:
             there = [each.name for each in self._steps()]
             if which == LATEST or not there:

@@ -2,8 +2,9 @@
 
 import bisect
 import functools
+import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ckptfs.adapters import registry
 from ckptfs.adapters.layout import Layout, Source, Span
@@ -13,7 +14,7 @@ from ckptfs.errors import Damaged
 from ckptfs.store.data.file_reader import FileReader
 from ckptfs.store.data.pieces import read_blob
 from ckptfs.store.external.blocks import HeaderSource
-from ckptfs.store.log import records
+from ckptfs.store.log import records, settings
 from ckptfs.store.log.entries import Content
 from ckptfs.store.store import Store
 from ckptfs.system.memo import Memo
@@ -61,6 +62,15 @@ class StoredContents:
         if not content.layout:
             return Layout()
         return self._layouts.get(content.id, functools.partial(self._load, content), _weight)
+
+    def step_patterns(self) -> Mapping[str, str]:
+        return settings.step_patterns(self.store.log.state.settings)
+
+    def command(self, name: str, *arguments: str) -> str:
+        backend = self.store.backend
+        endpoint = ("--endpoint-url", backend.endpoint) if backend.endpoint else ()
+        guard = ("--",) if arguments and arguments[0].startswith("-") else ()
+        return shlex.join(("ckptfs", name, *endpoint, *guard, backend.url, *arguments))
 
     def is_damaged(self, content: Content) -> bool:
         return content.id not in self.unpublished and self.store.is_damaged(content)

@@ -70,14 +70,26 @@ _FALLBACKS = [
     (re.compile(r"(?P<rest>model)-(?P<n>[0-9]+)\.index"), "step"),  # TensorFlow 1
     (re.compile(r"(?P<rest>model)_(?P<n>[0-9]{7})\.pth"), "step"),  # Detectron2
 ]
-_DATE = re.compile(
-    r"""
+DATE = r"""
       (19|20)\d\d (?P<gap>[-_]?) (0[1-9]|1[0-2]) (?P=gap) (0[1-9]|[12]\d|3[01]) (\d\d){0,3} (?!\d)
     | 1[5-9]\d{5} (?!000) \d{3} (\d{3})? (?!\d)   # seconds since 1970; a round number is a count
-    """,
-    re.VERBOSE,
-)
+"""
+_DATE = re.compile(DATE, re.VERBOSE)
 _COUNTS_NO_STEPS = re.compile(r"(?i)(?<![a-z])(seed|fold|version|shard|rank)s?$")
+
+
+_BEST = re.compile(r"(?<![A-Za-z])(best|BEST)(?![a-z])|Best(?![a-z])")
+_AIDE = re.compile(r"(?i:(?<![a-z])(ema|swa|disc(riminator)?|critic|net_?d)(?![a-z]))|(?<![A-Za-z])D(?![A-Za-z])")
+_BY_PRODUCT = re.compile(
+    r"""(?ix)
+      .*\.(log|out|err|csv|tsv|jsonl|ndjson|wandb|md|html|pdf|png|jpe?g|gif|svg|webp|wav|mp[34]|lock|pid)
+    | .*tfevents.* | (.*[-_./])?(log|stdout|stderr)(\.txt)? | (.*/)?\.DS_Store
+    | .*(eval|result|metric|prediction|sample|score|report|summary|log).*\.(json|txt|ya?ml|npy)
+    """
+)
+_PRETRAINED = re.compile(r"((diffusion_)?pytorch_|adapter_|tf_|flax_)?model(\.\w+)?\.(safetensors|bin|h5|msgpack)")
+_PRETRAINED_PART = re.compile(r".+\.(json|txt|model|py|jinja|tiktoken|spm|codes)|README\.md")
+_PRETRAINED_FOLDER = re.compile(r"[0-9]+_[A-Z]\w+|\w*tokenizer\w*|\w*chat_templates")
 
 
 class Numbered(NamedTuple):
@@ -107,6 +119,32 @@ def suggests_a_checkpoint(name: str) -> bool:
     return bool(_LIKELY.fullmatch(name))
 
 
+def is_called_best(name: str) -> bool:
+    return bool(_BEST.search(name))
+
+
+def is_aide(name: str) -> bool:
+    """Whether a name is that of weights which only help to train the model: a discriminator, a critic, an average."""
+    return bool(_AIDE.search(name))
+
+
+def is_by_product(path: str) -> bool:
+    """Whether a file is a log, a picture or an evaluation's result, which no loader needs."""
+    return bool(_BY_PRODUCT.fullmatch(path))
+
+
+def is_pretrained(save: str) -> bool:
+    """Whether `save_pretrained` gives its weights this name."""
+    return bool(_PRETRAINED.fullmatch(save))
+
+
+def goes_with_pretrained(name: str, directory: bool) -> bool:
+    """Whether `from_pretrained` may need this neighbour of the weights, such as a configuration or a vocabulary."""
+    if directory:
+        return bool(_PRETRAINED_FOLDER.fullmatch(name))
+    return bool(_PRETRAINED_PART.fullmatch(name)) and (name == "README.md" or not is_by_product(name))
+
+
 def save_name(name: str) -> str:
     """The one name for all the files of a save: `model.safetensors` for its shards and their index."""
     for sign, pattern, shared in _PIECES:
@@ -127,7 +165,7 @@ def stem(name: str) -> str:
 
 
 def numbered(name: str, *, directory: bool = False, parent: str = "") -> Numbered | None:
-    """The step that the name of a save or of a directory gives, if any."""
+    """The step that a name states beyond doubt, by a word or its writer's pattern. `series` reads the others."""
     text = name if directory else stem(name)
     if text.isascii() and text.isdigit():
         return None if _DATE.match(text) or _COUNTS_NO_STEPS.search(parent) else Numbered(int(text), "", "")

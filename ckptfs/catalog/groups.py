@@ -15,6 +15,7 @@ from ckptfs.adapters.layout import MODEL, OPTIMIZER, Checkpoint, Member, Tensor
 from ckptfs.adapters.metadata import BEST, read_json
 from ckptfs.catalog import file_names, matorage_layers
 from ckptfs.catalog.escapes import SHORTENED, escape, free_name, unescape
+from ckptfs.catalog.series import place_of
 from ckptfs.errors import FormatError
 
 LAYERS = "layers"
@@ -28,6 +29,7 @@ _TRAINING_STATE = re.compile(
     r"(?i)(?<![a-z])(sched(uler)?|rng|random_states?|scaler|sampler|dataloader|training_args"
     r"|custom_checkpoint)(?![a-z])"
 )
+_PLACEHOLDERS = re.compile(r"([-_.]?\{(step|epoch|any)\}[-_]?)+")
 _AVERAGE = re.compile(r"(?i)(?<![a-z])(ema|swa)(?![a-z])")
 _PART = re.compile(
     r"(?i)(?<![a-z])(?<!lora.)(rank|shard|[tp]p)[-_=]?\d|(?<!fold.)\d-of-\d|consolidated\.\d\d|layer_\d+[-_].*model_states"
@@ -202,10 +204,20 @@ def _full_name(checkpoint: Checkpoint) -> tuple[str, bool]:
     return (prefix, True) if prefix in checkpoint.files else (checkpoint.path, checkpoint.path in checkpoint.files)
 
 
-def _label(checkpoint: Checkpoint) -> str:
+def _labels(found: Sequence[Checkpoint]) -> list[str]:
+    """Files that all have one number, as `G_100.pth` and `D_100.pth`, are labelled without it."""
+    places = [place_of(_full_name(checkpoint)[0]) if "/" not in checkpoint.path else None for checkpoint in found]
+    is_shared = len({place.number if place else None for place in places} - {None}) == 1 and all(places)
+    return [
+        _label(checkpoint, place.series if is_shared and place and not file_names.numbered(checkpoint.path) else "")
+        for checkpoint, place in zip(found, places, strict=True)
+    ]
+
+
+def _label(checkpoint: Checkpoint, series: str = "") -> str:
     """What a checkpoint's path says besides its step and format: `unet`, `optimizer`, `model`, or nothing."""
     path, is_file = _full_name(checkpoint)
-    words = path.split("/")
+    words = (_PLACEHOLDERS.sub("_", series).replace("_.", ".").strip("_") or path).split("/")
     for index, word in enumerate(words):
         directory = not is_file or index < len(words) - 1
         number = file_names.numbered(word, directory=directory)
@@ -231,7 +243,7 @@ def _choose_model(found: Sequence[Checkpoint], keys: Sequence[tuple[int, str]]) 
     held: dict[int, set[str]] = defaultdict(set)
     for index, key in keys:
         held[index].add(key)
-    parts, labels = _parts(found), [_label(checkpoint) for checkpoint in found]
+    parts, labels = _parts(found), _labels(found)
     rivals = []
     for index, checkpoint in enumerate(found):
         # A file that cannot be read yet may be the model, so no other takes its place.
@@ -256,7 +268,7 @@ def _name_groups(
     found: Sequence[Checkpoint], keys: Sequence[tuple[int, str]], model: tuple[int, str] | None
 ) -> dict[tuple[int, str], str]:
     """Short names where they differ, and otherwise names that spell out the file."""
-    parts, labels = _parts(found), [_label(checkpoint) for checkpoint in found]
+    parts, labels = _parts(found), _labels(found)
     sizes = Counter(index for index, _ in keys)
     main = model[0] if model else keys[0][0] if len(sizes) == 1 and keys[0][0] not in parts else None
     short, full = {}, {}

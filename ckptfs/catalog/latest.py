@@ -1,54 +1,142 @@
-"""Chooses a model's latest step."""
+"""Chooses the step that a job should resume from.
 
+Each series puts forward its furthest usable step. Of two, the one that is further on by what their files record wins.
+Where they record nothing, counters decide within a series, and the later write between two.
+"""
+
+import functools
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from ckptfs.catalog import file_names
 from ckptfs.catalog.groups import is_training_state
 from ckptfs.catalog.scanning import Listing, Scan
 from ckptfs.catalog.step import Reader, Step
+from ckptfs.catalog.timeline import Obstacle, Timeline, progress
 from ckptfs.store.log.entries import Directory
+
+_FOR_RESUMING = re.compile(r"(?i)(?<![a-z])(last|latest|final|current|resume|interrupt(ed)?|checkpoint|ckpt)(?![a-z])")
+
+
+@dataclass
+class Choice:
+    step: Step | None = None  # the furthest that nothing is wrong with
+    reason: str = ""  # why it is that one
+    diverged: Step | None = None  # one that is further on, and would be the choice had it not diverged
+    passed_over: dict[Listing, Obstacle] = field(default_factory=dict)  # those that are newer than `step`
 
 
 def latest_step(reader: Reader, runs: Directory, model: str, scan: Scan) -> Step | None:
-    """The highest complete step."""
+    """The step of `choose`, remembered for as long as the model's directory stays the same."""
+    timeline = Timeline(reader, runs, model, scan)
     if scan in reader.latest:
         listing = reader.latest[scan]
-        return Step(reader, runs, model, listing) if listing else None
-    best, lasting = None, True
-    for listing in _candidates(scan):
-        if best and listing.number is not None:
-            continue
-        step = Step(reader, runs, model, listing)
-        if step.complete and (best is None or _is_later(step, best)):
-            best = step
-        lasting = lasting and not (step.damaged or step.collected.links or (best and best.damaged))
-    if lasting:
-        reader.latest[scan] = best.listing if best else None
-    return best
+        if not (listing and timeline.is_damaged(listing)):
+            return timeline.step(listing) if listing else None
+    step = choose(timeline).step
+    if timeline.is_lasting:
+        reader.latest[scan] = step.listing if step else None
+    return step
 
 
-def _candidates(scan: Scan) -> list[Listing]:
-    """The numbered steps from the top down, then those that may record a number."""
-    numbered = [listing for listing in scan.steps.values() if listing.number is not None]
-    named = [listing for listing in scan.steps.values() if listing.number is None]
-    # An optimizer.pt beside model.pt is saved later, and is not what a job resumes from.
-    weights = [listing for listing in named if not is_training_state(listing.name)]
-    return numbered[::-1] + weights or named
+def choose(timeline: Timeline, numbered_only: bool = False) -> Choice:
+    obstacle, choice = functools.cache(timeline.obstacle), Choice()
+    series = [each for each in _contenders(timeline) if each[0].number is not None or not numbered_only]
+
+    def furthest(tolerated: str) -> tuple[Step | None, str]:
+        def first_usable(listings: Iterable[Listing]) -> Listing | None:
+            for listing in listings:
+                if not (found := obstacle(listing)) or found.kind == tolerated:
+                    return listing
+                choice.passed_over[listing] = found
+            return None
+
+        heads, reason = {}, "it is the last usable step of its series"
+        for members in series:
+            if head := first_usable(reversed(members)):
+                # Names that go round, as ckpt_0, ckpt_1, ckpt_0 do, show in the order of writing.
+                newer = (each for each in members if each.written_ns > head.written_ns)
+                newest = first_usable(sorted(newer, key=attrgetter("written_ns"), reverse=True))
+                if newest and _by_record(progress(timeline.step(newest)), progress(timeline.step(head))) > 0:
+                    head, reason = newest, "its files record the most progress"
+                heads[head] = timeline.step(head)
+        if not heads:
+            return None, ""
+        best, *others = sorted(heads.values(), key=lambda step: (step.mtime_ns, step.name))
+        for other in others:
+            wins, reason = _compare(timeline, other, best)
+            best = other if wins else best
+        return best, reason
+
+    choice.step, choice.reason = furthest(tolerated="diverged")
+    if choice.step and obstacle(choice.step.listing):
+        choice.diverged = choice.step
+        choice.step, choice.reason = furthest(tolerated="")
+    if chosen := choice.step:
+        passed = choice.passed_over.items()
+        choice.passed_over = {each: why for each, why in passed if _is_newer(each, chosen.listing)}
+    return choice
 
 
-def _is_later(named: Step, other: Step) -> bool:
-    if other.number is None:
-        return _rank(named) > _rank(other)
-    if not (mine := _progress(named)):
-        return False
-    # A name and a file may count from different starts, so what the two files record comes first.
-    theirs = {other.listing.unit or "step": other.number, **_progress(other)}
-    shared = [unit for unit in ("step", "epoch") if unit in mine and unit in theirs]
-    return bool(shared) and mine[shared[0]] > theirs[shared[0]]
+def _contenders(timeline: Timeline) -> list[Sequence[Listing]]:
+    """An optimizer or a discriminator that is saved beside the model is not what a job resumes from."""
+    series = timeline.series
+    for is_minor in (is_training_state, file_names.is_aide):
+        series = {name: members for name, members in series.items() if not is_minor(name)} or series
+    return list(series.values())
 
 
-def _rank(step: Step) -> tuple[float, float, int, str]:
-    progress = _progress(step)
-    return progress.get("step", -1), progress.get("epoch", -1), step.mtime_ns, step.name
+def _compare(timeline: Timeline, later: Step, earlier: Step) -> tuple[bool, str]:
+    """Whether the step that was written later is the one to resume from, and why the winner is."""
+    both = later, earlier
+    is_best = [file_names.is_called_best(step.listing.places[0].series) for step in both]
+    counts = [_is_counted(timeline, step.listing) for step in both]
+    # Two series may be two runs, whose counters say nothing of each other. `best` and `last` are of their run.
+    by_name = any(is_best) or not all(counts)
+    mine, theirs = ({**(_named_progress(step.listing) if by_name else {}), **progress(step)} for step in both)
+    if order := _by_record(mine, theirs):
+        return order > 0, "its files record the most progress"
+    are_equal = not mine.keys().isdisjoint(theirs) or later.mtime_ns == earlier.mtime_ns
+    if (are_equal or counts[0] != counts[1]) and later.has_optimizer != earlier.has_optimizer:
+        return later.has_optimizer, "it has an optimizer"
+    if is_best[0] != is_best[1]:
+        return is_best[1], "a step that is called best may be an earlier one"
+    if counts[0] != counts[1]:
+        counted, other = both if counts[0] else both[::-1]
+        if are_equal or not _may_follow(other.listing, counted.listing):
+            return counts[0], "it has a counter"
+    if later.mtime_ns == earlier.mtime_ns and later.listing.counters != earlier.listing.counters:
+        return later.listing.counters > earlier.listing.counters, "it has the highest counter"
+    return True, "it was written last"
 
 
-def _progress(step: Step) -> dict[str, float]:
-    metadata = {} if all(name.endswith(".npy") for name in step.files) else step.metadata
-    return {unit: metadata[unit] for unit in ("step", "epoch") if type(metadata.get(unit)) in (int, float)}
+def _by_record(mine: dict[str, float], theirs: dict[str, float]) -> float:
+    """Above zero if `mine` is further on. The epoch comes first, since a step may count from its start."""
+    shared = (unit for unit in ("epoch", "step") if unit in mine and unit in theirs)
+    return next(filter(None, (mine[unit] - theirs[unit] for unit in shared)), 0)
+
+
+def _named_progress(listing: Listing) -> dict[str, float]:
+    place = listing.places[0]
+    if place.number is None or place.is_guess or len(place.counters) > 1:
+        return {}
+    return {place.unit or "step": place.number}
+
+
+def _is_counted(timeline: Timeline, listing: Listing) -> bool:
+    """A lone `vit_b_16.pt` is no series."""
+    place = listing.places[0]
+    return bool(place.counters) and not (place.is_guess and len(timeline.series[place.series]) == 1)
+
+
+def _may_follow(named: Listing, counted: Listing) -> bool:
+    """Whether a step with no counter is named as a run's newest state is, unlike `vae.pt` or `features.npy`."""
+    name = file_names.stem(named.places[0].series)
+    return bool(_FOR_RESUMING.search(name)) or counted.places[0].series.startswith(name)
+
+
+def _is_newer(listing: Listing, chosen: Listing) -> bool:
+    in_series = any(place.series == chosen.places[0].series for place in listing.places)
+    return listing.written_ns > chosen.written_ns or (in_series and listing.counters > chosen.counters)

@@ -67,6 +67,14 @@ def model_at(top: Scan, path: Path) -> Scan | None:
     return scan
 
 
+def directory_at(top: Scan, path: Path) -> Scan | None:
+    """The scan of a directory of runs/, whether or not it is a model."""
+    scan: Scan | None = top
+    for name in path:
+        scan = scan.below.get(name) if scan else None
+    return scan
+
+
 def by_name(top: Scan, path: Path) -> Named | None:
     """The model or step that is at `path` in models/."""
     if model_at(top, path):

@@ -1,6 +1,6 @@
 """The read-only nodes that models/ is made of, and what they are computed from."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Protocol
 
 from msgspec import Struct
@@ -17,6 +17,12 @@ class Contents(Protocol):
     def layout(self, content: Content) -> Layout: ...
 
     def is_damaged(self, content: Content) -> bool: ...
+
+    def step_patterns(self) -> Mapping[str, str]:
+        """The store's setting for each model that has one."""
+
+    def command(self, name: str, *arguments: str) -> str:
+        """The line to type for a ckptfs command on this store."""
 
 
 class Folder(Struct, frozen=True):

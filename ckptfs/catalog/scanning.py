@@ -3,10 +3,9 @@
 import os
 import posixpath
 import re
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from operator import attrgetter
 from typing import Any
 
 from rpds import HashTrieMap
@@ -14,7 +13,8 @@ from rpds import HashTrieMap
 from ckptfs.adapters.layout import MAX_NESTING
 from ckptfs.catalog import file_names
 from ckptfs.catalog.escapes import free_name
-from ckptfs.catalog.groups import INDEX, LAYER_SUFFIXES, LAYERS, SOURCE
+from ckptfs.catalog.groups import INDEX, LAYER_SUFFIXES, LAYERS, SOURCE, is_training_state
+from ckptfs.catalog.series import Place, matches, place_of
 from ckptfs.store.log.entries import Directory, Entry, File, Path, Symlink, is_external
 
 LATEST = "latest"
@@ -28,6 +28,8 @@ DIRECTORY_MARKERS = frozenset({"saved_model.pb", "_CHECKPOINT_METADATA"})
 _NOTHING: Mapping[str, Any] = HashTrieMap()
 _TRAINER_STEP = re.compile(r"checkpoint-\d+")
 _DIGITS = re.compile(r"[0-9]{1,255}")
+_THOUSANDS = re.compile(r"([0-9]{1,18}(?:\.[0-9]+)?)[kK]")
+CONFIGURATIONS = frozenset({"config.json", "adapter_config.json"})
 _OF_MANY_STEPS = ("-symbol.json", ".weights.json")  # these bear on steps whose numbers they lack
 _LAYER_NAME = re.compile(r".*\.(weight|bias)\.(npy|safetensors)", re.DOTALL)
 
@@ -43,6 +45,12 @@ class Listing:
     entries: tuple[tuple[str, Entry], ...]  # by name
     shared: tuple[tuple[str, Entry], ...]  # what other steps may need too, such as MXNet's symbol file
     by_trainer: bool  # it is named as a Trainer's steps are, and a step of its model shows a Trainer
+    places: tuple[Place, ...]  # of its saves, the leading one first. One with no counters is a series by itself
+    written_ns: int  # roughly when it was last written, known without a walk of its directories
+
+    @property
+    def counters(self) -> tuple[int, ...]:
+        return self.places[0].counters
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,22 +67,37 @@ class Scan:
     holds_worded_step: bool = False
     is_checkpoint: bool = False  # its files are one save, whatever it is called
     by_trainer: bool = False
+    patterns: Mapping[str, str] = _NOTHING  # those that the top was scanned with
 
 
 @dataclass(slots=True)
 class _Save:
     stem: str
     name: str  # with its suffix
-    number: file_names.Numbered | None
+    place: Place | None
     names: list[str]  # its entries
+    joined: tuple[Place, ...] = ()  # of the other saves that make one step with it
+
+    @property
+    def number(self) -> int | None:
+        return self.place.number if self.place else None
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether its name leaves no doubt that it is one step of many."""
+        return bool(self.place and not self.place.is_guess)
 
 
-def scan(runs: Directory, previous: Scan | None = None) -> Scan:
-    """The top of models/. Only the directories that changed since `previous` are looked at."""
-    top = _scan(runs, (), previous)
-    if top is previous or not top.steps:
+def scan(runs: Directory, previous: Scan | None = None, patterns: Mapping[str, str] = _NOTHING) -> Scan:
+    """The top of models/. Only the directories that changed since `previous` are looked at.
+
+    `patterns` has the step patterns that are set for the store, by model.
+    """
+    top = _scan(runs, (), previous if previous and dict(previous.patterns) == dict(patterns) else None, patterns)
+    if top is previous:
         return top
-    return replace(top, models={TOP_MODEL: Scan(runs, steps=top.steps, aliases=top.aliases), **top.models})
+    own = {TOP_MODEL: Scan(runs, steps=top.steps, aliases=top.aliases)} if top.steps else {}
+    return replace(top, models={**own, **top.models}, patterns=patterns)
 
 
 def all_models(top: Scan, name: str = "") -> Iterator[tuple[str, Scan]]:
@@ -86,7 +109,7 @@ def all_models(top: Scan, name: str = "") -> Iterator[tuple[str, Scan]]:
         yield from all_models(model, path)
 
 
-def _scan(directory: Directory, path: Path, previous: Scan | None) -> Scan:
+def _scan(directory: Directory, path: Path, previous: Scan | None, patterns: Mapping[str, str]) -> Scan:
     if previous and previous.directory is directory:
         return previous
     known = previous.below if previous else {}
@@ -96,22 +119,23 @@ def _scan(directory: Directory, path: Path, previous: Scan | None) -> Scan:
     for name in temporary:
         del entries[name]
     below: Mapping[str, Scan] = {
-        name: _scan(entry, (*path, name), known.get(name))
+        name: _scan(entry, (*path, name), known.get(name), patterns)
         for name, entry in entries.items()
         if isinstance(entry, Directory) and len(path) < MAX_NESTING
     }
     plain = Scan(directory, below or _NOTHING, tuple(temporary))
-    files = [name for name, entry in entries.items() if _is_checkpoint_file(name, entry)]
+    pattern = patterns.get("/".join(path) or TOP_MODEL, "")
+    files = [name for name, entry in entries.items() if _is_checkpoint_file(name, entry, pattern)]
     marked = not DIRECTORY_MARKERS.isdisjoint(entries)
-    if not (files or marked or any(each.holds_checkpoint for each in below.values())):
+    if not (files or marked or pattern or any(each.holds_checkpoint for each in below.values())):
         return plain
     layers = len(path) > 1 and _are_layers(path[-1], files)
     # The files of layers are not steps themselves, unless other checkpoints keep their directory from being one.
     copied_step = len(path) > 1 and INDEX in entries and SOURCE in below
     if copied_step or (layers and not any(each.holds_checkpoint for each in below.values())):
         return replace(plain, holds_checkpoint=True, is_checkpoint=True)
-    model = _as_model(plain, path, entries, files, previous)
-    if model.holds_worded_step or any(each.number is not None for each in model.steps.values()):
+    model = _as_model(plain, path, entries, files, previous, pattern)
+    if model.holds_worded_step or any(each.counters and not each.places[0].is_guess for each in model.steps.values()):
         return model
     is_checkpoint = (
         marked
@@ -123,7 +147,9 @@ def _scan(directory: Directory, path: Path, previous: Scan | None) -> Scan:
     return replace(model, is_checkpoint=True) if is_checkpoint else model
 
 
-def _as_model(plain: Scan, path: Path, entries: Mapping[str, Entry], files: list[str], previous: Scan | None) -> Scan:
+def _as_model(
+    plain: Scan, path: Path, entries: Mapping[str, Entry], files: list[str], previous: Scan | None, pattern: str
+) -> Scan:
     """Sorts what a directory holds into steps and further models."""
     below = plain.below
     by_trainer = any(
@@ -132,21 +158,23 @@ def _as_model(plain: Scan, path: Path, entries: Mapping[str, Entry], files: list
     )
     known = previous.steps if previous else _NOTHING
     settled, entries = _settled(previous, entries) if previous and previous.by_trainer == by_trainer else ([], entries)
-    saves, inner = _saves(entries, sorted(filter(entries.__contains__, files)), path), []
+    saves, inner = _saves(entries, sorted(filter(entries.__contains__, files)), path, pattern), []
     for name, each in sorted((name, each) for name, each in below.items() if name in entries):
-        number = file_names.numbered(name, directory=True, parent=path[-1]) if path else None
-        if number and not number.unit and each.holds_worded_step:
-            number = None
+        place = place_of(name, directory=True, parent=path[-1], pattern=pattern) if path else None
+        is_given = matches(name, pattern)
+        if place and each.holds_worded_step and not is_given and not _is_worded(name):
+            place = None
         # A Trainer's step that was cut off before its first weights is still one, and incomplete.
         begun = by_trainer and _TRAINER_STEP.fullmatch(name)
-        if each.is_checkpoint or (number and (each.holds_checkpoint or begun)):
-            saves.append(_Save(name, name, number, [name]))
+        if each.is_checkpoint or (place and (each.holds_checkpoint or begun or is_given)):
+            saves.append(_Save(name, name, place, [name]))
         elif each.steps or each.models:
             inner.append(name)
     saves, links = _set_links_apart(saves, entries)
     named = _name_steps(saves, inner)
-    fresh = [_listing(name, save, path, entries, by_trainer, known.get(name)) for name, save in named.items()]
-    numbered = sorted((*settled, *(each for each in fresh if each.number is not None)), key=attrgetter("number"))
+    loose = entries.keys() - {name for save in saves for name in save.names} - set(inner)
+    fresh = [_listing(name, save, path, entries, loose, by_trainer, known.get(name)) for name, save in named.items()]
+    numbered = sorted((*settled, *(each for each in fresh if each.number is not None)), key=_order)
     listings = {each.name: each for each in (*numbered, *(each for each in fresh if each.number is None))}
 
     reserved = set() if not listings else {LATEST, *listings} if path else {TOP_MODEL}
@@ -183,7 +211,7 @@ def _settled(previous: Scan, entries: Mapping[str, Entry]) -> tuple[list[Listing
     before = previous.directory.children
     rest, unchanged = dict(entries), []
     for listing in previous.steps.values():
-        if listing.number is not None:
+        if listing.name == str(listing.number):
             for name, entry in listing.entries:
                 if rest.get(name) is not entry or isinstance(entry, Symlink):
                     break
@@ -195,46 +223,74 @@ def _settled(previous: Scan, entries: Mapping[str, Entry]) -> tuple[list[Listing
     if any(name.endswith(_OF_MANY_STEPS) and before.get(name) is not entries.get(name) for name in (*rest, *symbols)):
         return [], entries
     targets = [_target(entry) for entry in rest.values() if isinstance(entry, Symlink)]
-    touched = set(map(int, _DIGITS.findall(" ".join([*rest, *targets]))))
+    changed = " ".join([*rest, *targets])
+    touched = {*map(int, _DIGITS.findall(changed)), *(round(1000 * float(k)) for k in _THOUSANDS.findall(changed))}
     rest.update(pair for listing in unchanged if listing.number in touched for pair in listing.entries)
     return [listing for listing in unchanged if listing.number not in touched], rest
 
 
 def _listing(
-    name: str, save: _Save, path: Path, entries: Mapping[str, Entry], by_trainer: bool, before: Listing | None
+    name: str,
+    save: _Save,
+    path: Path,
+    entries: Mapping[str, Entry],
+    loose: Collection[str],
+    by_trainer: bool,
+    before: Listing | None,
 ) -> Listing:
-    number, unit, _ = save.number or (None, "", "")
     own = tuple([(each, entries[each]) for each in sorted(save.names)])
-    symbols = {each.rpartition("-")[0] + "-symbol.json" for each in save.names if each.endswith(".params")}
-    shared = tuple((each, entries[each]) for each in sorted(symbols) if each in entries) if symbols else ()
+    shared = tuple((each, entries[each]) for each in sorted(_shared(save, entries, loose)))
     by_trainer = by_trainer and any(map(_TRAINER_STEP.fullmatch, save.names))
-    if before and (before.entries, before.shared, before.by_trainer, before.number) == (
+    places = (save.place or Place(save.name, ()), *save.joined)
+    if before and (before.entries, before.shared, before.by_trainer, before.places) == (
         own,
         shared,
         by_trainer,
-        number,
+        places,
     ):
         return before
-    return Listing(name, number, unit, path, own, shared, by_trainer)
+    inside = (entry.children.values() if isinstance(entry, Directory) else [entry] for _, entry in own)
+    written_ns = max((entry.mtime_ns for each in inside for entry in each), default=0)
+    return Listing(name, save.number, places[0].unit, path, own, shared, by_trainer, places, written_ns)
 
 
-def _saves(entries: Mapping[str, Entry], files: list[str], path: Path) -> list[_Save]:
+def _shared(save: _Save, entries: Mapping[str, Entry], loose: Collection[str]) -> set[str]:
+    """What a save's loader needs of the `loose` entries, which belong to no one step."""
+    if file_names.is_pretrained(save.name) and any(name in loose for name in CONFIGURATIONS):
+        needed = {each for each in loose if file_names.goes_with_pretrained(each, isinstance(entries[each], Directory))}
+        return needed - {TRAINER_STATE, *POINTERS}
+    symbols = {each.rpartition("-")[0] + "-symbol.json" for each in save.names if each.endswith(".params")}
+    return {each for each in symbols if each in entries}
+
+
+def _order(listing: Listing) -> tuple[int, int, str]:
+    """By number, and before that by epoch where a name has both."""
+    is_inner = len(listing.counters) > 1 and listing.counters[0] != listing.number
+    return listing.counters[0] if is_inner else 0, listing.number or 0, listing.name
+
+
+def _is_worded(directory: str) -> bool:
+    """Any other directory with a number may be a whole job, and is one if it holds steps."""
+    number = file_names.numbered(directory, directory=True)
+    return bool(number and number.unit)
+
+
+def _saves(entries: Mapping[str, Entry], files: list[str], path: Path, pattern: str) -> list[_Save]:
     """The checkpoint files of a directory by the save that wrote them, each with the files that share its stem."""
     saves: dict[str, _Save] = {}
     for name in files:
         index = file_names.keras_index(name)
         shared = file_names.save_name(index if index and index in entries else name)
         if shared not in saves:
-            saves[shared] = _Save(
-                file_names.stem(shared), shared, file_names.numbered(shared, parent=path[-1] if path else ""), []
-            )
+            place = place_of(shared, parent=path[-1] if path else "", pattern=pattern)
+            saves[shared] = _Save(file_names.stem(shared), shared, place, [])
         saves[shared].names.append(name)
     for save in list(saves.values()):
-        if not save.number and len(save.names) == 1 and file_names.is_shard_index(save.names[0]):
+        if not save.is_counted and len(save.names) == 1 and file_names.is_shard_index(save.names[0]):
             # Only the index knows the names of these shards, so it gets every file that could be one.
             suffix = posixpath.splitext(save.name)[1]
             for other in list(saves.values()):
-                if other is not save and not other.number and other.name.endswith(suffix) and save.name in saves:
+                if other is not save and not other.is_counted and other.name.endswith(suffix) and save.name in saves:
                     save.names += saves.pop(other.name).names
     if saves:
         stems = {save.stem: save for save in reversed(saves.values())}
@@ -258,20 +314,22 @@ def _set_links_apart(saves: list[_Save], entries: Mapping[str, Entry]) -> tuple[
             save, other = owners.get(name), owners[target]
             if not save:
                 aliases[name] = target
-            elif save.names == [name] and (not save.number or (other.number and save.number[0] == other.number[0])):
+            elif save.names == [name] and (not save.is_counted or save.number == other.number):
                 aliases[save.stem] = target
                 dropped.add(name)
     return [save for save in saves if save.names[0] not in dropped], aliases
 
 
 def _name_steps(saves: list[_Save], models: list[str]) -> dict[str, _Save]:
-    """Saves with one number are one step. Any other is named by its stem, or in full where that is taken."""
-    by_number: dict[int, _Save] = {}
+    """A step is named by its number. One that has none, or yields it to another, goes by its stem or its full name."""
+    by_number: dict[int | None, list[_Save]] = defaultdict(list)
     for save in saves:
-        if save.number and (first := by_number.setdefault(save.number.number, save)) is not save:
-            first.names += save.names
-    names = {str(number): by_number[number] for number in sorted(by_number)}
-    others = sorted((save for save in saves if not save.number), key=lambda save: save.name)
+        by_number[save.number].append(save)
+    others, names = by_number.pop(None, []), {}
+    for number, same in by_number.items():
+        names[str(number)], *rest = _join(same)
+        others += rest
+    others.sort(key=lambda save: save.name)
     taken = {LATEST, ".", "..", *names, *models}
     wanted = Counter(name for save in others for name in {save.stem, save.name})
     for save in others:
@@ -281,9 +339,36 @@ def _name_steps(saves: list[_Save], models: list[str]) -> dict[str, _Save]:
     return names
 
 
-def _is_checkpoint_file(name: str, entry: Entry) -> bool:
+def _join(saves: list[_Save]) -> list[_Save]:
+    """The steps that saves with one number make, the furthest first.
+
+    `G_100.pth` and `D_100.pth` are one step. `epoch_0_step_100.pt`, `epoch_1_step_100.pt` and `epoch_100.pt` are three.
+    """
+    if len(saves) == 1:
+        return saves
+    steps: dict[object, _Save] = {}
+    ranked = []
+    for save in saves:
+        assert save.place
+        is_part = is_training_state(save.name) or file_names.is_aide(save.name)
+        key = save.is_counted, save.place.unit != "epoch", save.place.counters, str(save.place.others)
+        ranked.append((not is_part, key, save.place, save))
+    for stands_alone, key, place, save in sorted(ranked, key=lambda each: each[:2], reverse=True):
+        furthest = next(iter(steps.values()), save)
+        first = steps.get(key) or (save if stands_alone or place.others else furthest)
+        if first is save:
+            steps[key] = save
+        else:
+            first.names += save.names
+            first.joined += (place,)
+    return list(steps.values())
+
+
+def _is_checkpoint_file(name: str, entry: Entry, pattern: str) -> bool:
     if isinstance(entry, Directory) or name == TRAINER_ARGUMENTS:
         return False
+    if matches(name, pattern):
+        return True
     if is_external(entry) and file_names.suggests_a_checkpoint(name):
         return True
     return (isinstance(entry, File) and bool(entry.content.format)) or file_names.names_a_checkpoint(name)

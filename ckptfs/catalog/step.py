@@ -1,8 +1,6 @@
 """One step of a model: its files, whether it is complete, and its tensors. Nothing is read until it is asked for."""
 
 import functools
-import re
-from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -197,16 +195,6 @@ class Step:
         path = next(iter(self.files)) if self._is_one_whole_file() and not self._is_directory() else self._facts().path
         return (*self.collected.base, *filter(None, path.split("/")))
 
-    @property
-    def kinds(self) -> Counter[str]:
-        """How many files it has of each name. Numbers in names do not count."""
-        return Counter(map(_kind, self.files))
-
-    def lacks(self, earlier: "Step") -> list[str]:
-        """The files of `earlier` that this step has nothing like."""
-        kinds = self.kinds
-        return [name for name in earlier.files if _kind(name) not in kinds]
-
     def arrays(self, group: str = MODEL) -> dict[str, Array]:
         """The tensors of a group, by name."""
         groups = self.grouping.groups
@@ -337,10 +325,6 @@ class Step:
             self.damaged = True
             return [f"the file {pointer} is damaged in the store"]
         return end_markers.behind_pointer(self.number, pointer, text)
-
-
-def _kind(name: str) -> str:
-    return re.sub(r"\d+(\.\d+)?", "0", name)
 
 
 def _size(facts: object) -> int:

@@ -1,23 +1,29 @@
 """Applies a retention policy to a store: a plan first, then one commit. And the pins that hold against it."""
 
+import functools
 import math
 import os
-import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from ckptfs.catalog.latest import choose
 from ckptfs.catalog.members import follow
 from ckptfs.catalog.models import Models
+from ckptfs.catalog.scanning import Listing
+from ckptfs.catalog.series import suggested_pattern
 from ckptfs.catalog.step import Step
+from ckptfs.catalog.timeline import Timeline, progress
 from ckptfs.operations.retention import Candidate, Policy, kept
 from ckptfs.store.log.edits import Edit, Remove, SetAttributes, apply
 from ckptfs.store.log.entries import Directory, Entry, File, Path, Symlink, pack_path, walk
+from ckptfs.store.log.settings import STEPS
 from ckptfs.store.store import Store
 from ckptfs.writing.conflicts import is_pinned
 from ckptfs.writing.transaction import Transaction, commit
 
-_BEST = re.compile(r"(?<![A-Za-z])(best|BEST)(?![a-z])|Best(?![a-z])")
+IN_DOUBT = "its name may not count steps"
 
 
 @dataclass(frozen=True)
@@ -44,13 +50,12 @@ def plan(runs: Directory, models: Models, model: str, policy: Policy, nested: bo
     verdicts = []
     for name in models.names(runs):
         if name == model or (nested and name.startswith(model + "/")):
-            steps = models.steps(runs, name)
-            # Below the model that was named, bare numbers may be the jobs of a sweep.
-            judged = [step for step in steps if name == model or step.listing.unit or step.number is None]
-            reasons = dict.fromkeys({step.name for step in steps} - {step.name for step in judged}, "a bare number")
-            reasons |= kept(list(_candidates(judged, policy)), policy, now)
+            timeline = models.timeline(runs, name)
+            doubts = _doubts(timeline, is_named=name == model)
+            reasons = kept(list(_candidates(timeline, policy, doubts)), policy, now)
             verdicts += [
-                Verdict(step, f"{name}/{step.name}"[len(model) + 1 :], reasons.get(step.name, "")) for step in steps
+                Verdict(timeline.step(listing), f"{name}/{step}"[len(model) + 1 :], reasons.get(step, ""))
+                for step, listing in timeline.scan.steps.items()
             ]
     return _spare_linked(runs, verdicts)
 
@@ -62,6 +67,28 @@ def metric_problem(verdicts: Sequence[Verdict], policy: Policy) -> str:
     if not steps or policy.metric in recorded:
         return ""
     return f"no step records {policy.metric!r}; they record {', '.join(recorded[:20]) or 'no numbers'}"
+
+
+def idle_rules(verdicts: Sequence[Verdict], policy: Policy) -> list[str]:
+    """Why the rules pass some steps by, or find none at all, with the line that would mend it."""
+    if policy.keeps_everything:
+        return []
+    doubted = defaultdict[str, list[Step]](list)
+    for verdict in verdicts:
+        if verdict.reason == IN_DOUBT and len(verdicts) > 1:
+            doubted[verdict.step.model].append(verdict.step)
+    notes = []
+    for model, steps in doubted.items():
+        contents, places = steps[0].reader.contents, [place for step in steps for place in step.listing.places]
+        known = contents.step_patterns().get(model)
+        patterns = dict.fromkeys(filter(None, [known, *(suggested_pattern(place.series) for place in places)]))
+        line = contents.command("config", STEPS + model, "|".join(patterns))
+        notes.append(f"names like {places[0].series!r} may not count steps, and stay. If they do: {line}")
+    if not notes and verdicts and not any(verdict.step.listing.counters for verdict in verdicts):
+        step = verdicts[0].step
+        line = step.reader.contents.command("config", STEPS + step.model, "NAME-{step}.SUFFIX")
+        notes.append(f"the rules apply to no step, since no name has a counter. If they have, give a pattern: {line}")
+    return notes
 
 
 def has_pin(step: Step) -> bool:
@@ -96,17 +123,43 @@ def _scores(step: Step) -> dict[str, float]:
     return {name: value for name, value in step.numbers.items() if isinstance(value, int) or math.isfinite(value)}
 
 
-def _candidates(steps: Sequence[Step], policy: Policy) -> Iterator[Candidate]:
-    before = None
-    for step in steps:
-        has_lost_data = any(step.reader.contents.is_damaged(file.content) for file in step.files.values())
-        complete = step.number is not None and step.complete and not has_lost_data
-        partial = complete and before is not None and bool(before.kinds - step.kinds)
-        score = _scores(step).get(policy.metric) if complete and policy.metric else None
-        best = any(_BEST.search(name) for name, _ in step.listing.entries)
-        saved, damaged = step.mtime_ns / 1e9, step.damaged or has_lost_data
-        yield Candidate(step.name, step.number, saved, complete, partial, has_pin(step), score, best, damaged)
-        before = step if complete else before
+def _doubts(timeline: Timeline, is_named: bool) -> dict[Listing, str]:
+    """The steps whose numbers may count something else, such as the members of an ensemble or the jobs of a sweep."""
+    doubts = {}
+    counts_steps = functools.cache(timeline.counts_steps)
+    for listing in timeline.scan.steps.values():
+        place = listing.places[0]
+        if place.is_guess:
+            if not (place.number is not None and counts_steps(place.series) and progress(timeline.step(listing))):
+                doubts[listing] = IN_DOUBT
+        elif place.number is not None and not place.unit and not is_named:
+            doubts[listing] = "a bare number"
+    return doubts
+
+
+def _candidates(timeline: Timeline, policy: Policy, doubts: Mapping[Listing, str]) -> Iterator[Candidate]:
+    latest = choose(timeline).step
+    heads = [timeline.step(members[-1]) for members in timeline.series.values() if members[-1].counters]
+    # An older state names what was best then. `last.ckpt` has no counter, and is the latest if it is the newest.
+    best = {name for step in filter(None, [latest, *heads]) if step.complete for name in step.named_best}
+    for listing in timeline.scan.steps.values():
+        step, obstacle = timeline.step(listing), timeline.obstacle(listing)
+        kind = obstacle.kind if obstacle else ""
+        complete = bool(listing.counters) and kind not in ("incomplete", "damaged")
+        is_best = any(name in best for name, _ in listing.entries)
+        yield Candidate(
+            name=step.name,
+            number=listing.counters[0] if step.number is None and listing.counters else step.number,
+            time=step.mtime_ns / 1e9,
+            complete=complete,
+            partial=kind in ("lacking", "mixed"),
+            pinned=has_pin(step),
+            score=_scores(step).get(policy.metric) if complete and policy.metric and kind != "diverged" else None,
+            damaged=kind == "damaged" or step.damaged,
+            diverged=kind == "diverged",
+            places=tuple({place.series: place.counters for place in listing.places}.items()),
+            needed="the latest" if step is latest else "its trainer's best" if is_best else doubts.get(listing, ""),
+        )
 
 
 def _spare_linked(runs: Directory, verdicts: list[Verdict]) -> list[Verdict]:

@@ -1,8 +1,10 @@
 """Which steps of a model to keep: one pure function for `prune`, `sync` and the Python API."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Literal
 
 from ckptfs.errors import UsageError
@@ -12,7 +14,7 @@ _ABANDONED_AFTER = 3600  # ranks may still be writing one step when the next is 
 
 @dataclass(frozen=True)
 class Policy:
-    """A step is kept if any rule keeps it. With no rule, all are."""
+    """A step is kept if any rule keeps it. With no rule, all are. Each rule counts within a series."""
 
     keep_last: int | None = None
     keep_every: int | None = None
@@ -47,11 +49,14 @@ class Candidate:
     number: int | None
     time: float  # when it was last written
     complete: bool = True
-    partial: bool = False  # it lacks files that the step before it has
+    partial: bool = False  # it lacks files that the step before it has, or mixes two saves
     pinned: bool = False
     score: float | None = None  # its value of the policy's metric
-    called_best: bool = False  # as `best-epoch=3.ckpt` is
     damaged: bool = False  # an index cannot be read, or `verify` has found data that cannot
+    diverged: bool = False
+    # Its counters in each series that it is in: a step of several files is in several.
+    places: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    needed: str = ""  # why it stays whatever the rules, if it does
 
 
 def kept(steps: Sequence[Candidate], policy: Policy, now: float) -> dict[str, str]:
@@ -67,26 +72,37 @@ def _rules(steps: Sequence[Candidate], policy: Policy, now: float) -> Iterator[t
     if policy.keeps_everything:
         yield "no rule was given", steps
     yield "pinned", (step for step in steps if step.pinned)
+    yield from ((step.needed, [step]) for step in steps if step.needed)
     yield "has a name", (step for step in steps if step.number is None)
-    complete = sorted((step for step in steps if step.complete and step.number is not None), key=_number)
     yield "is damaged, and may be healed", (step for step in steps if step.damaged)
-    newest = max((step.time for step in complete), default=-math.inf)
-    settled = min(newest, now - _ABANDONED_AFTER)
-    yield "may still be being written", (step for step in steps if not step.complete and step.time >= settled)
     if policy.keep_younger:
         yield "young", (step for step in steps if now - step.time < policy.keep_younger)
-    yield from _choices(complete, policy)
-    yield "the last to be called best", [step for step in complete if step.called_best][-1:]
-    for _, chosen in _choices([step for step in complete if not step.partial], policy):
-        yield "has files that a later step lacks", chosen
-    if policy.keep_best and all(step.score is None for step in complete):
+    series = defaultdict(list)
+    for step in (step for step in steps if step.number is not None):
+        for name, counters in step.places or [("", (_number(step),))]:
+            series[name].append((counters, step))
+    for members in series.values():
+        yield from _in_series([step for _, step in sorted(members, key=itemgetter(0))], policy, now)
+    if policy.keep_best and all(step.score is None for step in steps):
         yield f"no step records {policy.metric!r}", steps
+
+
+def _in_series(steps: list[Candidate], policy: Policy, now: float) -> Iterator[tuple[str, Iterable[Candidate]]]:
+    complete = [step for step in steps if step.complete]
+    settled = min(max((step.time for step in complete), default=-math.inf), now - _ABANDONED_AFTER)
+    yield "may still be being written", (step for step in steps if not step.complete and step.time >= settled)
+    yield from _choices(complete, policy)
+    yield "the last of its series", steps[-1:]
+    whole = [step for step in complete if not step.partial]
+    for _, chosen in _choices(whole, policy):
+        yield "has files that a later step lacks", chosen
+    yield "the last that has not diverged", [step for step in whole if not step.diverged][-1:]
 
 
 def _choices(steps: list[Candidate], policy: Policy) -> Iterator[tuple[str, Iterable[Candidate]]]:
     """`steps` are in order. A rule's choice stays the same when the steps that it passed over are gone."""
     by_time = sorted(steps, key=lambda step: step.time)
-    yield "the latest", steps[-1:]
+    yield "the last of its series", steps[-1:]
     yield "saved most recently", by_time[-1:]
     if policy.keep_last:
         yield f"among the last {policy.keep_last}", steps[-policy.keep_last :]

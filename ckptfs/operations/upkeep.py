@@ -27,7 +27,7 @@ class Upkeep:
         self._collector = UnattendedCollector(store)
         self._collecting: futures.Future[None] | None = None
         self._prune_at = self._collect_at = 0.0
-        self._warn_once = functools.cache(lambda problem: log.warning("nothing is pruned: %s", problem))
+        self._warn_once = functools.cache(lambda problem: log.warning("%s", problem))
 
     def step_stored(self) -> None:
         """Make pruning due at once."""
@@ -39,7 +39,9 @@ class Upkeep:
             return []
         verdicts = pruning.carry_out(self._store, self._models, self._model, self._policy, nested=self._nested)
         if problem := pruning.metric_problem(verdicts, self._policy):
-            self._warn_once(problem)
+            self._warn_once(f"nothing is pruned: {problem}")
+        for note in pruning.idle_rules(verdicts, self._policy):
+            self._warn_once(note)
         self._prune_at = time.monotonic() + _PRUNE_SECONDS
         return [verdict.name for verdict in verdicts if not verdict.reason]
 

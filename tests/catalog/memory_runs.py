@@ -8,6 +8,7 @@ import posixpath
 import msgspec
 import numpy as np
 from blake3 import blake3
+from msgspec.structs import replace
 
 from ckptfs.adapters import registry
 from ckptfs.adapters.arrays import from_numpy
@@ -16,7 +17,7 @@ from ckptfs.adapters.sources import BytesSource, blocks
 from ckptfs.adapters.versions import PARSER_VERSION
 from ckptfs.catalog.models import Models
 from ckptfs.catalog.nodes import Blob, Folder, Link
-from ckptfs.store.log.entries import Content, Directory, File, Symlink
+from ckptfs.store.log.entries import Content, Directory, File, NotFinite, Symlink, find
 
 
 def saved(suffix=".pt", **arrays):
@@ -39,12 +40,19 @@ class Runs:
     def __init__(self, files=()):
         self.tree, self.clock, self.stored = Directory(), 0, {}
         self.layouts_read, self.bytes_read, self.failures = 0, 0, {}
+        self.damaged, self.patterns = set(), {}
         self.models = Models(self)
         for path, data in dict(files).items():
             self.put(path, data)
 
     def is_damaged(self, content):
-        return False
+        return content.id in self.damaged
+
+    def step_patterns(self):
+        return dict(self.patterns)
+
+    def command(self, name, *arguments):
+        return " ".join(["ckptfs", name, "STORE", *arguments])
 
     def layout(self, content):
         if content.id in self.failures:
@@ -83,6 +91,14 @@ class Runs:
 
         self.tree = insert(self.tree, *path.split("/"))
         return entry
+
+    def spoil(self, path, kind="nan"):
+        """As if all of a file's weights had been found not finite when it was saved."""
+        file = find(self.tree, tuple(path.split("/")))
+        found = (NotFinite(0, file.content.size, (kind,)),)
+        content = replace(file.content, id=file.content.id + kind.encode(), not_finite=found)
+        self.stored[content.id] = self.stored[file.content.id]
+        self.put(path, replace(file, content=content))
 
     def add(self, directory, at):
         for path in sorted(directory.rglob("*")):

@@ -1,6 +1,6 @@
 import pytest
 
-from ckptfs.errors import Damaged, NotFound, Unavailable
+from ckptfs.errors import CannotResume, Damaged, NotFound, Unavailable
 from tests.catalog.memory_runs import Runs, saved, torch_saved
 
 PT = saved()
@@ -14,7 +14,7 @@ def recording(**values):
 
 @pytest.mark.parametrize("broken", [PT[:-30], PT[:2], b"", bytes(500)])
 def test_latest_is_the_highest_whole_step(broken):
-    runs = Runs({"m/step-10.pt": PT, "m/step-9.pt": PT, "m/step-11.pt": broken})
+    runs = Runs({"m/step-9.pt": PT, "m/step-10.pt": PT, "m/step-11.pt": broken})
     assert (runs.node("m/latest").target, runs.latest("m")) == ("10", "m/step-10.pt")
     assert runs.layouts_read == 0
     index = runs.index("m/11")
@@ -58,7 +58,7 @@ def test_errors_name_the_nearest_model_or_what_is_missing():
     runs = Runs({"gpt2/step-1.pt": PT[:-30], "team/bert/1.pt": PT})
     with pytest.raises(NotFound, match="the nearest is 'gpt2'"):
         runs.latest("gtp2")
-    with pytest.raises(NotFound, match="the nearest is 'team/bert'"):
+    with pytest.raises(CannotResume, match="such as 'team/bert'"):
         runs.latest("team")
     with pytest.raises(NotFound, match=r"no complete step.*step-1\.pt is cut short"):
         runs.latest("gpt2")
@@ -99,7 +99,8 @@ def test_a_step_tells_which_files_of_an_earlier_one_it_lacks():
     runs = Runs({"m/model-step-9.pt": PT, "m/optimizer-step-9.pt": PT, "m/model-step-10.pt": PT})
     before, after = runs.models.steps(runs.tree, "m")
     assert after.complete
-    assert (after.lacks(before), before.lacks(after)) == (["optimizer-step-9.pt"], [])
+    missing_files = runs.models.timeline(runs.tree, "m").missing_files
+    assert (missing_files(after), missing_files(before)) == (["optimizer-step-9.pt"], [])
 
 
 def test_an_outage_fails_latest_and_is_not_remembered():

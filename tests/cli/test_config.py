@@ -21,7 +21,7 @@ def test_the_grace_period_is_a_day_until_it_is_set_and_outlives_a_snapshot(user,
     assert user.run("config", "grace", "90m") == "grace 90m\n"
     assert connect(user.store.backend.url).log.replay.snapshot == 2
     assert (user.run("config", "grace"), user.json("config")) == ("90m\n", {"grace": 5400})
-    assert user.run("config", "grace", "--unset") == "1d\n"
+    assert user.run("config", "grace", "--unset") == "grace 1d\n"
     assert "with its unit" in user.run("config", "grace", "7", code=2)
     assert "no setting" in user.run("config", "grase", "7d", code=2)
 

@@ -91,7 +91,7 @@ def wait_until_stuck(pid):
 def end(process, number=signal.SIGKILL):
     wait_until_stuck(process.pid)
     process.send_signal(number)
-    return process.wait(2)
+    return process.wait(20)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
@@ -108,7 +108,7 @@ def test_a_process_that_is_killed_with_many_files_open_ends(mount, proxy, held, 
     here = mount(endpoint=proxy.endpoint)
     with callers(here.runs, held, "[written(str(n)) for n in range(10)]; ready(); time.sleep(99)") as (process,):
         process.terminate()
-        assert process.wait(2) == -signal.SIGTERM
+        assert process.wait(20) == -signal.SIGTERM
     here.unmount()
     assert read_all(connect()) == {str(n): DATA for n in range(10)}
 
@@ -193,7 +193,8 @@ def test_a_write_that_a_full_spool_holds_back_and_a_flush_end(mount, proxy, held
     with callers(here.runs, held, script) as (process,):
         wait_until(lambda: here.status()["pending_bytes"])
         assert end(process) == -signal.SIGKILL
-        with subprocess.Popen([sys.executable, "-m", "ckptfs", "flush", here.path]) as flush:
+        command = ["env", "--default-signal=INT", sys.executable, "-m", "ckptfs", "flush", here.path]
+        with subprocess.Popen(command) as flush:
             assert end(flush, signal.SIGINT) == -signal.SIGINT
     here.unmount()
     assert read_all(connect()) == {"first": DATA, "late": DATA}

@@ -51,12 +51,12 @@ def machine(connect, tmp_path):
 
 
 def test_steps_go_in_one_commit_with_their_own_files_and_no_others(machine):
-    machine.save("m/step-1.pt", "m/step-1.json", "m/2/model.pt", "m/best.pt", "m/notes.json", "m/step-3.pt")
-    machine.save("m/step-4.pt")
+    machine.save("m/step-1.pt", "m/step-1.json", "m/2/model.pt", "m/best.pt", "m/notes.json", "m/3/model.pt")
+    machine.save("m/step-4.pt", "m/step-4.json")
     before = machine.store.log.state.number
-    assert machine.prune() == ["1", "2", "3"]
+    assert machine.prune() == ["1", "2"]
     assert machine.store.log.state.number == before + 1
-    assert machine.files() == ["m/best.pt", "m/notes.json", "m/step-4.pt"]
+    assert machine.files() == ["m/3/model.pt", "m/best.pt", "m/notes.json", "m/step-4.json", "m/step-4.pt"]
     assert machine.prune() == machine.prune("absent") == []
     assert machine.store.log.state.number == before + 1
 
@@ -105,7 +105,7 @@ def test_an_absolute_link_keeps_its_step(machine):
 
 
 def test_the_last_step_that_is_called_best_stays(machine):
-    machine.save("m/best-step=1.pt", "m/model_best_step2.pt", "m/bestiary-step3.pt", "m/step4.pt", "m/step5.pt")
+    machine.save("m/best-step=1.pt", "m/best-step=2.pt", "m/step3.pt", "m/step4.pt", "m/step5.pt")
     assert machine.prune() == ["1", "3", "4"]
 
 

@@ -37,7 +37,7 @@ def test_keep_every_takes_the_first_step_past_each_multiple():
 
 
 def test_pinned_and_named_steps_stay():
-    steps = [step(1, pinned=True), step(2), step(3), Candidate("best", None, 0)]
+    steps = [step(1, pinned=True), step(2), step(3, needed="the latest"), Candidate("best", None, 0)]
     assert kept(steps, Policy(keep_last=1), NOW) == {"1": "pinned", "best": "has a name", "3": "the latest"}
 
 

@@ -3,12 +3,12 @@
 import click
 
 from ckptfs.cli import arguments
-from ckptfs.cli.access import Access
+from ckptfs.cli.access import Access, novelty
 from ckptfs.cli.options import DURATION, json_option, store_options
 from ckptfs.cli.output import times
 from ckptfs.cli.output.tables import print_json, print_lines
-from ckptfs.errors import UsageError
-from ckptfs.store.log.settings import GRACE, grace_of
+from ckptfs.errors import NotFound, UsageError
+from ckptfs.store.log.settings import DEFAULT_GRACE, GRACE, STEPS, Value
 
 
 @click.command()
@@ -22,21 +22,43 @@ def config(access: Access, store: str, key: str | None, value: str | None, unset
     """Show or change the store's own settings, which hold on every machine.
 
     \b
-    grace   how long deleted and replaced files can be restored, such as 12h or 7d
+    grace         how long deleted and replaced files can be restored, such as 12h or 7d
+    steps.MODEL   how the model's steps are named, such as 'model_{step}.pt'
     """
-    if key not in (None, GRACE):
-        raise UsageError(f"{key!r} is no setting: there is only {GRACE}")
-    if unset and (key is None or value is not None):
+    key = key and _checked_key(key)
+    if unset and (not key or value is not None):
         raise UsageError("--unset takes a KEY and no VALUE")
     if key and (unset or value is not None):
-        seconds = None if unset else DURATION.convert(value, None, None)
+        new, notice = None if value is None else _checked_value(key, value), novelty(store)
         with access.writing(store, existing=False) as opened:
-            opened.configure(key, seconds)
+            opened.configure(key, new)
+            print_lines(filter(None, [notice]), err=True)
+            found = {GRACE: DEFAULT_GRACE, **opened.log.state.settings}
     else:
         with access.reading(store) as opened:
-            pass
-    grace = grace_of(opened.log.state.settings)
+            found = {GRACE: DEFAULT_GRACE, **opened.log.state.settings}
+        if key and key not in found:
+            raise NotFound(f"{key} is not set")
+    found = {name: each for name, each in sorted(found.items()) if key in (None, name)}
     if as_json:
-        print_json({GRACE: grace})
-    else:
-        print_lines([times.duration(grace) if key and value is None else f"{GRACE} {times.duration(grace)}"])
+        return print_json(found)
+    shown = {name: times.duration(float(each)) if name == GRACE else str(each) for name, each in found.items()}
+    print_lines(shown.values() if key and value is None and not unset else map(" ".join, shown.items()))
+
+
+def _checked_key(key: str) -> str:
+    model = "/".join(filter(None, key.removeprefix(STEPS).split("/")))
+    if key != GRACE and not (key.startswith(STEPS) and model and key.isprintable()):
+        raise UsageError(f"{key!r} is no setting: there are {GRACE} and {STEPS}MODEL")
+    return key if key == GRACE else STEPS + model
+
+
+def _checked_value(key: str, value: str) -> Value:
+    from ckptfs.catalog.series import compiled
+
+    if key == GRACE:
+        return DURATION.convert(value, None, None)
+    if not value.isprintable():
+        raise UsageError("a pattern must be printable text: write * for the rest of a name")
+    compiled(value)
+    return value

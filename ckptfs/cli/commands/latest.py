@@ -12,6 +12,7 @@ from ckptfs.cli import arguments, completion
 from ckptfs.cli.access import Access
 from ckptfs.cli.options import store_options
 from ckptfs.cli.output import text
+from ckptfs.cli.output.tables import print_lines
 
 if TYPE_CHECKING:
     from ckptfs.store.store import Store
@@ -22,19 +23,26 @@ if TYPE_CHECKING:
 @arguments.name("model", "[MODEL]", complete=completion.models)
 @store_options
 def latest(access: Access, store: str, model: str) -> None:
-    """Print the path of the latest complete step.
+    """Print the path of the step to resume from.
 
     It is the path that the framework's own loader takes: below STORE if that is a mountpoint or the step is plain files
     on this machine, else from runs/ on. A directory that holds the steps itself needs no MODEL.
-    Exits with 3 if the model has no complete step.
+    Newer steps that are passed over are named on the standard error. Exits with 3 if a job may start from nothing, and
+    with 8 if the run has diverged or has files that may be checkpoints and none to resume from.
     """
     if place := control.locate(store):
         mountpoint = place[0] if place[1] else store
-        path = os.path.join(mountpoint, "runs", *control.ask(mountpoint, "latest", *model.split("/")))
+        names, passed_over = control.ask(mountpoint, "latest", *model.split("/"))
+        path = os.path.join(mountpoint, "runs", *names)
+        _tell(*passed_over)
     else:
         with access.reading(store) as opened:
             path = _in_store(opened, store, model)
     click.echo(text.printable(path) if sys.stdout.isatty() else os.fsencode(path))
+
+
+def _tell(*lines: str) -> None:
+    print_lines((f"ckptfs: {line}" for line in lines), err=True)
 
 
 def _in_store(opened: "Store", store: str, model: str) -> str:
@@ -47,12 +55,12 @@ def _in_store(opened: "Store", store: str, model: str) -> str:
 
     models, runs, url = Models(StoredContents(opened)), opened.runs(), opened.backend.url
     if model or opened.id or not os.path.isabs(url):
-        step = models.latest_step(runs, model)
+        step = models.latest_step(runs, model, _tell)
         path = step.loader_path
     else:  # a numbered directory is a step only inside a model's
         name = os.path.basename(url)
         name = name if name and not file_names.is_temporary(name) else "model"
-        step = models.step(Directory(children=HashTrieMap({name: runs})), name)
+        step = models.latest_step(Directory(children=HashTrieMap({name: runs})), f"/runs/{name}", _tell)
         path = step.loader_path[1:]
     if os.path.isabs(url) and all(file.content.key for file in step.files.values()):
         return str(Path(store if os.path.isdir(store) else url, *path))

@@ -1,7 +1,6 @@
 """`ckptfs ls`."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -11,7 +10,6 @@ from ckptfs.cli.access import Access
 from ckptfs.cli.options import json_option, store_options
 from ckptfs.cli.output import descriptions, text, times
 from ckptfs.cli.output.tables import print_json, print_lines, print_table
-from ckptfs.errors import NotFound
 
 if TYPE_CHECKING:
     from ckptfs.catalog.step import Step
@@ -19,6 +17,8 @@ if TYPE_CHECKING:
     from ckptfs.store.log.entries import Content
 
 T = TypeVar("T")
+
+_FLAWS = ("damaged", "mixed", "lacking", "diverged")
 
 
 @click.command()
@@ -45,7 +45,13 @@ def _models(view: "View", names: list[str], as_json: bool) -> None:
     def describe(model: str) -> dict[str, Any]:
         steps = view.models.steps(view.runs, model)
         size, saved = sum(map(descriptions.size_of, steps)), times.exact(max(map(descriptions.saved_ms, steps)))
-        return {"model": model, "steps": len(steps), "latest": _latest(view, model), "size": size, "saved": saved}
+        return {
+            "model": model,
+            "steps": len(steps),
+            "latest": view.models.latest_name(view.runs, model),
+            "size": size,
+            "saved": saved,
+        }
 
     found = _in_parallel(describe, names)
     if as_json:
@@ -66,15 +72,17 @@ def _models(view: "View", names: list[str], as_json: bool) -> None:
 
 
 def _steps(view: "View", model: str, as_json: bool) -> None:
-    steps = view.models.steps(view.runs, model)
+    timeline, latest = view.models.timeline(view.runs, model), view.models.latest_name(view.runs, model)
+    steps = list(map(timeline.step, timeline.scan.steps.values()))
     found = _in_parallel(descriptions.describe_step, steps)
-    latest = _latest(view, model)
-    found = [{**each, "latest": each["step"] == latest} for each in found]
+    for step, each in zip(steps, found, strict=True):
+        obstacle = timeline.obstacle(step.listing)
+        each |= {"latest": step.name == latest} | {flag: bool(obstacle and obstacle.kind == flag) for flag in _FLAWS}
     if as_json:
         return print_json(found)
 
     def row(step: dict[str, Any], numbers: dict[str, float]) -> list[str]:
-        state = ", ".join(flag for flag in ("latest", "pinned", "incomplete") if step[flag])
+        state = ", ".join(flag for flag in ("latest", "pinned", "incomplete", *_FLAWS) if step[flag])
         news = {key: value for key, value in numbers.items() if (key, str(value)) != ("step", step["step"])}
         return [step["step"], text.size(step["size"]), times.brief(step["saved"]), state, descriptions.metrics(news)]
 
@@ -97,12 +105,6 @@ def _files(step: "Step", as_json: bool) -> None:
         return print_json({**described, "files": files})
     print_table("~FILE >SIZE FORMAT", [[each["path"], text.size(each["size"]), each["format"]] for each in files])
     descriptions.warn_of_gaps(step)
-
-
-def _latest(view: "View", model: str) -> str | None:
-    with suppress(NotFound):
-        return view.models.step(view.runs, model).name
-    return None
 
 
 def _in_parallel(describe: Callable[[T], dict[str, Any]], things: Sequence[T]) -> list[dict[str, Any]]:

@@ -50,8 +50,8 @@ def retention_options(command: Callable[..., None]) -> Callable[..., None]:
 def prune(access: Access, policy: Policy, store: str, model: str, dry_run: bool, as_json: bool) -> None:
     """Remove the steps that no rule keeps.
 
-    Each model below MODEL is pruned too, by itself. The latest step, pinned and named ones, and those that are being
-    written always stay.
+    Rules count within each series of names, and each model below MODEL is pruned by itself. The latest step,
+    pinned and named ones, and those that are being written always stay.
     """
     from ckptfs.operations import pruning
     from ckptfs.operations.view import view_of
@@ -64,6 +64,7 @@ def prune(access: Access, policy: Policy, store: str, model: str, dry_run: bool,
             raise UsageError(problem)
         if not dry_run:
             verdicts = pruning.carry_out(opened, view.models, model, policy, nested=True)
+    print_lines(pruning.idle_rules(verdicts, policy), err=True)
     found = [
         {"step": f"{it.step.model}/{it.step.name}", "kept": bool(it.reason), "reason": it.reason} for it in verdicts
     ]

@@ -164,6 +164,9 @@ class Pull:
 
     def _steps(self, root: Directory) -> list[Step]:
         if self._step:
+            with self._models.sure_of_absence(root, self.model):
+                if self._step == LATEST:
+                    return [self._models.resume(root, self.model)]
             step = self._models.step(root, self.model, self._step)
             if not step.complete:
                 raise NotFound(f"{step.model}/{step.name} is not complete: {step.incomplete[0]}")

@@ -10,9 +10,11 @@ from ckptfs.adapters import registry
 from ckptfs.adapters.layout import Layout, Source
 from ckptfs.adapters.versions import PARSER_VERSION
 from ckptfs.catalog import scanning
+from ckptfs.catalog.lookup import directory_at
 from ckptfs.catalog.nodes import Contents
 from ckptfs.catalog.scanning import Listing, Scan
 from ckptfs.catalog.step import Reader, Step
+from ckptfs.catalog.timeline import Timeline
 from ckptfs.daemon.local_files import LocalFile, NotReady
 from ckptfs.daemon.scanner import FileStatus, Scanner
 from ckptfs.store.log.entries import Content, Directory, File, Path, Symlink
@@ -42,6 +44,7 @@ class MixedContents:
 
     def __init__(self, scanner: Scanner, stored: Contents) -> None:
         self._scanner, self._stored = scanner, stored
+        self.step_patterns, self.command = stored.step_patterns, stored.command
         self._inspect = functools.lru_cache(8)(lambda content: registry.inspect(self.open(content)))
 
     def open(self, content: Content) -> Source:
@@ -65,7 +68,7 @@ class StepFinder:
         self._owners: WeakKeyDictionary[Scan, dict[str, Listing]] = WeakKeyDictionary()
 
     def use(self, runs: Directory) -> None:
-        self._top = scanning.scan(runs, self._top)
+        self._top = scanning.scan(runs, self._top, self._reader.contents.step_patterns())
 
     def owner(self, path: Path) -> Listing | None:
         """The step that `path` is a file of."""
@@ -82,10 +85,11 @@ class StepFinder:
         return None
 
     def listings(self, directory: Path) -> list[Listing]:
-        scan: Scan | None = self._top
-        for name in directory:
-            scan = scan.below.get(name) if scan else None
-        return list(scan.steps.values()) if scan else []
+        return list(self.timeline(directory).scan.steps.values())
+
+    def timeline(self, directory: Path) -> Timeline:
+        scan = directory_at(self._top, directory) or Scan(Directory())
+        return Timeline(self._reader, self._top.directory, "/".join(directory), scan)
 
     def step(self, listing: Listing) -> Step:
         return Step(self._reader, self._top.directory, "/".join(listing.directory), listing)

@@ -1,6 +1,5 @@
 """Which pending files go into one commit, when, and in what order."""
 
-import bisect
 import functools
 import math
 import os
@@ -43,7 +42,6 @@ class Schedule:
         self._backlog, self._pending = backlog, backlog.pending
         self._local, self._stored = local, stored
         self._settle, self._finishing = settle, finishing
-        self._numbered = functools.cache(self._find_numbered)
         self._unnumbered_save = functools.cache(self._find_unnumbered_save)
         self._begun = functools.cache(self._find_begun)
 
@@ -141,13 +139,8 @@ class Schedule:
                 return False
         except NotReady:
             return False
-        for finder in (self._local, self._stored) if step.number is not None else ():
-            numbers, listings = self._numbered(finder, step.listing.directory)
-            if (index := bisect.bisect_left(numbers, step.number or 0)) and step.lacks(
-                finder.step(listings[index - 1])
-            ):
-                return False
-        return True
+        timelines = (finder.timeline(step.listing.directory) for finder in (self._local, self._stored))
+        return not any(timeline.missing_files(step) for timeline in timelines)
 
     def _is_half_overwritten(self, tops: list[Path]) -> bool:
         """Return whether a save over an earlier one has rewritten its first file, but not yet its last."""
@@ -160,10 +153,6 @@ class Schedule:
             return False
         (began, first), (ended, last) = min(times), max(times)
         return ended - began > PAUSE * 1e9 and last < first
-
-    def _find_numbered(self, finder: StepFinder, directory: Path) -> tuple[list[int], list[Listing]]:
-        listings = [each for each in finder.listings(directory) if each.number is not None]
-        return [each.number or 0 for each in listings], listings
 
     def _find_begun(self, directory: Path) -> Path:
         """The directory at or above this one that is named as a step, though it holds no checkpoint yet."""

@@ -131,7 +131,8 @@ class Filesystem:
     def latest(self, model: str) -> object:
         """The answer to `ckptfs latest`, from the store as it is now."""
         self._freshness.refresh()
-        return self._models.latest(self._queue.view, model)
+        passed_over: list[str] = []
+        return self._models.latest(self._queue.view, model, passed_over.append), passed_over
 
     def status(self) -> Status:
         store, queue = self._store, self._queue

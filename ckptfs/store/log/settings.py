@@ -6,9 +6,15 @@ Value = float | str
 Settings = Mapping[str, Value]
 
 GRACE = "grace"
+STEPS = "steps."  # followed by a model's name
 DEFAULT_GRACE = 86400.0  # a mistake at night is found in the morning
 
 
 def grace_of(settings: Settings) -> float:
     """For how many seconds a deleted or replaced file can be restored."""
     return float(settings.get(GRACE, DEFAULT_GRACE))
+
+
+def step_patterns(settings: Settings) -> dict[str, str]:
+    """By model, the pattern of its steps' names."""
+    return {key.removeprefix(STEPS): str(value) for key, value in settings.items() if key.startswith(STEPS)}

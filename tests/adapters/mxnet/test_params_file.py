@@ -37,7 +37,7 @@ def files(tmp_path_factory):
     (directory / "given").mkdir()
     for name, data in given.items():
         (directory / f"given/{name}.params").write_bytes(data)
-    python = HERE.parents[1] / ".venv-mxnet/bin/python"
+    python = HERE.parents[2] / ".venv-mxnet/bin/python"
     subprocess.run([python, HERE / "mxnet_writer.py"], cwd=directory, check=True)
     return files_under(directory)
 

@@ -1,0 +1,199 @@
+"""The model of a run: its steps in series, and what keeps each one from being resumed.
+
+`latest`, retention, `sync` and `explain` all ask here. Nothing is read until a step is asked about.
+"""
+
+import bisect
+import posixpath
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import attrgetter
+from typing import Literal, NamedTuple
+from weakref import WeakKeyDictionary
+
+from ckptfs.adapters.layout import MODEL
+from ckptfs.catalog import file_names, matorage_layers
+from ckptfs.catalog.scanning import Listing, Scan
+from ckptfs.catalog.step import Reader, Step
+from ckptfs.store.log.entries import Directory
+
+_NUMBER = re.compile(r"(?:(?<=[-_=])-)?[0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+|k(?![a-z]))?|(?<![a-z])(?:nan|inf)(?![a-z])")
+
+Kind = Literal["incomplete", "damaged", "mixed", "lacking", "diverged"]
+
+_series_of: WeakKeyDictionary[Scan, dict[str, list[Listing]]] = WeakKeyDictionary()
+
+
+class Obstacle(NamedTuple):
+    """Why a job should not resume from a step."""
+
+    kind: Kind
+    describe: Callable[[], str]  # it may have to read more than the verdict did
+
+    @property
+    def reason(self) -> str:
+        return self.describe()
+
+
+class Divergence(NamedTuple):
+    weights: list[str]  # those that are no longer finite
+    last_sound: Listing | None
+
+
+class Timeline:
+    """The steps of one model, as of one tree of runs/."""
+
+    def __init__(self, reader: Reader, runs: Directory, model: str, scan: Scan) -> None:
+        self.reader, self.runs, self.model, self.scan = reader, runs, model, scan
+        self._steps: dict[Listing, Step] = {}
+        self._divergences: dict[Listing, Divergence | None] = {}
+        self.saw_damage = False  # so an answer may change although the tree does not
+
+    @property
+    def series(self) -> Mapping[str, Sequence[Listing]]:
+        """Each in the order of its counters. A step of several files is in the series of each."""
+        if (found := _series_of.get(self.scan)) is None:
+            found = defaultdict(list)
+            for listing in self.scan.steps.values():
+                for name in {place.series for place in listing.places}:
+                    found[name].append(listing)
+            found = _series_of[self.scan] = {name: sorted(found[name], key=_order(name)) for name in sorted(found)}
+        return found
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether all that was learned so far holds for as long as the model's directory is the same."""
+        return not self.saw_damage and not any(step.damaged or step.collected.links for step in self._steps.values())
+
+    def step(self, listing: Listing) -> Step:
+        if listing not in self._steps:
+            self._steps[listing] = Step(self.reader, self.runs, self.model, listing)
+        return self._steps[listing]
+
+    def obstacle(self, listing: Listing) -> Obstacle | None:
+        step = self.step(listing)
+        if self.is_damaged(listing):
+            return Obstacle("damaged", lambda: "has data that is damaged in the store")
+        if not step.complete:
+            kind: Kind = "damaged" if step.damaged else "incomplete"
+            return Obstacle(kind, lambda: f"is incomplete: {'; '.join(step.incomplete[:3])}")
+        if mixed := step.mixed:
+            return Obstacle("mixed", lambda: f"mixes two saves: {mixed}")
+        if not step.is_marked and (missing := self.missing_files(step)) and not self._has_later_twin(listing):
+            return Obstacle("lacking", lambda: f"has nothing like {', '.join(missing[:3])}, which an earlier step has")
+        if divergence := self.divergence(listing):
+            more = f" and {len(divergence.weights) - 1:,} more" if divergence.weights[1:] else ""
+            return Obstacle("diverged", lambda: f"has diverged: {divergence.weights[0]}{more} went NaN or infinite")
+        return None
+
+    def is_damaged(self, listing: Listing) -> bool:
+        """As far as `verify` has recorded."""
+        found = any(self.reader.contents.is_damaged(file.content) for file in self.step(listing).files.values())
+        self.saw_damage |= found
+        return found
+
+    def missing_files(self, step: Step) -> list[str]:
+        """The files of the steps before `step` that it has nothing like. It may be of another tree."""
+        own = _kinds(step)
+        for place in step.listing.places:
+            later = own
+            for listing in () if file_names.is_called_best(place.series) else self._before(step.listing, place.series):
+                before = _kinds(self.step(listing))
+                if missing := before - own:
+                    files = self.step(listing).files
+                    return [name for name in files if _kind(name) in missing][: -missing.total() - 1 : -1][::-1]
+                if before == later:  # two in a row show what a step has. One alone may itself be cut short
+                    break
+                later = before
+        return []
+
+    def divergence(self, listing: Listing) -> Divergence | None:
+        """The weights that are not finite in this step, and were in the last sound one."""
+        if listing not in self._divergences:
+            chain = [listing]
+            earlier = (each for each in self._earlier(listing) if self.step(each).complete)
+            while chain[-1] not in self._divergences and self.step(chain[-1]).not_finite:
+                if (before := next(earlier, None)) is None:
+                    break
+                chain.append(before)
+            sound = None
+            for each in reversed(chain):
+                if each not in self._divergences:
+                    weights = _no_longer_finite(self.step(each), self.step(sound) if sound else None)
+                    self._divergences[each] = Divergence(weights, sound) if weights else None
+                sound = found.last_sound if (found := self._divergences[each]) else each
+        return self._divergences[listing]
+
+    def counts_steps(self, series: str) -> bool:
+        """Whether the files of a series whose number is a guess bear it out, where they record a counter at all."""
+        listings = [each for each in self.series[series] if each.number is not None]
+        for unit in ("step", "epoch"):
+            recorded = ((each.number or 0, progress(self.step(each)).get(unit)) for each in listings)
+            # Names often count from 1, and records from 0.
+            if {number - value for number, value in recorded if value is not None} in ({0}, {1}, {-1}):
+                return True
+        return False
+
+    def _before(self, listing: Listing, series: str) -> Iterator[Listing]:
+        """The steps before this one in a series, nearest first."""
+        members, order = self.series.get(series, ()), _order(series)
+        return map(members.__getitem__, reversed(range(bisect.bisect_left(members, order(listing), key=order))))
+
+    def _earlier(self, listing: Listing) -> Iterator[Listing]:
+        """As `_before`. A step with no counter, such as `last.pt`, comes after all that was written before it."""
+        if listing.counters:
+            return self._before(listing, listing.places[0].series)
+        others = (each for each in self.scan.steps.values() if each.written_ns < listing.written_ns)
+        return iter(sorted(others, key=attrgetter("written_ns"), reverse=True))
+
+    def _has_later_twin(self, listing: Listing) -> bool:
+        series, own = listing.places[0].series, _kinds(self.step(listing))
+        members = self.series[series]
+        later = map(self.step, members[bisect.bisect_right(members, listing.counters, key=_order(series)) :])
+        return any(_kinds(step) == own and step.complete for step in later)
+
+
+def _order(series: str) -> Callable[[Listing], tuple[int, ...]]:
+    return lambda listing: next(place.counters for place in listing.places if place.series == series)
+
+
+def progress(step: Step) -> dict[str, float]:
+    """The epoch and the step that its files record, in that order."""
+    metadata = {} if all(name.endswith(".npy") for name in step.files) else step.metadata
+    return {unit: metadata[unit] for unit in ("epoch", "step") if type(metadata.get(unit)) in (int, float)}
+
+
+def _no_longer_finite(step: Step, sound: Step | None) -> list[str]:
+    if not (found := step.not_finite):
+        return []
+    if sound is None:  # a mask or a placeholder may never have been finite, but most of a model has
+        broken = [name for name, kinds in found.items() if "nan" in kinds]
+        model = step.grouping.groups.get(MODEL)
+        return sorted(broken) if model and 2 * len(broken) > len(model.tensors) else []
+    before, groups = sound.not_finite, sound.grouping.groups.values()
+    new = (name for name, kinds in found.items() if kinds - before.get(name, frozenset()))
+    return sorted(name for name in new if any(name.partition("/")[2] in group.tensors for group in groups))
+
+
+def _kinds(step: Step) -> Counter[str]:
+    """How many files of each kind a loader may need of a step. Shards count once, since their index checks them."""
+
+    def count() -> Counter[str]:
+        needed = (
+            name for name in step.files if not (file_names.is_by_product(name) or file_names.is_called_best(name))
+        )
+        return Counter(_NUMBER.sub("0", name) for name in set(map(_whole_name, needed)))
+
+    return step.reader.facts.get(("kinds", step.collected.digest), count, lambda found: 500 + 200 * len(found))
+
+
+def _kind(name: str) -> str:
+    return _NUMBER.sub("0", _whole_name(name))
+
+
+def _whole_name(name: str) -> str:
+    if origin := matorage_layers.origin(name):
+        return "/".join(origin[1])
+    directory, base = posixpath.split(name)
+    return posixpath.join(directory, file_names.save_name(base))
