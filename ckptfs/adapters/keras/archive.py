@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ckptfs.adapters import limits
 from ckptfs.adapters.containers import zip_reader
 from ckptfs.adapters.keras import h5_file, sharded_weights
+from ckptfs.adapters.keras.layer_graph import with_graph
 from ckptfs.adapters.keras.layer_specs import FORMAT, load_spec
 from ckptfs.adapters.layout import MAX_HEADER_BYTES, Adapter, Layout, Part, Source
 from ckptfs.adapters.metadata import scalars
@@ -67,7 +68,7 @@ def inspect(source: Source) -> Layout:
         metadata = scalars(msgspec.json.decode(text(_METADATA) or b"{}", type=dict[str, Any]).items())
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         metadata, problem = {}, problem or f"its {_METADATA} cannot be read"
-    return Layout(FORMAT, tensors, spans, metadata, layout.detail, problem)
+    return Layout(FORMAT, tensors, spans, metadata, with_graph(layout.detail, model), problem)
 
 
 ADAPTER = Adapter(FORMAT, claims, inspect, join=sharded_weights.join)

@@ -4,9 +4,12 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
+from msgspec.structs import replace
+
 from ckptfs.adapters.containers.hdf5.contents import Hdf5Contents
 from ckptfs.adapters.containers.hdf5.objects import Attributes
 from ckptfs.adapters.keras.builtin_layers import COMPOSITES, class_of_default_name, unnumbered, variable_names
+from ckptfs.adapters.keras.layer_graph import with_graph
 from ckptfs.adapters.keras.layer_specs import KerasLayer, LayerSpec, Variable, assemble, load_spec
 from ckptfs.adapters.layout import MAX_NESTING, MODEL, OPTIMIZER, Layout, Tensor
 
@@ -31,7 +34,8 @@ def describe(contents: Hdf5Contents) -> Layout | None:
         found = ((name, unclaimed.pop(f"{group}/{name}", None)) for name in names)
         return [(name.removesuffix(":0").split("/"), tensor) for name, tensor in found if tensor]
 
-    specs = {spec.name: spec for spec in load_spec("".join(groups[""].get("model_config", ()))).layers()}
+    model = load_spec("".join(groups[""].get("model_config", ())))
+    specs = {spec.name: spec for spec in model.layers()}
     layers: list[KerasLayer] = []
     for name in dict.fromkeys(layer_names):
         layers += _layers(name, specs.get(name), _within(name, claim(prefix + name)))
@@ -39,7 +43,8 @@ def describe(contents: Hdf5Contents) -> Layout | None:
         layers.append(KerasLayer("", LayerSpec(), own))
     others = _variables(OPTIMIZER, (), claim(_OPTIMIZER_GROUP))
     others += [Variable("other", path, tensor) for path, tensor in unclaimed.items()]
-    return assemble(layers, others, ordered=True)
+    layout = assemble(layers, others, ordered=True)
+    return replace(layout, detail=with_graph(layout.detail, model))
 
 
 def _listed(attributes: Attributes, key: str) -> list[str]:

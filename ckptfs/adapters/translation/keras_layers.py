@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ckptfs.adapters.keras.layer_graph import Graph
 from ckptfs.adapters.keras.layer_specs import parse_spec
 from ckptfs.adapters.layout import Array
 from ckptfs.adapters.translation.layers import (
@@ -82,6 +83,8 @@ def keras_layers(arrays: Sequence[Array], detail: Any) -> list[CommonLayer]:
         if not found and (interpretations := _interpretations(owner)):
             found = [owner.layer(interpretations)]
         layers += found or map(standalone_layer, owner.arrays)
+    if graph := detail.get("graph"):
+        layers = _connected(layers, graph)
     if not detail["ordered"]:
         # A subclassed model lists some of its attributes as "layers", in an order that need not be that of their use.
         return [replace(layer, branch="".join(re.findall(r"^layers/[^/]*", layer.path))) for layer in layers]
@@ -89,6 +92,26 @@ def keras_layers(arrays: Sequence[Array], detail: Any) -> list[CommonLayer]:
         # A functional model interleaves parallel branches, so its order counts only where the labels can confirm it.
         return [replace(layer, branch=re.sub(r"[\d_]", "", layer.label)) for layer in layers]
     return layers
+
+
+def _connected(layers: list[CommonLayer], graph: Graph) -> list[CommonLayer]:
+    """Set each layer's `fed_by`, passing over the layers without weights that have one input."""
+    outputs: dict[str, str] = {}  # for each node with weights, the layer that gives its output, if that is known
+    for layer in layers:
+        node = layer.name
+        while node and node not in graph:
+            node = node.rpartition(".")[0]
+        outputs[node] = layer.name if layer.name in (node, f"{node}.pointwise") else ""
+
+    def feeder(node: str) -> str:
+        seen = set()
+        while len(graph.get(node, ())) == 1 and node not in seen:
+            seen.add(node)
+            if (node := graph[node][0]) in outputs:
+                return outputs[node]
+        return ""
+
+    return [replace(layer, fed_by=feeder(layer.name)) for layer in layers]
 
 
 def _word(text: str) -> str:

@@ -87,6 +87,7 @@ class CommonLayer:
     label: str = ""  # in Keras, the name that the layer was given or made up for itself
     unsupported: str = ""  # why no other framework can compute what it does
     branch: str = ""  # the numbers in paths give no order between different branches
+    fed_by: str = ""  # the layer with weights whose output alone it takes, where the file has a graph
 
     @cached_property
     def arrays(self) -> list[Array]:

@@ -1,4 +1,4 @@
-"""Pairs the layers of two checkpoints, as far as their shapes, names and numbering leave no choice."""
+"""Pairs the layers of two checkpoints, as far as their shapes, names, numbering and neighbours leave no choice."""
 
 import re
 from collections import defaultdict
@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ckptfs.adapters.translation.layers import PROJECTIONS, CommonLayer, Signature
+from ckptfs.adapters.translation.neighbours import Neighbours, is_norm
 
 _PROJECTION = re.compile(
     r"(?:w_?|to_|proj_|linear_|dense_|fc_?|attn_)?(q|query|k|key|v|value|o|out|output|attention_output|(?:c_)?proj)"
@@ -24,7 +25,7 @@ class Match:
     basis: str  # what settles it; empty for a mere proposal
 
 
-def match(sources: Sequence[CommonLayer], targets: Sequence[CommonLayer]) -> list[Match]:
+def match(sources: Sequence[CommonLayer], targets: Sequence[CommonLayer], neighbours: Neighbours) -> list[Match]:
     """Each layer is in at most one match. Those in none have no counterpart."""
     keys = _keys([sources, targets])
     buckets: dict[Signature, tuple[list[CommonLayer], list[CommonLayer]]] = defaultdict(lambda: ([], []))
@@ -45,6 +46,7 @@ def match(sources: Sequence[CommonLayer], targets: Sequence[CommonLayer]) -> lis
         for pair in found:
             matches.append(pair)
             taken.update((pair.source, pair.target))
+            neighbours.known[pair.source] = pair.target
 
     before = -1
     while before < len(taken):
@@ -56,7 +58,13 @@ def match(sources: Sequence[CommonLayer], targets: Sequence[CommonLayer]) -> lis
             # A layer that could also be of another shape belongs here only if the other side leaves no doubt.
             closed = {frozenset([signature])} in choices or len(choices[0] | choices[1]) == 1
             take(_settle(ours, theirs, keys, "shape", closed))
-    for signature in buckets:
+        for signature in buckets if before == len(taken) and neighbours.has_graph else ():
+            take(Match(*pair, "graph") for pair in neighbours.of_norms(*remaining(signature)))
+    # The norms come last, so that they can follow the guesses at the layers before them.
+    for signature in sorted(buckets, key=lambda signature: all(map(is_norm, buckets[signature][0]))):
+        take(Match(*pair, "") for pair in neighbours.of_norms(*remaining(signature)))
+        while likely := neighbours.likely(*remaining(signature)):
+            take(Match(*pair, "") for pair in likely)
         ours, theirs = (sorted(side, key=lambda layer: str(keys[0](layer))) for side in remaining(signature))
         take(_guesses(ours, theirs))
     return matches
@@ -72,6 +80,7 @@ def _keys(sides: Iterable[Sequence[CommonLayer]]) -> list[_Key]:
         parts.get,
         lambda layer: _words(_given_name(layer)),
         lambda layer: _words(layer.path),
+        lambda layer: "".join(_words(_given_name(layer))),
         _last_word,
     ]
 
@@ -83,7 +92,7 @@ def _settle(
     closed = closed and len(ours) == len(theirs)
     if closed and len(ours) == 1:
         return [Match(ours[0], theirs[0], basis)]
-    for spelling in (_given_name, lambda layer: layer.path):
+    for spelling in (_given_name, lambda layer: layer.path, _spelled_name, _spelled_full_name):
         named = {spelling(layer): layer for layer in theirs}
         if len(named) == len(ours) == len(theirs) and named.keys() == set(map(spelling, ours)):
             return [Match(layer, named[spelling(layer)], "name") for layer in ours]
@@ -149,6 +158,20 @@ def _words(path: str) -> tuple[str, ...]:
 def _given_name(layer: CommonLayer) -> str:
     """The name that a person chose: Keras makes up "dense_3" for a layer that has none."""
     return layer.label if layer.label and not _MADE_UP.fullmatch(layer.label.partition(".")[0]) else layer.path
+
+
+def _tokens(name: str) -> str:
+    """One spelling for `layer2.0.bn1` and `layer2_0_bn1`."""
+    return " ".join(re.findall(r"[^\W\d_]+|\d+", name.lower()))
+
+
+def _spelled_name(layer: CommonLayer) -> str:
+    return _tokens(_given_name(layer))
+
+
+def _spelled_full_name(layer: CommonLayer) -> str:
+    """With the names of the Keras models that it is nested in."""
+    return _tokens(layer.path if _MADE_UP.fullmatch(layer.label) else layer.name)
 
 
 def _last_word(layer: CommonLayer) -> tuple[str, ...]:

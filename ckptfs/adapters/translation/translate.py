@@ -21,6 +21,7 @@ from ckptfs.adapters.translation.layers import (
 )
 from ckptfs.adapters.translation.map_file import Rule, quoted, table
 from ckptfs.adapters.translation.matching import match
+from ckptfs.adapters.translation.neighbours import Neighbours
 from ckptfs.adapters.translation.torch_mxnet_layers import named_layers
 from ckptfs.errors import FormatError, UsageError
 
@@ -122,7 +123,9 @@ def _pair(sources: dict[str, CommonLayer], targets: dict[str, CommonLayer], rule
             raise rule.error(f"{quoted(source.name)} is both dropped and used: see line {earlier.line}")
         rows[subject] = _MappingRow(rule, source, target, notes=("as the mapping says",))
     left = [layer for layer in sources.values() if layer not in used]
-    for found in match(left, [layer for layer in targets.values() if layer not in rows]):
+    neighbours = Neighbours(list(sources.values()), list(targets.values()))
+    neighbours.known.update((row.source, row.target) for row in rows.values() if row.source and row.target)
+    for found in match(left, [layer for layer in targets.values() if layer not in rows], neighbours):
         row = _MappingRow(Rule(found.source.name, found.target.name), found.source, found.target)
         question = "other layers have this shape too: is this the right one?"
         rows[found.target] = (
