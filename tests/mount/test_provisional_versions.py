@@ -46,7 +46,7 @@ def test_the_journal_records_the_pieces_of_versions_that_were_provisional(connec
     draft.write(0, DATA)
     first = PendingFile(draft.freeze(), Layout(), new_content(len(DATA), Layout()))
     before = hash(first.content)
-    upload = first.stage(store, Saver(store).lineage, ("a",), store.upload())
+    upload = first.stage(store, Saver(store).lineage, ("a",), store.upload(), store.runs)
     commit(store, lambda transaction: transaction.put(("a",), File(first.content, 0o644, 0)), uploads=[upload])
     stored = find(store.runs(), ("a",)).content
     assert stored.pieces and hash(first.content) == before
