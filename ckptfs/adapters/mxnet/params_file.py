@@ -68,7 +68,7 @@ class _ArrayRecord:
 
 
 @dataclass
-class _Cursor:
+class _FieldReader:
     stream: Stream
     offset: int = len(_MAGIC)
 
@@ -104,7 +104,7 @@ def claims(source: Source) -> bool:
 
 
 def inspect(source: Source) -> Layout:
-    reader = _Cursor(source)
+    reader = _FieldReader(source)
     arrays = list(_arrays(reader))
     named = dict(zip(_names(reader, len(arrays)), arrays, strict=True))
     tensors = tuple(tensor for name, array in named.items() for tensor in _tensors(name, array))
@@ -127,7 +127,7 @@ def inspect(source: Source) -> Layout:
 
 def outline(stream: Stream) -> Iterator[Span]:
     if stream.read(0, len(_MAGIC)) == _MAGIC:
-        for index, array in enumerate(_arrays(_Cursor(stream))):
+        for index, array in enumerate(_arrays(_FieldReader(stream))):
             yield from _spans(index, array)
 
 
@@ -169,13 +169,13 @@ def _header(array: Array, numpy_shape: bool) -> bytes:
     return struct.pack(f"<Iii{len(shape)}qiii", version, 0, len(shape), *shape, *on_first_cpu, _WRITABLE[array.dtype])
 
 
-def _arrays(reader: _Cursor) -> Iterator[_ArrayRecord]:
+def _arrays(reader: _FieldReader) -> Iterator[_ArrayRecord]:
     if (count := reader.number("Q")) > MAX_TENSORS:
         raise too_many_tensors()
     return (_array(reader) for _ in range(count))
 
 
-def _array(reader: _Cursor) -> _ArrayRecord:
+def _array(reader: _FieldReader) -> _ArrayRecord:
     version = reader.number("I")
     storage = reader.choice(_STORAGES, "storage type") if version in (_V2, _V3) else "default"
     data_shape = reader.shape() if _INDEXES[storage] else ()
@@ -192,7 +192,7 @@ def _array(reader: _Cursor) -> _ArrayRecord:
     return _ArrayRecord(version, storage, shape, tuple(reader.run(*header) for header in headers))
 
 
-def _names(reader: _Cursor, arrays: int) -> list[str]:
+def _names(reader: _FieldReader, arrays: int) -> list[str]:
     count = reader.number("Q")
     if not count:
         return [str(index) for index in range(arrays)]

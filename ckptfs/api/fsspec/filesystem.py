@@ -13,7 +13,7 @@ import fsspec
 from ckptfs.adapters.layout import Source
 from ckptfs.adapters.sources import Slice, blocks
 from ckptfs.api.connection import Address, Connection, split_path
-from ckptfs.api.fsspec.open_files import FileReader, FileWriter
+from ckptfs.api.fsspec.open_files import BufferedFileReader, FileWriter
 from ckptfs.api.scratch import ScratchFile
 from ckptfs.catalog import file_names
 from ckptfs.catalog.members import follow
@@ -190,7 +190,7 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem, metaclass=_WithStore):  # type
             if isinstance(entry, Directory):
                 raise _error(errno.EISDIR, names)
             saver.lineage.note(names, entry.content)
-            return FileReader(self._connection, entry.content)
+            return BufferedFileReader(self._connection, entry.content)
 
         def check(root: Directory) -> None:
             _check_writable(root, names)

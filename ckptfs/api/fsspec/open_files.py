@@ -18,7 +18,7 @@ from ckptfs.store.log.entries import Content
 log = logging.getLogger(__name__)
 
 
-class FileReader(io.BufferedReader):
+class BufferedFileReader(io.BufferedReader):
     def __init__(self, connection: Connection, content: Content) -> None:
         super().__init__(SourceFile(_StoredFile(connection, content)))
         self.size = content.size

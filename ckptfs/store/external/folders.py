@@ -21,7 +21,7 @@ _STARTED_NS = time.time_ns()
 
 
 @dataclass(frozen=True, eq=False)
-class Folder:
+class ExternalFolder:
     """The external objects and the subfolders that share a key prefix."""
 
     prefix: str = ""  # of its keys
@@ -29,7 +29,7 @@ class Folder:
     mtime_ns: int = _STARTED_NS
     objects: Mapping[str, File] = field(default_factory=dict)
     entries: "HashTrieMap[str, Entry]" = field(default_factory=HashTrieMap)  # `objects` as runs/ shows them
-    folders: Mapping[str, "Folder"] = field(default_factory=dict)
+    folders: Mapping[str, "ExternalFolder"] = field(default_factory=dict)
 
     @functools.cached_property
     def names(self) -> Mapping[bytes, str]:
@@ -44,8 +44,8 @@ class Folder:
         folder = self.at(directory)
         return bool(folder and version in folder.names)
 
-    def at(self, path: Path) -> "Folder | None":
-        folder: Folder | None = self
+    def at(self, path: Path) -> "ExternalFolder | None":
+        folder: ExternalFolder | None = self
         for name in path:
             folder = folder.folders.get(name) if folder else None
         return folder
@@ -80,7 +80,9 @@ def gather(listing: Iterable[Listed], prefix: str, depth: int) -> KeyTree | None
     return None if empty else top
 
 
-def updated(old: Folder, found: KeyTree, deep: bool, path: Path, is_newer: Callable[[Path], bool]) -> Folder:
+def updated(
+    old: ExternalFolder, found: KeyTree, deep: bool, path: Path, is_newer: Callable[[Path], bool]
+) -> ExternalFolder:
     """Return `old` updated from a listing. Unchanged folders and files stay the same objects, so caches stay valid."""
     if is_newer(path):
         return old
@@ -88,7 +90,7 @@ def updated(old: Folder, found: KeyTree, deep: bool, path: Path, is_newer: Calla
     folders = {}
     for part, name in folder_names.items():
         prefix, known = f"{old.prefix}{part}/", old.folders.get(name)
-        known = known if known and known.prefix == prefix else Folder(prefix)
+        known = known if known and known.prefix == prefix else ExternalFolder(prefix)
         folders[name] = updated(known, found.folders[part], deep, (*path, name), is_newer) if deep else known
     names = _names(found.objects.keys() - {MARKER}, folders) | {MARKER: MARKER}
     objects, entries = {}, dict[str, Entry]()
@@ -101,10 +103,12 @@ def updated(old: Folder, found: KeyTree, deep: bool, path: Path, is_newer: Calla
             entries[name] = old.entries[name] if same else link or file
     if old.listed and objects == old.objects:
         return (
-            old if folders == old.folders else Folder(old.prefix, True, old.mtime_ns, old.objects, old.entries, folders)
+            old
+            if folders == old.folders
+            else ExternalFolder(old.prefix, True, old.mtime_ns, old.objects, old.entries, folders)
         )
     mtime_ns = max((file.mtime_ns for file in objects.values()), default=old.mtime_ns)
-    return Folder(old.prefix, True, mtime_ns, objects, HashTrieMap(entries), folders)
+    return ExternalFolder(old.prefix, True, mtime_ns, objects, HashTrieMap(entries), folders)
 
 
 def _file(item: Listed) -> File:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from ckptfs.errors import CkptfsError
 from ckptfs.store.backends.interface import ROOT, Backend
-from ckptfs.store.external.folders import MAX_DEPTH, Folder, KeyTree, gather, updated
+from ckptfs.store.external.folders import MAX_DEPTH, ExternalFolder, KeyTree, gather, updated
 from ckptfs.store.log.entries import Path, find
 from ckptfs.store.log.state import State
 from ckptfs.system.threads import run_in_thread
@@ -33,7 +33,7 @@ class Patience:
 
 
 @dataclass(frozen=True)
-class _Listing:
+class _ListingTime:
     """When a listing began, and how long it took."""
 
     began: float = -math.inf
@@ -56,11 +56,13 @@ class ExternalTree:
         self._state = state
         self._lock = threading.Lock()
         self._updating = threading.Lock()
-        self._listings: dict[tuple[Path, bool], _Listing] = {}  # by directory, and whether all below it was listed too
+        self._listings: dict[
+            tuple[Path, bool], _ListingTime
+        ] = {}  # by directory, and whether all below it was listed too
         self._running: dict[tuple[Path, bool], tuple[float, Future[None]]] = {}
         self._probed = -math.inf
         self.present = False  # whether the store has any external objects
-        self.root = Folder()
+        self.root = ExternalFolder()
 
     def probe(self) -> bool:
         """Return whether the store has any external objects. While it has none, this is the only request they cost."""
@@ -119,15 +121,17 @@ class ExternalTree:
             else:
                 wait([future], max(until - time.monotonic(), 0))
 
-    def _last_listing(self, path: Path, deep: bool) -> _Listing:
+    def _last_listing(self, path: Path, deep: bool) -> _ListingTime:
         """Return the most recent listing that covered `path`."""
         keys = [(path, deep), *((path[:depth], True) for depth in range(len(path) + 1))]
         listings = [found for key in keys if (found := self._listings.get(key))]
         folder = self.root.at(path)
         if not listings or not (deep or (folder and folder.listed)):
-            return _Listing()
+            return _ListingTime()
         # A directory that was only listed as part of a large tree must not get that listing's long lifetime.
-        return _Listing(max(each.began for each in listings), listings[0].seconds if keys[0] in self._listings else 0.1)
+        return _ListingTime(
+            max(each.began for each in listings), listings[0].seconds if keys[0] in self._listings else 0.1
+        )
 
     def _start(self, path: Path, deep: bool) -> tuple[float, Future[None]]:
         """Start a listing in the background, or join the one under way. Return its start time and its future."""
@@ -151,9 +155,9 @@ class ExternalTree:
     def _list(self, path: Path, deep: bool, began: float) -> None:
         def is_newer(at: Path) -> bool:
             keys = ((at, True),) if deep else ((at, False), *((at[:depth], True) for depth in range(len(at) + 1)))
-            return any(self._listings.get(key, _Listing()).began > began for key in keys)
+            return any(self._listings.get(key, _ListingTime()).began > began for key in keys)
 
-        def with_listing(folder: Folder, rest: Path) -> Folder | None:
+        def with_listing(folder: ExternalFolder, rest: Path) -> ExternalFolder | None:
             if not rest:
                 return updated(folder, found, deep, path, is_newer) if found else None
             if rest[0] not in folder.folders:
@@ -168,8 +172,8 @@ class ExternalTree:
             listing = self._backend.list_external(folder.prefix, deep or len(path) >= MAX_DEPTH)
             found: KeyTree | None = gather(listing, folder.prefix, len(path))
             with self._updating:
-                self.root = with_listing(self.root, path) or Folder(listed=True)
+                self.root = with_listing(self.root, path) or ExternalFolder(listed=True)
                 with self._lock:
-                    self._listings[path, deep] = _Listing(began, time.monotonic() - began)
+                    self._listings[path, deep] = _ListingTime(began, time.monotonic() - began)
                     if self.root.is_empty:
                         self.present, self._listings = False, {}

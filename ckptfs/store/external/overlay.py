@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rpds import HashTrieMap
 
-from ckptfs.store.external.folders import MARKER, Folder
+from ckptfs.store.external.folders import MARKER, ExternalFolder
 from ckptfs.store.log.edits import Edit, MakeDirectory, Mark, Move, Put, Remove, SetAttributes, with_attributes
 from ckptfs.store.log.entries import Directory, Entry, File, Path, find, pack_path, unpack_path
 from ckptfs.store.log.marks import NO_MARKS, Marks
@@ -15,7 +15,7 @@ from ckptfs.store.log.marks import NO_MARKS, Marks
 @dataclass(frozen=True)
 class _Merged:
     committed: Directory | None
-    folder: Folder
+    folder: ExternalFolder
     marks: Marks
     shown: "HashTrieMap[str, Entry]"  # the folder's own objects
     below: Mapping[str, "_Merged"]
@@ -29,7 +29,7 @@ class Overlay:
         self._lock = threading.Lock()
         self._last: _Merged | None = None
 
-    def merge(self, committed: Directory, external: Folder, marks: Marks) -> Directory:
+    def merge(self, committed: Directory, external: ExternalFolder, marks: Marks) -> Directory:
         if external.is_empty:
             return committed
         with self._lock:
@@ -37,7 +37,7 @@ class Overlay:
             return self._last.result or committed
 
 
-def _merge(committed: Directory | None, folder: Folder, marks: Marks, last: _Merged | None) -> _Merged:
+def _merge(committed: Directory | None, folder: ExternalFolder, marks: Marks, last: _Merged | None) -> _Merged:
     if last and last.committed is committed and last.folder is folder and last.marks is marks:
         return last
     shown = _shown(folder, marks, last)
@@ -61,7 +61,7 @@ def _under(own: "HashTrieMap[str, Entry]", shown: "HashTrieMap[str, Entry]") -> 
     return own.update({name: entry for name, entry in shown.items() if name not in own})
 
 
-def _shown(folder: Folder, marks: Marks, last: _Merged | None) -> "HashTrieMap[str, Entry]":
+def _shown(folder: ExternalFolder, marks: Marks, last: _Merged | None) -> "HashTrieMap[str, Entry]":
     last = last if last and last.folder.objects is folder.objects else None
     if last and last.marks.here is marks.here:
         return last.shown
@@ -81,7 +81,7 @@ def _marked(file: File, marks: Marks) -> File | None:
 
 
 def showing(
-    committed: Directory, external: Folder, marks: Marks, path: Path, deep: bool
+    committed: Directory, external: ExternalFolder, marks: Marks, path: Path, deep: bool
 ) -> Iterator[tuple[Path, File]]:
     """Yield the visible external object at `path`. For a directory, yield its marker, or if `deep` all below it."""
     if any(not isinstance(find(committed, path[:depth]), Directory | None) for depth in range(1, len(path) + 1)):
@@ -98,7 +98,9 @@ def showing(
             yield at, file
 
 
-def with_marks(committed: Directory, external: Folder, marks: Marks, edit: Edit, deep: bool = True) -> list[Edit]:
+def with_marks(
+    committed: Directory, external: ExternalFolder, marks: Marks, edit: Edit, deep: bool = True
+) -> list[Edit]:
     """Translate an edit of the merged tree into edits to commit, hiding the objects that it replaces or removes."""
     if external.is_empty or not isinstance(edit, Put | Remove | Move | SetAttributes):
         return [edit]

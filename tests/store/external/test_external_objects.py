@@ -8,7 +8,7 @@ import pytest
 from ckptfs.operations.view import view_of
 from ckptfs.store.backends.interface import Listed
 from ckptfs.store.external.blocks import Changed
-from ckptfs.store.external.folders import Folder, gather, updated
+from ckptfs.store.external.folders import ExternalFolder, gather, updated
 from ckptfs.store.log.entries import NAME_MAX, File, find, walk
 from ckptfs.writing.transaction import commit
 from tests.catalog.memory_runs import torch_saved
@@ -27,7 +27,7 @@ def test_every_key_has_a_valid_path_of_its_own():
         rng = random.Random(seed)
         keys = {"/".join(rng.choices(parts, k=rng.randint(1, 3))) for _ in range(60)} - {""} | {"d/" * 500 + "deep"}
         found = gather([Listed(key, 1, 0, "etag") for key in keys], "", 0)
-        folder = updated(Folder(), found, True, (), lambda path: False)
+        folder = updated(ExternalFolder(), found, True, (), lambda path: False)
         paths = {os.fsdecode(file.content.key): path for path, file in folder.walk()}
         assert paths.keys() == keys
         assert not {path[:depth] for path in paths.values() for depth in range(len(path))} & set(paths.values())
