@@ -10,7 +10,7 @@ from ckptfs.adapters import registry
 from ckptfs.adapters.layout import Layout, Source, Span
 from ckptfs.adapters.versions import PARSER_VERSION
 from ckptfs.catalog import reindexing
-from ckptfs.errors import Damaged
+from ckptfs.errors import CkptfsError, Damaged
 from ckptfs.store.data.file_reader import FileReader
 from ckptfs.store.data.pieces import read_blob
 from ckptfs.store.external.blocks import HeaderSource
@@ -62,6 +62,9 @@ class StoredContents:
         if not content.layout:
             return Layout()
         return self._layouts.get(content.id, functools.partial(self._load, content), _weight)
+
+    def lost_commits(self) -> CkptfsError | None:
+        return self.store.log.problem
 
     def step_patterns(self) -> Mapping[str, str]:
         return settings.step_patterns(self.store.log.state.settings)

@@ -75,6 +75,8 @@ class Models:
         timeline = self.timeline(runs, model)
         choice = choose(timeline, numbered_only)
         step = resuming.step_to_resume(timeline, choice)
+        if lost := self._reader.contents.lost_commits():
+            tell(str(lost))
         for listing, obstacle in choice.passed_over.items():
             tell(resuming.one_line(f"passed over {timeline.model}/{listing.name}, which {obstacle.reason}"))
         return step
@@ -85,6 +87,8 @@ class Models:
         try:
             yield
         except NotFound:
+            if lost := self._reader.contents.lost_commits():
+                raise lost from None
             for reading in lookup.readings(model):
                 path = reading.path[:-1] if reading.path[-1:] == (scanning.LATEST,) else reading.path
                 if path and (scan := lookup.directory_at(self.top(runs), path)):

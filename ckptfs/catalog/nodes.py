@@ -6,6 +6,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from ckptfs.adapters.layout import Layout, Source
+from ckptfs.errors import CkptfsError
 from ckptfs.store.log.entries import Content
 
 
@@ -17,6 +18,9 @@ class Contents(Protocol):
     def layout(self, content: Content) -> Layout: ...
 
     def is_damaged(self, content: Content) -> bool: ...
+
+    def lost_commits(self) -> CkptfsError | None:
+        """Why the tree may lack some of what was saved, if it may."""
 
     def step_patterns(self) -> Mapping[str, str]:
         """The store's setting for each model that has one."""

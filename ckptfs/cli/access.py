@@ -90,6 +90,6 @@ def _url(store: str) -> str:
 
 
 def _existing(opened: "Store", store: str) -> "Store":
-    if not opened.id and not opened.external.probe():
+    if not opened.exists and not opened.external.probe():
         raise NotFound(f"{store} is neither a store nor a mountpoint: nothing was ever saved there")
     return opened

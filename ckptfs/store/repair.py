@@ -13,16 +13,20 @@ from ckptfs.store.data import codec
 from ckptfs.store.data.upload import Upload
 from ckptfs.store.log.chunk_index import PACK_NAME, PACKS, Location, epoch_of
 from ckptfs.store.log.records import digest_of
-from ckptfs.store.log.replay import Break
+from ckptfs.store.log.replay import Break, key_of
 from ckptfs.store.log.state import Commit, Repair
 from ckptfs.store.store import Store
 from ckptfs.store.verification import versions_in
 
 _WORKERS = 8
+_MAX_GAP = 10_000_000
 
 
 def repair(store: Store, breaks: Sequence[Break]) -> None:
     """Accept the `breaks` that `verify` has just found, and take back the chunks that later files need of them."""
+    if vast := [each for each in breaks if len(each.numbers) > _MAX_GAP]:
+        stray = f"{store.backend.url}/{key_of(vast[0].last + 1)}"
+        raise Damaged(f"{stray} lies far beyond the rest of the log: move it away if it is no commit of this store")
     store.prepare_to_write()
     store.upgrade()
     replay = store.log.replay

@@ -104,6 +104,11 @@ class Store:
         return self._marker.id
 
     @property
+    def exists(self) -> bool:
+        """Also true of a store that has lost its format.json, which the next write makes again."""
+        return bool(self.id or self.log.state.number)
+
+    @property
     def fetched_bytes(self) -> int:
         return self.chunks.fetched_bytes + self.external_blocks.fetched_bytes
 

@@ -48,6 +48,9 @@ class Runs:
     def is_damaged(self, content):
         return content.id in self.damaged
 
+    def lost_commits(self):
+        return None
+
     def step_patterns(self):
         return dict(self.patterns)
 

@@ -15,8 +15,9 @@ def recording(**values):
 @pytest.mark.parametrize("broken", [PT[:-30], PT[:2], b"", bytes(500)])
 def test_latest_is_the_highest_whole_step(broken):
     runs = Runs({"m/step-9.pt": PT, "m/step-10.pt": PT, "m/step-11.pt": broken})
-    assert (runs.node("m/latest").target, runs.latest("m")) == ("10", "m/step-10.pt")
+    assert runs.node("m/latest").target == "10"
     assert runs.layouts_read == 0
+    assert runs.latest("m") == "m/step-10.pt"
     index = runs.index("m/11")
     assert not index["complete"] and index["incomplete"] and index["problems"]["step-11.pt"]
 

@@ -43,7 +43,6 @@ def test_a_mount_fails_on_a_restored_backup_and_the_next_mount_publishes_its_sav
     assert status.returncode and "was a backup restored" in status.stdout
     assert ckptfs("latest", here.path, "_", check=False).returncode == 5
     here.kill()
-    ckptfs("verify", store, "--repair")
     here.start().flush()
     assert read_all(connect(store.as_posix())) == {"a": b"a", "e": b"e"}
 
@@ -84,6 +83,16 @@ def test_a_broken_store_mounts_for_reading_and_takes_saves_after_its_repair(moun
     (here.runs / "d").write_bytes(b"d")
     assert "nothing is collected before" in ckptfs("gc", store, "--grace", "0s").stdout
     assert "every file is whole" in ckptfs("verify", store).stdout
+
+
+def test_no_job_starts_from_nothing_on_a_store_that_has_lost_objects(connect, tmp_path):
+    store = tmp_path / "store"
+    api.open(str(store), "m").save(1, w=np.ones(3))
+    (store / ".ckptfs/format.json").unlink()
+    assert "runs/m/step-1" in ckptfs("latest", store, "m").stdout
+    save(connect(str(store)), other=b"other")
+    (store / key_of(1)).unlink()
+    assert ckptfs("latest", store, "m", check=False).returncode == 5
 
 
 def test_the_api_fsspec_and_sync_fail_on_a_restored_backup(connect, tmp_path):

@@ -54,7 +54,7 @@ def _in_store(opened: "Store", store: str, model: str) -> str:
     from ckptfs.store.log.entries import Directory
 
     models, runs, url = Models(StoredContents(opened)), opened.runs(), opened.backend.url
-    if model or opened.id or not os.path.isabs(url):
+    if model or opened.exists or not os.path.isabs(url):
         step = models.latest_step(runs, model, _tell)
         path = step.loader_path
     else:  # a numbered directory is a step only inside a model's

@@ -45,6 +45,7 @@ class MixedContents:
     def __init__(self, scanner: Scanner, stored: Contents) -> None:
         self._scanner, self._stored = scanner, stored
         self.step_patterns, self.command = stored.step_patterns, stored.command
+        self.lost_commits = stored.lost_commits
         self._inspect = functools.lru_cache(8)(lambda content: registry.inspect(self.open(content)))
 
     def open(self, content: Content) -> Source:

@@ -95,6 +95,7 @@ class ChunkLoader:
         start = run[0].offset
         data = self._backend.get(PACKS + run[0].pack, (start, run[-1].offset + run[-1].length - start)) or b""
         self.fetched_bytes += len(data)
+        self._log.index.seen.update([run[0].pack] if data else ())
         return [memoryview(data)[location.offset - start :][: location.length] for location in run]
 
     def decode(self, location: Location, stored: Bytes, base: Bytes | None = None) -> Bytes | None:

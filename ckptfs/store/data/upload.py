@@ -17,6 +17,7 @@ from ckptfs.store.data.cache import Cache
 from ckptfs.store.data.codec import SMALL
 from ckptfs.store.data.deltas import NO_CANDIDATES, Candidates, Deltas
 from ckptfs.store.data.peaks import Peaks, peaks_of
+from ckptfs.store.data.presence import missing_packs
 from ckptfs.store.log.chunk_index import PACKS, Pack, PackedChunk, epoch_of
 from ckptfs.store.log.commit_log import CommitLog
 from ckptfs.store.log.entries import Piece
@@ -76,6 +77,8 @@ class Upload:
         self._added: set[bytes] = set()
         self._reused: set[bytes] = set()
         self._bases: set[bytes] = set()
+        self._is_stale = False
+        self._checked: set[bytes] = set()  # of those two, the chunks whose packs were found
         self._large, self._small = _OpenPack(), _OpenPack()  # apart, so that a reader gets all small chunks at once
         self._pack_size = _FIRST_PACK_SIZE
         self._deltas = Deltas(self._index, sender.cache)
@@ -154,17 +157,30 @@ class Upload:
         self._wait_for("encode")
         self._send(self._large, self._small)
         self._sender.filling.discard(self)
+        self._disown_missing()
         self._wait_for("send")
 
     def recheck(self, state: State) -> None:
         """Raise Stale unless the upload can be committed on top of `state`."""
         if not (
             self._index is self._sender.log.index
+            and not self._is_stale
             and all(epoch_of(pack.name) == state.epoch for pack in self.packs)
             and all(digest in self._added or self._index.sound(digest) for digest in self._reused)
             and all(self._index.sound(digest, whole=True) for digest in self._bases)
         ):
             raise Stale
+
+    def _disown_missing(self) -> None:
+        """Stop counting on chunks whose packs are gone. `recheck` then has the writer send them again."""
+        index, reused = self._index, self._reused - self._added - self._checked
+        copies = {copy for digest in reused if (copy := index.sound(digest))}
+        bases = {copy.base for copy in copies if copy.base} | (self._bases - self._checked)
+        copies.update(filter(None, (index.sound(base, whole=True) for base in bases)))
+        if missing := missing_packs(self._sender.backend, index, {copy.pack for copy in copies}):
+            index.damaged |= {(copy.digest, copy.pack) for copy in copies if copy.pack in missing}
+            self._is_stale = True
+        self._checked |= reused | bases
 
     def _send(self, *packs: _OpenPack) -> None:
         """Upload the chunks of these open packs as one pack, in the background."""
@@ -193,6 +209,7 @@ class Upload:
                     raise
                 sender.sent_bytes += sum(map(len, parts))
                 self.packs.append(pack)
+                self._index.seen.add(pack.name)
             finally:
                 parts.clear()
                 sender.slots.release()

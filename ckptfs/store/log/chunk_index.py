@@ -63,6 +63,7 @@ class ChunkIndex:
         self._keys = self._rows["key"].astype(np.uint64)
         self._recent: dict[bytes, list[bytes]] = {}
         self.damaged = image.damaged  # (digest, pack): still tried for reading, never reused for writing
+        self.seen: set[str] = set()  # the packs that this process has found in the store
 
     def add(self, pack: Pack) -> None:
         with self._lock:
@@ -80,6 +81,7 @@ class ChunkIndex:
         names = set(packs)
         with self._lock:
             self._packs = {number: pack for number, pack in self._packs.items() if pack[0] not in names}
+            self.seen -= names
             self.damaged = frozenset(copy for copy in self.damaged if copy[1] not in names)
             self._merge()
 

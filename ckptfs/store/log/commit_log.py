@@ -17,11 +17,12 @@ from urllib.parse import quote
 
 from msgspec.structs import replace
 
-from ckptfs.errors import Refused, StoreError, Unavailable
+from ckptfs.errors import BrokenLog, Refused, StoreError, Unavailable
 from ckptfs.store.backends.interface import Backend
 from ckptfs.store.log import records, server_check
 from ckptfs.store.log.follower import LogFollower
-from ckptfs.store.log.replay import Replay, fetch_commit, key_of, read_of
+from ckptfs.store.log.replay import Head, Replay, fetch_commit, key_of, read_of
+from ckptfs.store.log.settings import GRACE
 from ckptfs.store.log.state import Commit, State
 
 log = logging.getLogger(__name__)
@@ -82,20 +83,37 @@ class CommitLog(LogFollower):
         if may_upgrade or state.is_chained:
             host, user = _host_and_user()
             commit = replace(commit, host=host, user=user, parent=self._digest_of(state), parent_outline=state.outline)
+            if GRACE in state.settings:  # repeated, so that the loss of the commit that set it cannot shorten it
+                commit = replace(commit, settings={GRACE: state.settings[GRACE], **commit.settings})
         sealed = records.seal(commit)
-        created = self._backend.create(key_of(commit.number), sealed)
-        if not created:
-            if self.refresh().number < commit.number:
-                raise Unavailable(f"{self._backend.url} has commit {commit.number} and does not return it")
-            if self.state.sequence_of(commit.writer) < commit.sequence:
-                return False
-        self.confirm(read_of(sealed, commit) if created else None)
+        own, created = read_of(sealed, commit), self._backend.create(key_of(commit.number), sealed)
+        try:
+            if not created:
+                if self.refresh().number < commit.number:
+                    raise Unavailable(f"{self._backend.url} has commit {commit.number} and does not return it")
+                if self.state.sequence_of(commit.writer) < commit.sequence:
+                    return False
+            self.confirm(own if created else None)
+        except BrokenLog:
+            self._withdraw(own.head)
+            raise
         if self.state.sequence_of(commit.writer) >= commit.sequence:
             return True
         if replay is self.replay:  # the server took both this commit and another for one number
             self._unsafe = server_check.condemn(self._backend)
             raise self._unsafe
         return False
+
+    def _withdraw(self, own: Head) -> None:
+        """Delete one's own commit from beyond the end of a log that went back in time.
+
+        Nobody can have counted it as stored, and it may rely on chunks that are gone. Left there, it would also keep
+        other writers out.
+        """
+        with suppress(StoreError):
+            if self._rollback and self._is_same(own):
+                self._withdrawn.add(own)
+                self._backend.delete(key_of(own.number))
 
     def _digest_of(self, state: State) -> bytes:
         """A snapshot of format 1 does not have it."""

@@ -37,6 +37,7 @@ _MAX_UNLISTED = 30.0
 class LogFollower:
     replay: Replay
     _anchor: Head  # the newest commit up to which a listing has shown the log unbroken
+    _probed: Head  # the head when what was read before was last found to be there
     _snapshot_at: int
 
     def __init__(self, backend: Backend) -> None:
@@ -47,6 +48,7 @@ class LogFollower:
         self._checked = -math.inf  # as `_looked`, for `refresh` alone
         self._trouble: object = None  # the listings with which the log was last found broken
         self._rollback = ""
+        self._withdrawn: set[Head] = set()
         self._adopt(load(backend))
         self._tell_of_breaks()
 
@@ -128,7 +130,7 @@ class LogFollower:
     def _look(self, deadline: float, listing: bool, own: Read | None = None, probing: bool = False) -> None:
         """Catch up with the log. With `listing` or `probing`, also check that what was read before is still there."""
         began = time.monotonic()
-        known = {self._anchor, self.replay.head}
+        known = {self._anchor, self._probed, self.replay.head}
         problem = self.problem
         if problem:
             first = min(head.number for head in known)
@@ -159,7 +161,7 @@ class LogFollower:
             replay.apply(own)
         if not self._read_up_to(max([*listed, own.head.number if own else 0]), deadline):
             return False
-        self._anchor, self._listed = replay.head, began
+        self._anchor, self._probed, self._listed = replay.head, replay.head, began
         return True
 
     def _follow(self, known: set[Head], own: Read | None, probing: bool, deadline: float) -> bool:
@@ -172,6 +174,7 @@ class LogFollower:
                 if not all(probe.result() for probe in probes):
                     return False
                 if read is None:
+                    self._probed = self.replay.head if probing else self._probed
                     return not own or own.head.number <= self.replay.head.number
                 if not self.replay.follows(read):
                     return False
@@ -206,17 +209,19 @@ class LogFollower:
             same = self._is_same(head)
             return (head.number <= fresh.snapshot or not head.digest) if same is None else same
 
-        lost = [head.number for head in known if not is_kept(head)]
+        lost = [head.number for head in known - self._withdrawn if not is_kept(head)]
         if lost and fresh.state.repaired <= self.state.repaired:
             self._rollback = (
                 f"{self._backend.url} no longer has {key_of(min(lost))} as it was read: was a backup restored? Bring "
-                "the newer objects back, or to go on without them, run `ckptfs verify --repair` and open it again"
+                "the newer objects back. To go on without them, start the program again; a mount after "
+                "`ckptfs unmount --force`, with the same --cache-dir"
             )
         else:
             self._adopt(fresh)
 
     def _adopt(self, replay: Replay) -> None:
         self.replay, self._anchor, self._snapshot_at, self._rollback = replay, replay.head, replay.snapshot, ""
+        self._probed = replay.head
 
     def _tell_of_breaks(self) -> None:
         """A reader goes on, so it would not hear of them otherwise."""

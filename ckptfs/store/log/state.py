@@ -134,5 +134,6 @@ def advance(state: State, commit: Commit, digest: bytes = b"") -> State:
 
 
 def _outline(commit: Commit) -> Outline:
-    paths = tuple(dict.fromkeys(edit.target if isinstance(edit, Move) else edit.path for edit in commit.edits))
+    touched = ((edit.path, edit.target) if isinstance(edit, Move) else (edit.path,) for edit in commit.edits)
+    paths = tuple(dict.fromkeys(path for each in touched for path in each))
     return Outline(commit.time, commit.author, paths[:_OUTLINED_PATHS], max(len(paths) - _OUTLINED_PATHS, 0))

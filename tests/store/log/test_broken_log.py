@@ -10,11 +10,12 @@ from contextlib import suppress
 
 import pytest
 
-from ckptfs.errors import BrokenLog, Refused
+from ckptfs.errors import BrokenLog, Damaged, Refused
 from ckptfs.store.collector import collect
 from ckptfs.store.log import commit_log, follower, snapshots
 from ckptfs.store.log.replay import key_of
 from ckptfs.store.repair import repair
+from ckptfs.store.store import Store
 from ckptfs.store.verification import verify
 from ckptfs.writing.saver import Saver
 from tests.servers import REPOSITORY
@@ -226,15 +227,56 @@ def test_a_commit_that_comes_back_after_the_repair_stays_out_for_everyone(local)
     assert read_all(knew).keys() == read_all(local()).keys() == {"a", "c"}
 
 
-def test_a_writer_that_saw_the_store_go_back_goes_on_after_a_repair(local, either_way):
+def test_a_writer_that_saw_commits_go_goes_on_after_a_repair(local, either_way):
     store = local()
     save_each(store, "abcd")
+    save_each(local(), "x")
     delete(store, 3, 4)
     with pytest.raises(BrokenLog):
         save(store, e=b"e")
     repaired(local())
     save(store, f=b"f")
     assert read_all(local()).keys() >= {"a", "b", "f"}
+
+
+def test_a_commit_beyond_the_end_of_a_log_that_went_back_is_withdrawn(local, either_way):
+    store = local()
+    save_each(store, "abcd")
+    delete(store, 3, 4)
+    with pytest.raises(BrokenLog):
+        save(store, same_as_a_lost_one=b"c")
+    save(local(), e=b"e")
+    assert read_all(local()).keys() == {"a", "b", "e"}
+
+
+@pytest.mark.parametrize("count", [1, 20])
+def test_a_save_does_not_rely_on_packs_that_the_log_names_and_the_store_lacks(local, count):
+    store, weights = local(), floats(0)
+    files = {f"file-{number}": os.urandom(100) for number in range(count)} | {"base": checkpoint(w=weights)}
+    for name, data in files.items():
+        save(store, **{name: data})
+    remove(store, *files)
+    collect(store, 0)
+    delete(store, store.log.state.number)
+    again = Store(store.backend, store.cache, store.cache_dir)
+    save(again, **files, delta=checkpoint(w=nudged(weights, 1)))
+    assert read_all(local()) == {**files, "delta": checkpoint(w=nudged(weights, 1))}
+    again.close()
+
+
+def test_the_grace_period_outlives_the_commit_that_set_it(local):
+    store = local()
+    store.configure("grace", 30 * 86400.0)
+    save_each(store, "a")
+    delete(store, 1)
+    assert repaired(local()).log.state.settings == {"grace": 30 * 86400}
+
+
+def test_an_object_far_beyond_the_log_is_named_and_not_repaired_over(local):
+    save_each(local(), "a")
+    local().backend.put(key_of(999_999_999), [b"junk"])
+    with pytest.raises(Damaged, match=key_of(999_999_999)):
+        repaired(local())
 
 
 def test_a_commit_that_the_server_takes_beside_another_is_not_counted(connect, proxy):
