@@ -257,3 +257,14 @@ def test_a_mount(mount, tmp_path, run, flags):
             file.write(struct.pack("<f", value))
     mounted.flush()
     assert by_name(step_of(run, 1).not_finite) == {"b": INF, "c": INF, "d": BOTH, "tiny": NAN}
+
+
+@pytest.mark.parametrize("flags", [(), ("--write-back",)])
+def test_the_mount_that_saved_a_diverged_step_does_not_call_it_latest(mount, tmp_path, flags):
+    mounted = mount(*flags, store=tmp_path / "store", endpoint=None)
+    (model := mounted.runs / "m").mkdir()
+    for step, value in enumerate([1, np.nan], 1):
+        (model / f"step-{step}.safetensors").write_bytes(checkpoint(w=np.full(1000, value, "float32")))
+        assert (mounted.models / "m" / str(step)).exists()
+    mounted.flush()
+    assert (mounted.models / "m" / "latest").resolve().name == "1"
