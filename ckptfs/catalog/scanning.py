@@ -123,18 +123,18 @@ def _scan(directory: Directory, path: Path, previous: Scan | None, patterns: Map
         for name, entry in entries.items()
         if isinstance(entry, Directory) and len(path) < MAX_NESTING
     }
-    plain = Scan(directory, below or _NOTHING, tuple(temporary))
+    bare = Scan(directory, below or _NOTHING, tuple(temporary))
     pattern = patterns.get("/".join(path) or TOP_MODEL, "")
     files = [name for name, entry in entries.items() if _is_checkpoint_file(name, entry, pattern)]
     marked = not DIRECTORY_MARKERS.isdisjoint(entries)
     if not (files or marked or pattern or any(each.holds_checkpoint for each in below.values())):
-        return plain
+        return bare
     layers = len(path) > 1 and _are_layers(path[-1], files)
     # The files of layers are not steps themselves, unless other checkpoints keep their directory from being one.
     copied_step = len(path) > 1 and INDEX in entries and SOURCE in below
     if copied_step or (layers and not any(each.holds_checkpoint for each in below.values())):
-        return replace(plain, holds_checkpoint=True, is_checkpoint=True)
-    model = _as_model(plain, path, entries, files, previous, pattern)
+        return replace(bare, holds_checkpoint=True, is_checkpoint=True)
+    model = _as_model(bare, path, entries, files, previous, pattern)
     if model.holds_worded_step or any(each.counters and not each.places[0].is_guess for each in model.steps.values()):
         return model
     is_checkpoint = (
@@ -148,10 +148,10 @@ def _scan(directory: Directory, path: Path, previous: Scan | None, patterns: Map
 
 
 def _as_model(
-    plain: Scan, path: Path, entries: Mapping[str, Entry], files: list[str], previous: Scan | None, pattern: str
+    bare: Scan, path: Path, entries: Mapping[str, Entry], files: list[str], previous: Scan | None, pattern: str
 ) -> Scan:
     """Sorts what a directory holds into steps and further models."""
-    below = plain.below
+    below = bare.below
     by_trainer = any(
         _TRAINER_STEP.fullmatch(name) and (TRAINER_STATE in children or TRAINER_ARGUMENTS in children)
         for name, children in ((name, each.directory.children) for name, each in below.items())
@@ -191,9 +191,9 @@ def _as_model(
     }
     worded = any(each.unit for each in listings.values()) or any(each.holds_worded_step for each in below.values())
     return Scan(
-        plain.directory,
+        bare.directory,
         below,
-        plain.temporary,
+        bare.temporary,
         listings,
         models or _NOTHING,
         aliases or _NOTHING,

@@ -25,7 +25,7 @@ from ckptfs.system.memo import Memo
 
 # Beside one of these, the loader takes the directory and not the file of weights.
 _LOADED_BY_DIRECTORY = {"config.json", "adapter_config.json", TRAINER_STATE, *DIRECTORY_MARKERS}
-_PARSERS = 8  # plain objects are parsed by range, which is mostly waiting
+_PARSERS = 8  # external objects are parsed by range, which is mostly waiting
 _SELF_CONTAINED = (*file_names.STRICT_SUFFIXES, ".ckpt", ".params")
 
 
