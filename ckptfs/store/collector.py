@@ -2,6 +2,7 @@
 
 A pack is deleted only after a commit says so, and a writer rechecks its chunks against the log when it commits. A pack
 that no commit names is deleted only once the epoch in its name is over, and no commit may name a pack of a past epoch.
+A hold keeps the chunks that it lists, and the packs that are sent under it.
 """
 
 import itertools
@@ -17,6 +18,7 @@ from ckptfs.store.data.chunks import neighbours
 from ckptfs.store.data.upload import Stale, Upload
 from ckptfs.store.log.chunk_index import PACK_NAME, PACKS, Location, epoch_of
 from ckptfs.store.log.entries import Content, Directory, File
+from ckptfs.store.log.holds import held_digests, idle, is_held_pack
 from ckptfs.store.log.settings import grace_of
 from ckptfs.store.log.state import Commit, State, contents_of
 from ckptfs.store.store import Store
@@ -59,7 +61,7 @@ class _LiveCopies:
         with ThreadPoolExecutor(8) as pool:
             listed = pool.map(self._digests_of, [content for content in contents.values() if content.indirect])
             direct = (self._digests_of(content) for content in contents.values() if not content.indirect)
-            for digest in itertools.chain.from_iterable(itertools.chain(direct, listed)):
+            for digest in itertools.chain.from_iterable(itertools.chain(direct, listed, [held_digests(state.holds)])):
                 if digest not in self._digests:
                     self._digests.add(digest)
                     self._keep(digest)
@@ -92,6 +94,7 @@ def collect(store: Store, grace: float | None = None, orphan_age: float = 0.0) -
         if state.repaired and store.backend.now() < held_until:
             return Collected(0, sum(store.log.index.pack_sizes().values()), held_until)
         try:
+            _end_idle_holds(store)
             freed += _drop_dead(store, state, period)
             freed += _sweep_orphans(store, state, max(period, orphan_age))
             break
@@ -127,6 +130,15 @@ def _check_rules(first: State, state: State) -> None:
     """The collection began under the rules of `first`."""
     if (state.repaired, grace_of(state.settings)) != (first.repaired, grace_of(first.settings)):
         raise _Overtaken
+
+
+def _end_idle_holds(store: Store) -> None:
+    def plan(state: State) -> Commit | None:
+        ended = idle(state.holds, store.backend.now())
+        return Commit(sequence=1, ended_holds=ended) if ended else None
+
+    if plan(store.log.state):
+        store.append(plan)
 
 
 def _drop_dead(store: Store, first: State, grace: float) -> int:
@@ -196,7 +208,7 @@ def _sweep_orphans(store: Store, first: State, age: float) -> int:
     def plan(state: State) -> Commit | None:
         _check_rules(first, state)
         known = store.log.index.pack_sizes()
-        named = (pack for pack in listed if PACK_NAME.fullmatch(pack))
+        named = (pack for pack in listed if PACK_NAME.fullmatch(pack) and not is_held_pack(state.holds, pack))
         orphans[:] = [pack for pack in named if pack not in known and epoch_of(pack) <= state.epoch]
         return Commit(sequence=1, raise_epoch=True) if any(epoch_of(pack) == state.epoch for pack in orphans) else None
 

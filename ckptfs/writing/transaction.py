@@ -13,8 +13,10 @@ from typing import TypeVar
 
 from ckptfs.store.data.upload import Upload
 from ckptfs.store.external.overlay import with_marks
+from ckptfs.store.log.chunk_index import Pack
 from ckptfs.store.log.edits import Edit, MakeDirectory, Mark, Move, Put, Remove, apply
 from ckptfs.store.log.entries import Content, Directory, File, Path, Symlink, pack_path
+from ckptfs.store.log.holds import Hold
 from ckptfs.store.log.state import Commit, State
 from ckptfs.store.store import ALREADY_LISTED, Scope, Store
 
@@ -34,6 +36,9 @@ class Transaction:
         self._merged: Directory | None = None  # `root`, once it has been asked for and unless it is `own_root`
         self._edits: list[Edit] = []
         self._uploads: dict[Upload, None] = {}
+        self._holds: list[Hold] = []
+        self._held_packs: list[Pack] = []
+        self._ended_holds: list[str] = []
 
     @property
     def root(self) -> Directory:
@@ -89,16 +94,28 @@ class Transaction:
         was_uploaded = bool(content.pieces or content.key or not content.size)
         return was_uploaded and all(map(self.upload.reuse, self._store.digests(content)))
 
+    def hold(self, hold: Hold, packs: Sequence[Pack] = ()) -> None:
+        """Begin, extend or renew a hold, and commit `packs` under it."""
+        self._holds.append(hold)
+        self._held_packs += packs
+
+    def end_holds(self, *ids: str) -> None:
+        """End those of these holds that still stand."""
+        self._ended_holds += [each for each in ids if each in self.state.holds]
+
     def finish(self) -> Commit | None:
         """Wait for the uploads, and return the commit if there is anything to commit. Raises Stale."""
-        if not (self._edits or self.sequence):
+        if not (self._edits or self.sequence or self._holds or self._ended_holds):
             return None
         for upload in self._uploads:
             upload.finish()
         for upload in self._uploads:
             upload.recheck(self.state)
-        packs = tuple(pack for upload in self._uploads for pack in upload.packs)
-        return Commit(sequence=self.sequence or 1, packs=packs, edits=tuple(self._edits))
+        packs = (*self._held_packs, *(pack for upload in self._uploads for pack in upload.packs))
+        holds, ended = tuple(self._holds), tuple(self._ended_holds)
+        return Commit(
+            sequence=self.sequence or 1, packs=packs, edits=tuple(self._edits), holds=holds, ended_holds=ended
+        )
 
 
 def commit(

@@ -21,6 +21,7 @@ from ckptfs.store.data.presence import missing_packs
 from ckptfs.store.log.chunk_index import PACKS, Pack, PackedChunk, epoch_of
 from ckptfs.store.log.commit_log import CommitLog
 from ckptfs.store.log.entries import Piece
+from ckptfs.store.log.holds import is_held_pack
 from ckptfs.store.log.records import digest_of
 from ckptfs.store.log.state import State
 from ckptfs.system.cores import CORES
@@ -68,8 +69,11 @@ class _OpenPack:
 class Upload:
     """The chunks that one commit will add. After its first failure it can never be committed."""
 
-    def __init__(self, sender: Sender) -> None:
+    def __init__(self, sender: Sender, hold: Callable[["Upload"], str] = lambda upload: "") -> None:
+        """`hold` is called before each pack is sent, and gives the id of the hold to send it under, if there is one."""
         self._sender = sender
+        self._hold = hold
+        self._is_sealed = False
         self._index = sender.log.index
         self._lock = threading.Condition()
         self._backlog = threading.Semaphore(2 * CORES)
@@ -149,7 +153,8 @@ class Upload:
         if digest in self._added:
             return True
         if found := self._index.sound(digest) is not None:
-            self._reused.add(digest)
+            with self._lock:
+                self._reused.add(digest)
         return found
 
     def finish(self) -> None:
@@ -160,12 +165,33 @@ class Upload:
         self._disown_missing()
         self._wait_for("send")
 
+    def hand_over(self, even_if_sealed: bool) -> tuple[list[Pack], set[bytes]]:
+        """Give up the packs that are stored so far, for a hold to commit, and return them and the chunks to hold.
+
+        From here on their chunks count as reused, so no pack is committed twice, and `recheck` finds any that is lost.
+        """
+        with self._lock:
+            if self._is_sealed and not even_if_sealed:
+                return [], set()
+            packs, self.packs = self.packs, []
+            digests = {chunk.digest for pack in packs for chunk in pack.chunks}
+            self._reused |= digests
+            self._added -= digests
+            return packs, set(self._reused)
+
+    def may_commit(self, pack: Pack, state: State) -> bool:
+        """Return whether the collector is sure to have left one of this upload's packs alone."""
+        is_safe = epoch_of(pack.name) == state.epoch or is_held_pack(state.holds, pack.name)
+        return is_safe and self._index is self._sender.log.index
+
     def recheck(self, state: State) -> None:
-        """Raise Stale unless the upload can be committed on top of `state`."""
+        """Raise Stale unless the upload can be committed on top of `state`. Its packs are sealed for that commit."""
+        with self._lock:
+            self._is_sealed = True
         if not (
             self._index is self._sender.log.index
             and not self._is_stale
-            and all(epoch_of(pack.name) == state.epoch for pack in self.packs)
+            and all(self.may_commit(pack, state) for pack in self.packs)
             and all(digest in self._added or self._index.sound(digest) for digest in self._reused)
             and all(self._index.sound(digest, whole=True) for digest in self._bases)
         ):
@@ -173,7 +199,8 @@ class Upload:
 
     def _disown_missing(self) -> None:
         """Stop counting on chunks whose packs are gone. `recheck` then has the writer send them again."""
-        index, reused = self._index, self._reused - self._added - self._checked
+        with self._lock:
+            index, reused = self._index, self._reused - self._added - self._checked
         copies = {copy for digest in reused if (copy := index.sound(digest))}
         bases = {copy.base for copy in copies if copy.base} | (self._bases - self._checked)
         copies.update(filter(None, (index.sound(base, whole=True) for base in bases)))
@@ -201,14 +228,16 @@ class Upload:
                 if sender.outage and time.monotonic() - sender.outage[0] < _FAIL_FAST_SECONDS:
                     raise Unavailable(sender.outage[1])
                 sender.prepare()
-                pack = Pack(f"{sender.log.state.epoch}-{secrets.token_hex(16)}", tuple(chunks))
+                name = (self._hold(self) + secrets.token_hex(16))[:32]
+                pack = Pack(f"{sender.log.state.epoch}-{name}", tuple(chunks))
                 try:
                     sender.backend.put(PACKS + pack.name, _joined(parts))
                 except Unavailable as error:
                     sender.outage = (time.monotonic(), str(error))
                     raise
                 sender.sent_bytes += sum(map(len, parts))
-                self.packs.append(pack)
+                with self._lock:
+                    self.packs.append(pack)
                 self._index.seen.add(pack.name)
             finally:
                 parts.clear()

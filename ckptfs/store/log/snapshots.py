@@ -13,6 +13,7 @@ from ckptfs.store.log import records
 from ckptfs.store.log.chunk_index import IndexImage
 from ckptfs.store.log.edits import Mark
 from ckptfs.store.log.entries import Directory, Entry, File, Symlink
+from ckptfs.store.log.holds import Hold
 from ckptfs.store.log.marks import NO_MARKS, Marks
 from ckptfs.store.log.settings import Value
 from ckptfs.store.log.state import Outline, Retired, State
@@ -46,6 +47,7 @@ class _Snapshot(Struct, forbid_unknown_fields=True):
     settings: dict[str, Value] = {}
     repaired: float = 0.0
     broken: frozenset[int] = frozenset()
+    holds: list[Hold] = []
 
 
 def key_of(number: int) -> str:
@@ -66,6 +68,7 @@ def read_newest(backend: Backend) -> tuple[State, IndexImage]:
                 history, writers = List(found.history), HashTrieMap(found.writers)
                 marks = functools.reduce(Marks.adding, found.marks, NO_MARKS)
                 same = {name: getattr(found, name) for name in _COPIED}
+                same["holds"] = HashTrieMap({hold.id: hold for hold in found.holds})
                 return State(root=root, history=history, writers=writers, marks=marks, **same), found.index
         except Damaged:
             log.warning("the snapshot %s is damaged; reading the log in its place", listed.key)
@@ -75,6 +78,7 @@ def read_newest(backend: Backend) -> tuple[State, IndexImage]:
 def write(backend: Backend, state: State, index: IndexImage) -> None:
     folders, history, writers = _flatten(state.root), list(state.history), dict(state.writers.items())
     same, marks = {name: getattr(state, name) for name in _COPIED}, list(state.marks.all())
+    same["holds"] = list(state.holds.values())
     snapshot = _Snapshot(folders=folders, history=history, writers=writers, index=index, marks=marks, **same)
     backend.put(key_of(state.number), [records.seal(snapshot)])
     for number in numbers(backend)[:-_KEPT]:

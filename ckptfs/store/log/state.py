@@ -10,6 +10,7 @@ from rpds import HashTrieMap, List
 from ckptfs.store.log.chunk_index import Pack
 from ckptfs.store.log.edits import Edit, Mark, Move, Remove, apply
 from ckptfs.store.log.entries import Content, Directory, Entry, File, Path, pack_path, walk
+from ckptfs.store.log.holds import Hold, Holds, changed
 from ckptfs.store.log.marks import NO_MARKS, Marks
 from ckptfs.store.log.settings import Settings, Value
 
@@ -55,6 +56,8 @@ class Commit(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     parent_outline: Outline | None = None
     settings: dict[str, Value | None] = {}  # None goes back to the default
     repair: Repair | None = None
+    holds: tuple[Hold, ...] = ()
+    ended_holds: tuple[str, ...] = ()
 
     @property
     def author(self) -> str:
@@ -85,6 +88,7 @@ class State:
     settings: Settings = field(default_factory=dict)
     repaired: float = 0.0  # when the log was last repaired
     broken: frozenset[int] = frozenset()  # the commits whose loss a repair has accepted
+    holds: Holds = field(default_factory=HashTrieMap)
 
     @property
     def is_chained(self) -> bool:
@@ -128,8 +132,9 @@ def advance(state: State, commit: Commit, digest: bytes = b"") -> State:
     if commit.repair:
         epoch, repaired, broken = commit.repair.epoch, commit.time, broken | commit.repair.broken
     tree = root, history, writers, marks
+    holds = changed(state.holds, commit.holds, commit.ended_holds, commit.time)
     return State(
-        commit.number, commit.time, epoch, collected, *tree, digest, _outline(commit), settings, repaired, broken
+        commit.number, commit.time, epoch, collected, *tree, digest, _outline(commit), settings, repaired, broken, holds
     )
 
 
