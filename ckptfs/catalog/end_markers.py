@@ -8,12 +8,14 @@ from typing import Any
 from ckptfs.adapters.layout import Member
 from ckptfs.adapters.metadata import BEST, base_names, left_out, read_json, with_counters
 from ckptfs.catalog import file_names
-from ckptfs.catalog.scanning import DIRECTORY_MARKERS, TRAINER_ARGUMENTS, TRAINER_STATE
+from ckptfs.catalog.scanning import DIRECTORY_MARKERS, TRAINER_ARGUMENTS, TRAINER_STATE, Listing
 from ckptfs.errors import FormatError
+from ckptfs.store.log.entries import Directory, File, find
 
-POINTER_BYTES = 256
 API_METADATA = "ckptfs-metadata.json"
 _MARKERS = frozenset({TRAINER_STATE, API_METADATA, ".metadata", *DIRECTORY_MARKERS})
+_UNFINISHED = "-unfinished"
+_NEMO_RANK = re.compile(r"mp_rank_[0-9]+|tp_rank_[0-9]+_pp_rank_[0-9]+")
 _NUMBER = re.compile(r"(?i)[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?")
 
 
@@ -38,29 +40,30 @@ def trainer_state(members: Mapping[str, Member], expected: bool) -> tuple[dict[s
     return metadata, incomplete, problems
 
 
-def is_marked(names: Collection[str]) -> bool:
-    """Whether a step with these files has a marker or a world size that vouches for all of it."""
-    return not _MARKERS.isdisjoint(names) or any(is_deepspeed(name) or is_ranked(name) for name in names)
+def has_marker(names: Collection[str]) -> bool:
+    """Whether a step with these files has a marker at its top, which vouches for all of it."""
+    return any(name in names for name in _MARKERS)
 
 
-def is_deepspeed(name: str) -> bool:
-    return name.endswith(("_model_states.pt", "_optim_states.pt"))
+def is_unfinished_marker(name: str) -> bool:
+    return name.endswith(_UNFINISHED)
 
 
-def is_ranked(name: str) -> bool:
-    """Whether a file is DeepSpeed's or Megatron's, whose loaders take a directory."""
-    return "mp_rank_" in name
+def unfinished(runs: Directory, listing: Listing) -> list[str]:
+    """Why a step is incomplete, going by the empty file that NeMo keeps beside it while it saves."""
+    place = listing.directory
+    place = place[:-1] if place and _NEMO_RANK.fullmatch(place[-1]) else place
+    stems = {name.removesuffix(".nemo").removesuffix(".ckpt").removesuffix("-EMA") for name, _ in listing.entries}
+    markers = (stem + _UNFINISHED for stem in sorted(stems))
+    return [
+        f"the file {name} marks it as unfinished" for name in markers if isinstance(find(runs, (*place, name)), File)
+    ]
 
 
-def behind_pointer(number: int, pointer: str, text: bytes | None) -> list[str]:
-    """Why a step is incomplete, given the file in which its writer names the last step that all ranks finished."""
-    if text is None:
-        return [f"the file {pointer}, which is written last, is missing"]
-    tag = text.decode("utf-8-sig", "replace").strip()
+def pointer_lead(number: int, tag: str) -> int:
+    """By how many steps a pointer's tag is ahead of a step: negative for an empty one, 0 for one with no number."""
     named = file_names.numbered(tag, directory=True)
-    if not tag or (named and named.number < number):
-        return [f"the file {pointer}, which is written last, does not name this step yet"]
-    return []
+    return named.number - number if named else 0 if tag else -1
 
 
 def _progress(state: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:

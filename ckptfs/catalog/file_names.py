@@ -79,7 +79,13 @@ _COUNTS_NO_STEPS = re.compile(r"(?i)(?<![a-z])(seed|fold|version|shard|rank)s?$"
 
 
 _BEST = re.compile(r"(?<![A-Za-z])(best|BEST)(?![a-z])|Best(?![a-z])")
-_AIDE = re.compile(r"(?i:(?<![a-z])(ema|swa|disc(riminator)?|critic|net_?d)(?![a-z]))|(?<![A-Za-z])D(?![A-Za-z])")
+_AIDE = re.compile(
+    r"""
+      (?i: (?<![a-z]) (ema|swa|avg|averaged?|disc(riminator)?|critic|net_?d) (?![a-z]) ) | (?<![A-Za-z]) D (?![A-Za-z])
+    | ^ (do?|WD|DUR) _ (?!model)      # the discriminators of HiFi-GAN and of VITS 2
+    """,
+    re.VERBOSE,
+)
 _BY_PRODUCT = re.compile(
     r"""(?ix)
       .*\.(log|out|err|csv|tsv|jsonl|ndjson|wandb|md|html|pdf|png|jpe?g|gif|svg|webp|wav|mp[34]|lock|pid)

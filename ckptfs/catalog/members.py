@@ -2,13 +2,13 @@
 
 import os
 import posixpath
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 from blake3 import blake3
 
 from ckptfs.adapters.layout import MAX_NESTING
-from ckptfs.catalog import file_names
+from ckptfs.catalog import file_names, sok_rounds
 from ckptfs.catalog.groups import SOURCE
 from ckptfs.catalog.scanning import Listing
 from ckptfs.store.log.entries import Directory, Entry, File, Path, Symlink, find
@@ -22,9 +22,11 @@ class StepFiles:
     top: tuple[str, ...]  # its names in `base`
     files: dict[str, File]  # by relative POSIX path
     broken: tuple[str, ...]  # links that are named as checkpoints and lead to no file in runs/
-    digest: bytes  # equal for equal names and bytes
+    digest: bytes  # equal for equal names and bytes, and the same `cut`
     mtime_ns: int
     links: tuple[Path, ...]  # its symbolic links, which make it depend on the rest of the tree
+    doubtful: tuple[str, ...] = ()  # the weights of SOK's tables that may be cut short, which other steps tell
+    cut: Mapping[str, str] = field(default_factory=dict)  # those that are, and why
 
 
 def collect(runs: Directory, listing: Listing) -> StepFiles:
@@ -52,7 +54,16 @@ def collect(runs: Directory, listing: Listing) -> StepFiles:
         digest.update(os.fsencode(name) + b"\0" + file.content.id)
     shared = dict(listing.shared)
     mtime_ns = max((file.mtime_ns for name, file in files.items() if name not in shared), default=mtime_ns)
-    return StepFiles(base, tuple(sorted(entries)), files, tuple(broken), digest.digest(), mtime_ns, tuple(links))
+    top, doubtful = tuple(sorted(entries)), sok_rounds.doubtful(files)
+    return StepFiles(base, top, files, tuple(broken), digest.digest(), mtime_ns, tuple(links), doubtful)
+
+
+def with_tables_checked(runs: Directory, listing: Listing, found: StepFiles) -> StepFiles:
+    """`found` with its `cut`. This depends on the other steps, so it cannot be remembered with the listing."""
+    is_numbered = listing.number is not None and found.base != listing.directory
+    reasons = {name: sok_rounds.why_cut(runs, found.base, found.files, name, is_numbered) for name in found.doubtful}
+    cut = {name: reason for name, reason in reasons.items() if reason}
+    return replace(found, cut=cut, digest=blake3(found.digest + ascii(list(cut)).encode()).digest()) if cut else found
 
 
 def follow(runs: Directory, path: Path) -> File | Directory | None:

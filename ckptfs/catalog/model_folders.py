@@ -21,11 +21,12 @@ from ckptfs.adapters.sources import BytesSource
 from ckptfs.catalog.escapes import SHORTENED, escape, free_name, unescape
 from ckptfs.catalog.groups import INDEX, LAYER_SUFFIXES, LAYERS, SOURCE
 from ckptfs.catalog.latest import latest_step
+from ckptfs.catalog.loader_paths import RESUME
 from ckptfs.catalog.nodes import Blob, Folder, Link, Node
 from ckptfs.catalog.scanning import LATEST, Scan
 from ckptfs.catalog.step import Reader, Step
 from ckptfs.errors import Damaged, FormatError
-from ckptfs.store.log.entries import Directory
+from ckptfs.store.log.entries import Directory, Path
 
 T = TypeVar("T")
 
@@ -84,13 +85,16 @@ def _step(step: Step) -> Folder:
 
     def names() -> list[str]:
         step = again()
-        return [INDEX, SOURCE, *_directories(step), *(name for name in _MODEL_FILES if _model_file(step, name))]
+        files = (name for name in _MODEL_FILES if _model_file(step, name))
+        return [INDEX, SOURCE, *([RESUME] if step.pointer_files else []), *_directories(step), *files]
 
     def child(name: str) -> Node | None:
         nonlocal damaged
         step = again()
         if name == SOURCE:
             return _source(step)
+        if name == RESUME and step.pointer_files:
+            return _resume(step)
         if name == INDEX:
             return _index_file(step)
         if name in _MODEL_FILES:
@@ -104,22 +108,23 @@ def _step(step: Step) -> Folder:
 
 def _directories(step: Step) -> dict[str, str]:
     """The group that each directory of a step shows."""
+    reserved = [RESUME] if RESUME in step.grouping.groups and step.pointer_files else []
 
     def find() -> dict[str, str]:
         groups = step.grouping.groups
         directories = {LAYERS: MODEL} if MODEL in groups else {}
-        taken = set(_RESERVED)
+        taken = {*_RESERVED, *reserved}
         for group in sorted(groups.keys() - {MODEL}):
             taken.add(name := free_name(escape(group), taken))
             directories[name] = group
         return directories
 
-    return _remember(step, "directories", find, lambda found: 500 + 200 * len(found))
+    return _remember(step, f"directories beside {reserved}", find, lambda found: 500 + 200 * len(found))
 
 
 def _source(step: Step) -> Folder:
     collected = step.collected
-    target = "../" * (step.model.count("/") + 4) + "/".join(("runs", *(step.home or collected.base)))
+    target = _link_to(step, step.home or collected.base)
     top = collected.top
     if home := step.home:
         top = tuple(sorted({at[len(home)] for at in map(step.path_of, step.files) if at[: len(home)] == home}))
@@ -129,6 +134,20 @@ def _source(step: Step) -> Folder:
         return Link(collected.mtime_ns, f"{target}/{name}") if name in top[index : index + 1] else None
 
     return Folder(step.mtime_ns, lambda: top, child)
+
+
+def _resume(step: Step) -> Folder:
+    """A parent directory in which the step is the only one, for a loader that takes a parent."""
+    path, mtime_ns = step.own_path, step.mtime_ns
+    nodes: dict[str, Node] = {path[-1]: Link(mtime_ns, _link_to(step, path))}
+    for name, text in step.pointer_files.items():
+        nodes[name] = Blob(mtime_ns, len(text), text, functools.partial(BytesSource, text))
+    return Folder(mtime_ns, nodes.keys, nodes.get)
+
+
+def _link_to(step: Step, path: Path) -> str:
+    """The target of a link from a directory in a step of models/ to a path below runs/."""
+    return "../" * (step.model.count("/") + 4) + "/".join(("runs", *path))
 
 
 def _layers(step: Step, group: str) -> Folder:

@@ -2,12 +2,12 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 MAX_BYTES = 1 << 20  # TensorFlow's lists every save that is kept
 
-_ITERATION = re.compile(r"(?:iter|global_step)_([0-9]{1,30})")  # Megatron's and verl's directories
+_ITERATION = re.compile(r"(?:iter_|global_step_?)([0-9]{1,30})")  # Megatron's and verl's directories
 _TENSORFLOW_PATH = re.compile(r'^\s*model_checkpoint_path:\s*"((?:[^"\\\n]|\\.)*)"', re.MULTILINE)
 
 
@@ -58,11 +58,6 @@ MEGATRON = Pointer("latest_checkpointed_iteration.txt", _iteration)  # also verl
 TENSORFLOW = Pointer("checkpoint", lambda name: name.removesuffix(".index") if name.endswith(".index") else None)
 LAST_CHECKPOINT = Pointer("last_checkpoint", lambda name: name if name.endswith((".pth", ".pt")) else None)  # mmengine
 BY_NAME = {pointer.name: pointer for pointer in (DEEPSPEED, MEGATRON, TENSORFLOW, LAST_CHECKPOINT)}
-
-
-def among(names: Collection[str]) -> Iterator[Pointer]:
-    """The kinds of pointer that a directory with these names has."""
-    return (pointer for name, pointer in BY_NAME.items() if name in names)
 
 
 def _quoted(raw: bytes) -> bytes:

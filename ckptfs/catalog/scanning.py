@@ -27,6 +27,7 @@ DIRECTORY_MARKERS = frozenset({"saved_model.pb", "_CHECKPOINT_METADATA"})
 
 _NOTHING: Mapping[str, Any] = HashTrieMap()
 _TRAINER_STEP = re.compile(r"checkpoint-\d+")
+_DEEPSPEED_FILES = ("mp_rank_00_model_states.pt", "mp_rank_00_optim_states.pt")
 _DIGITS = re.compile(r"[0-9]{1,255}")
 _THOUSANDS = re.compile(r"([0-9]{1,18}(?:\.[0-9]+)?)[kK]")
 CONFIGURATIONS = frozenset({"config.json", "adapter_config.json"})
@@ -141,6 +142,8 @@ def _scan(directory: Directory, path: Path, previous: Scan | None, patterns: Map
         marked
         or layers
         or any(map(_is_piece_of_directory, files))
+        or (len(path) > 1 and any(name.endswith(_DEEPSPEED_FILES) for name in files))  # a tag such as "best"
+        or (len(path) > 1 and path[-1] == "release" and any(name.startswith("mp_rank_") for name in below))  # Megatron
         or (len(path) > 1 and LAYERS in below and below[LAYERS].is_checkpoint)
         or (LATEST in entries and bool(path) and path[-1].endswith(".ckpt"))  # Lightning with DeepSpeed
     )

@@ -12,19 +12,28 @@ from ckptfs.adapters import optimizers
 from ckptfs.adapters.arrays import bind
 from ckptfs.adapters.layout import MODEL, Array, Layout, Member, Source, Tensor
 from ckptfs.adapters.metadata import BEST
-from ckptfs.catalog import end_markers, file_names, matorage_layers, name_metrics, reindexing
+from ckptfs.catalog import (
+    end_markers,
+    file_names,
+    loader_paths,
+    matorage_layers,
+    name_metrics,
+    overwrites,
+    pointers,
+    reindexing,
+    world_sizes,
+)
 from ckptfs.catalog.groups import LAYERS, Grouping, group_tensors
-from ckptfs.catalog.members import StepFiles, collect, follow
+from ckptfs.catalog.members import StepFiles, collect, follow, with_tables_checked
 from ckptfs.catalog.nodes import Contents
 from ckptfs.catalog.not_finite import weights_not_finite
-from ckptfs.catalog.scanning import DIRECTORY_MARKERS, LATEST, POINTERS, TRAINER_STATE, Listing, Scan
+from ckptfs.catalog.pointers import Pointer
+from ckptfs.catalog.scanning import TRAINER_STATE, Listing, Scan
 from ckptfs.errors import Damaged, FormatError, NotFound
 from ckptfs.store.backends.interface import Archived
 from ckptfs.store.log.entries import Content, Directory, File, Path, find, version_of
 from ckptfs.system.memo import Memo
 
-# Beside one of these, the loader takes the directory and not the file of weights.
-_LOADED_BY_DIRECTORY = {"config.json", "adapter_config.json", TRAINER_STATE, *DIRECTORY_MARKERS}
 _PARSERS = 8  # external objects are parsed by range, which is mostly waiting
 _SELF_CONTAINED = (*file_names.STRICT_SUFFIXES, ".ckpt", ".params")
 
@@ -48,6 +57,8 @@ class _Facts:
     path: str  # relative to the step's base
     problems: Mapping[str, str]  # of the files that are not checkpoints
     has_optimizer: bool
+    census: world_sizes.Census
+    peers: overwrites.Peers
 
 
 class _PartlyDamaged(Exception):
@@ -97,7 +108,7 @@ class Step:
             if found.links:
                 targets = tuple(version_of(follow(self.runs, link)) for link in found.links)
                 found = self.reader.listings.get((self.listing, targets), gather, _files_size)
-            self._collected = found
+            self._collected = with_tables_checked(self.runs, self.listing, found) if found.doubtful else found
         return self._collected
 
     @property
@@ -159,9 +170,14 @@ class Step:
     def incomplete(self) -> list[str]:
         """Why the step is not complete; empty when it is."""
         reasons = [f"{name} is a link to no file in runs/" for name in self.collected.broken]
-        if not self._is_one_whole_file():
-            reasons += self._facts().incomplete
-        return (reasons or self._cut_short()) + self._behind_pointer()
+        reasons += [*self.collected.cut.values(), *end_markers.unfinished(self.runs, self.listing)]
+        if self._is_one_whole_file():
+            return reasons + self._behind_pointer(world_sizes.Census())
+        facts = self._facts()
+        reasons = [*reasons, *facts.incomplete] or self._cut_short()
+        if end_markers.API_METADATA not in self.files:  # which saves a step in one commit
+            reasons += overwrites.ahead_of_metadata(facts.peers, self.files)
+        return reasons or self._behind_pointer(facts.census)
 
     @property
     def complete(self) -> bool:
@@ -170,12 +186,19 @@ class Step:
     @property
     def is_marked(self) -> bool:
         """Whether a writer's own marker or world size vouches for the whole step, and not only for a part of it."""
-        return self.listing.by_trainer or end_markers.is_marked(self.files)
+        if self.listing.by_trainer or end_markers.has_marker(self.files):
+            return True
+        if self._is_one_whole_file():
+            return False
+        census = self._facts().census
+        if census.covers_step or not census.pointer or census.no_optimizer:
+            return census.covers_step
+        return self._pointer_lead(census.pointer) == 0  # a later tag says nothing of a save that was killed before it
 
     @property
     def mixed(self) -> str:
         """Why the step seems to hold files of two saves, or "". It is still complete: a user may have edited one."""
-        return ""
+        return "" if len(self.files) < 2 else overwrites.mixed(self._facts().peers, self.files)
 
     @property
     def has_optimizer(self) -> bool:
@@ -189,9 +212,29 @@ class Step:
 
     @property
     def loader_path(self) -> Path:
-        """The path below runs/ that the framework's own loader takes."""
+        """The path that the framework's own loader takes, from runs/. It starts with ".." if it leads to models/."""
+        path, needed = self.own_path, [pointers.BY_NAME[name] for name in self.pointer_files]
+        if all(self._pointer_tag(pointer) == pointer.tag(path[-1:]) for pointer in needed):
+            return path[:-1] if needed else path
+        return ("..", "models", *self.model.split("/"), self.name, loader_paths.RESUME)
+
+    @property
+    def pointer_files(self) -> dict[str, bytes]:
+        """For a loader that takes the parent of `own_path`: the pointer files that it reads, naming this step."""
+        if all(isinstance(entry, File) for _, entry in self.listing.entries):
+            return {}
+        path = self.collected.base if self._is_directory() else self.own_path
+        return loader_paths.pointers_to(self.runs, path) if path[:-1] == self.listing.directory else {}
+
+    @property
+    def own_path(self) -> Path:
+        """The file, prefix or directory below runs/ that stands for the step."""
         if self.home:
             return self.home
+        if not loader_paths.CONFIGS.isdisjoint(name for name, _ in self.listing.shared):
+            return self.listing.directory
+        if self._is_directory() and self.pointer_files:
+            return self.collected.base
         path = next(iter(self.files)) if self._is_one_whole_file() and not self._is_directory() else self._facts().path
         return (*self.collected.base, *filter(None, path.split("/")))
 
@@ -232,12 +275,15 @@ class Step:
         alone = (
             name.endswith(_SELF_CONTAINED) and file_names.save_name(name) == name and not file_names.keras_index(name)
         )
-        return alone and bool(file.content.format) and not file.content.truncated
+        is_piece = self._is_directory() and world_sizes.may_be_piece(name)
+        return alone and not is_piece and bool(file.content.format) and not file.content.truncated
 
     def _members(self, damage: list[str]) -> dict[str, Member]:
         contents = self.reader.contents
 
         def layout(name: str, content: Content) -> Layout:
+            if name in self.collected.cut:
+                return Layout(content.format, problem="is cut short", truncated=True)
             try:
                 return contents.layout(content)
             except (Damaged, Archived) as error:
@@ -271,7 +317,7 @@ class Step:
         return grouping
 
     def _facts(self) -> _Facts:
-        key = self.collected.digest, self.listing.by_trainer, self._is_directory()
+        key = self.collected.digest, self.listing.by_trainer, self._is_directory(), self._is_iteration()
         try:
             return self.reader.facts.get(key, self._find_facts, _size)
         except _PartlyDamaged as partly:
@@ -279,52 +325,67 @@ class Step:
             facts: _Facts = partly.result
             return facts
 
+    def _is_iteration(self) -> bool:
+        return self._is_directory() and bool(world_sizes.MEGATRON_DIRECTORY.fullmatch(self.collected.base[-1]))
+
     def _find_facts(self) -> _Facts:
-        grouping = self.grouping
+        grouping, members = self.grouping, self._members([])
         try:
-            progress, unmarked, problems = end_markers.trainer_state(self._members([]), self.listing.by_trainer)
+            progress, unmarked, problems = end_markers.trainer_state(members, self.listing.by_trainer)
         except Damaged:
             progress, unmarked, problems, self.damaged = {}, [f"{TRAINER_STATE} is damaged in the store"], {}, True
+        if self._is_directory():
+            census = world_sizes.take(members, self._is_iteration())
+            path = loader_paths.in_directory(grouping, self.files)
+        else:
+            census, path = world_sizes.Census(), loader_paths.among_files(grouping, self.collected.top)
         facts = _Facts(
-            (*grouping.incomplete, *unmarked),
-            {**grouping.metadata, **progress},
-            self._find_path(),
-            problems,
-            optimizers.is_optimizer(*grouping.groups, *(each.path for each in grouping.checkpoints)),
+            incomplete=(*grouping.incomplete, *unmarked, *census.missing),
+            metadata={**grouping.metadata, **progress},
+            path=path,
+            problems=problems,
+            has_optimizer=optimizers.is_optimizer(*grouping.groups, *(each.path for each in grouping.checkpoints)),
+            census=census,
+            peers=overwrites.find_peers(grouping),
         )
         if self.damaged:
             raise _PartlyDamaged(facts)
         return facts
 
-    def _find_path(self) -> str:
-        grouping = self.grouping
-        paths = [checkpoint.path for checkpoint in grouping.checkpoints]
-        if self._is_directory():
-            by_directory = not _LOADED_BY_DIRECTORY.isdisjoint(self.files) or any(
-                map(end_markers.is_ranked, self.files)
-            )
-            return paths[0] if len(paths) == 1 and not by_directory else ""
-        path = grouping.model.checkpoint.path if grouping.model else paths[0] if paths else self.collected.top[0]
-        return path.partition("/")[0]
-
-    def _behind_pointer(self) -> list[str]:
-        """DeepSpeed and Megatron name the last whole step in a file beside the steps."""
-        if self.number is None or not self._is_directory():
+    def _behind_pointer(self, census: world_sizes.Census) -> list[str]:
+        """Where its own files cannot tell that a step is whole, the pointer file that is written after them does."""
+        if census.is_whole or not self._is_directory() or TRAINER_STATE in self.files:
             return []
-        deepspeed = any(end_markers.is_deepspeed(name) for name in self.collected.top)
-        pointer = LATEST if deepspeed else POINTERS[1]
-        file = find(self.runs, (*self.listing.directory, pointer))
+        pointer = census.pointer or pointers.MEGATRON
+        lead = self._pointer_lead(pointer)
+        if self.damaged:  # by the pointer file, since any other damage is a reason of its own
+            return [f"the file {pointer.name} is damaged in the store"]
+        if census.no_optimizer:
+            return [] if lead and lead > 0 else [census.no_optimizer]
+        if lead is None:
+            is_needed = census.needs_pointer and self.number is not None
+            return [f"the file {pointer.name}, which is written last, is missing"] if is_needed else []
+        return [f"the file {pointer.name}, which is written last, does not name this step yet"] if lead < 0 else []
+
+    def _pointer_lead(self, pointer: Pointer) -> int | None:
+        tag = None if self.number is None else self._pointer_tag(pointer)
+        return None if tag is None or self.number is None else end_markers.pointer_lead(self.number, tag)
+
+    def _pointer_tag(self, pointer: Pointer) -> str | None:
+        """What the pointer file beside the step names, if there is one."""
+        file = follow(self.runs, (*self.listing.directory, pointer.name))
         if not isinstance(file, File):
-            return end_markers.behind_pointer(self.number, pointer, None) if deepspeed else []
+            return None
         content, contents = file.content, self.reader.contents
         try:
-            text = self.reader.facts.get(
-                content.id, lambda: bytes(contents.open(content).read(0, end_markers.POINTER_BYTES)), lambda _: 600
+            return self.reader.facts.get(
+                (pointer.name, content.id),
+                lambda: pointer.named(bytes(contents.open(content).read(0, pointers.MAX_BYTES))),
+                _size,
             )
         except Damaged:
             self.damaged = True
-            return [f"the file {pointer} is damaged in the store"]
-        return end_markers.behind_pointer(self.number, pointer, text)
+            return ""
 
 
 def _size(facts: object) -> int:

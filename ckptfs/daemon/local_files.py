@@ -11,7 +11,7 @@ import tempfile
 import weakref
 from contextlib import suppress
 
-from ckptfs.catalog.scanning import POINTERS
+from ckptfs.catalog import pointers
 from ckptfs.daemon.scanner import FileStatus
 from ckptfs.store.log.entries import Path
 
@@ -40,8 +40,8 @@ class NotReady(OSError):
 
 
 def is_pointer(name: str) -> bool:
-    """Whether a file beside the steps names the last of them, for TensorFlow, DeepSpeed or Megatron."""
-    return name == "checkpoint" or name in POINTERS
+    """Whether a file of this name beside the steps names the last of them."""
+    return name in pointers.BY_NAME
 
 
 def is_log(name: str) -> bool:

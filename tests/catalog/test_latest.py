@@ -72,13 +72,13 @@ def test_errors_name_the_nearest_model_or_what_is_missing():
     assert runs.ls("gpt2") == ["1"]
 
 
-def test_deepspeeds_step_is_complete_once_its_pointer_names_it():
+def test_a_deepspeed_step_that_records_no_world_size_is_complete_once_its_pointer_names_it():
     runs = Runs({f"m/global_step{step}/mp_rank_00_model_states.pt": PT for step in (5, 10)})
     assert runs.node("m/latest") is None
     runs.put("m/latest", b"global_step5")
-    assert runs.latest("m") == "m/global_step5"
+    assert (runs.node("m/latest").target, runs.latest("m")) == ("5", "m")
     runs.put("m/latest", b"global_step10\n")
-    assert runs.latest("m") == "m/global_step10"
+    assert (runs.node("m/latest").target, runs.latest("m")) == ("10", "m")
     assert runs.index("m/5")["complete"]
 
 

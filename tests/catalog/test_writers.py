@@ -47,6 +47,22 @@ def test_a_trainers_step_is_complete_with_its_state(gpt, tmp_path):
     assert not runs.index("m/6")["complete"]
 
 
+def test_a_trainers_state_names_its_best_step(gpt, tmp_path):
+    import transformers
+
+    every_step = {"save_steps": 1, "eval_steps": 1, "eval_strategy": "steps"}
+    worst = {"metric_for_best_model": "loss", "greater_is_better": True}  # so that it is the first
+    arguments = transformers.TrainingArguments(
+        tmp_path, max_steps=3, learning_rate=0.01, use_cpu=True, report_to=[], disable_tqdm=True, **every_step, **worst
+    )
+    data = [{"input_ids": [1, 2], "labels": [1, 2]}] * 8
+    transformers.Trainer(gpt, arguments, train_dataset=data, eval_dataset=data).train()
+    runs = Runs()
+    runs.add(tmp_path, "m")
+    step = runs.models.step(runs.tree, "m", 3)
+    assert (step.named_best, step.is_marked, step.has_optimizer, step.mixed) == (("checkpoint-1",), True, True, "")
+
+
 @pytest.mark.parametrize(("directory", "step"), [("hub", "hub/model"), ("hub/step-3", "hub/3")])
 def test_shards_are_complete_with_every_shard_that_the_index_names(gpt, tmp_path, directory, step):
     gpt.save_pretrained(tmp_path, max_shard_size=2000)
@@ -142,6 +158,7 @@ def test_lightnings_last_link_and_metrics(tmp_path):
     assert_layers(runs, "lit/6", module.state_dict())
     metadata = runs.index("lit/6")["metadata"]
     assert (metadata["step"], metadata["epoch"], list(metadata["metrics"])) == (6, 1, ["loss"])
+    assert runs.models.step(runs.tree, "lit", 6).named_best == (Path(saver.best_model_path).name,)
 
 
 def test_mxnets_epochs_share_their_symbol(tmp_path):

@@ -4,6 +4,7 @@ import struct
 from typing import Any, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 from zlib_ng import zlib_ng
 
 from ckptfs.adapters.layout import MAX_HEADER_BYTES, MAX_TENSORS, Part, Source, Stream, Tensor
@@ -136,6 +137,16 @@ def member_part(entry: ZipEntry, offset: int, length: int) -> Part:
     if entry.method == STORED:
         return Part(entry.offset + offset, length)
     return Part(entry.offset, entry.length, encoding="zip", detail=(entry.method, entry.size, offset, length))
+
+
+def part_of_member(entry: ZipEntry, part: Part) -> Part:
+    """A part of the file that a member is, as a part of the archive."""
+    if entry.method == STORED:
+        return replace(part, offset=entry.offset + part.offset)
+    if part.encoding:
+        raise FormatError(f"has encoded tensors in a compressed {entry.name}")
+    inner = member_part(entry, part.offset, part.length)
+    return replace(part, offset=inner.offset, length=inner.length, encoding=inner.encoding, detail=inner.detail)
 
 
 def decode(file: Source, tensor: Tensor, part: Part) -> Source:

@@ -48,12 +48,7 @@ def inspect(source: Source) -> Layout:
         return read_exactly(member, 0, entries[name].size)
 
     def moved(part: Part) -> Part:
-        if weights.method == zip_reader.STORED:
-            return replace(part, offset=weights.offset + part.offset)
-        if part.encoding:
-            raise FormatError(f"has filtered datasets in a compressed {_WEIGHTS}")
-        inner = zip_reader.member_part(weights, part.offset, part.length)
-        return replace(part, offset=inner.offset, length=inner.length, encoding=inner.encoding, detail=inner.detail)
+        return zip_reader.part_of_member(weights, part)
 
     model = load_spec(text(_CONFIG))
     try:

@@ -14,7 +14,8 @@ from ckptfs.errors import FormatError, Truncated
 
 FORMAT = "sok"
 
-_HEADER_BYTES = 296
+HEADER_BYTES = 296
+ROUND_BYTES = 64 << 20  # a large table is appended in rounds of as many whole rows as fit in this, for each GPU
 # The table's name, the kind of file, the slot's name and the dtype. Names are padded with spaces.
 _HEADER = re.compile(rb"[^\0-\x1f]{256}\0\0\0(?P<kind>[\0-\2])(?P<slot>[^\0-\x1f]{32})\0\0\0(?P<dtype>[\0-\6])")
 _KINDS = "key", "weight", "slot"
@@ -22,21 +23,26 @@ _DTYPES = "int32", "int64", "uint32", "uint64", "float16", "float32", "float64"
 
 
 def claims(source: Source) -> bool:
-    return bool(_HEADER.match(source.read(0, _HEADER_BYTES)))
+    return bool(_HEADER.match(source.read(0, HEADER_BYTES)))
 
 
 def inspect(source: Source) -> Layout:
     """One flat array: its width follows only from the number of keys, which is in another file."""
-    if not (header := _HEADER.match(source.read(0, _HEADER_BYTES))):
+    if not (header := _HEADER.match(source.read(0, HEADER_BYTES))):
         raise FormatError("has no Sparse Operation Kit header")
     kind, dtype = _KINDS[header["kind"][0]], _DTYPES[header["dtype"][0]]
-    length = source.size - _HEADER_BYTES
+    length = source.size - HEADER_BYTES
     count, rest = divmod(length, itemsize(dtype))
     if rest or not count:  # SOK refuses to dump an empty table
         raise Truncated("is cut short: it ends before a whole number of values")
-    tensor = Tensor("", kind, dtype, (count,), (Part(_HEADER_BYTES, length),))
+    tensor = Tensor("", kind, dtype, (count,), (Part(HEADER_BYTES, length),))
     key = header["slot"].decode(errors="replace").strip() or kind
-    return Layout(FORMAT, (tensor,), (Span(_HEADER_BYTES, length, itemsize(dtype), key),))
+    return Layout(FORMAT, (tensor,), (Span(HEADER_BYTES, length, itemsize(dtype), key),))
+
+
+def ends_a_round(length: int, row_bytes: int) -> bool:
+    """Whether a dump that stopped between two rounds can have left this many bytes of rows."""
+    return 0 < row_bytes <= ROUND_BYTES and length % (ROUND_BYTES // row_bytes * row_bytes) == 0
 
 
 def join(members: Mapping[str, Member]) -> Iterator[Checkpoint]:
@@ -80,8 +86,11 @@ def _table(folder: str, table: str, columns: Mapping[str, str], members: Mapping
     tensors = [shaped("key", MODEL, "keys", rows), shaped("weight", MODEL, "values", rows, width)]
     stale = []
     for column in sorted(flat.keys() - {"key", "weight"}):
+        (count,), size = flat[column].shape, itemsize(flat[column].dtype)
         if flat[column].name == "slot" and flat[column].shape == flat["weight"].shape:
             tensors.append(shaped(column, OPTIMIZER, column.replace("-", "."), rows, width))
+        elif count < rows * width and ends_a_round(count * size, width * size):
+            cut.append(f"{columns[column]} is cut short")
         else:
             stale.append(f"{columns[column]} is left out: it does not have the table's {rows:,} rows")
     return replace(found, tensors=tuple(tensors), problem="; ".join(stale), incomplete="; ".join(cut))

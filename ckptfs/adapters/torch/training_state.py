@@ -11,6 +11,7 @@ from ckptfs.adapters import optimizers as optimizer_names
 from ckptfs.adapters.containers.unpickle import KEY, Record, as_dict, attributes
 from ckptfs.adapters.layout import MAX_HEADER_BYTES, MAX_NESTING, MAX_TENSORS, MODEL, OPTIMIZER, Tensor
 from ckptfs.adapters.limits import too_many_tensors
+from ckptfs.adapters.torch.parallelism import rank_counts
 from ckptfs.adapters.torch.pickled_tensors import (
     FOLDED,
     Compound,
@@ -114,7 +115,7 @@ def describe(root: Any, read_scalar: Callable[[TensorView | Tensor], Any]) -> di
     # With nothing to monitor, Lightning calls its newest save the best.
     if best := metadata.base_names(entry.get("best_model_path") for entry in callbacks if entry.get("monitor")):
         values[metadata.BEST] = best
-    return metadata.with_counters(values)
+    return metadata.with_counters(values | rank_counts(state))
 
 
 def _search(

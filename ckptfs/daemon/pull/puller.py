@@ -1,15 +1,21 @@
 """Brings a model's complete steps into a local directory."""
 
 import functools
+import itertools
 import logging
 import math
+import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from blake3 import blake3
 
+from ckptfs.adapters.sources import BytesSource
+from ckptfs.catalog import pointers
 from ckptfs.catalog.contents import StoredContents
+from ckptfs.catalog.end_markers import is_unfinished_marker
 from ckptfs.catalog.file_names import is_temporary
 from ckptfs.catalog.groups import LAYERS
 from ckptfs.catalog.lookup import shown
@@ -21,6 +27,7 @@ from ckptfs.catalog.step import Step
 from ckptfs.daemon.ledger import Ledger
 from ckptfs.daemon.local_files import is_log, is_pointer
 from ckptfs.daemon.pull.placing import LocalChange, Placer, WantedFile
+from ckptfs.daemon.pull.pointer_files import true_text
 from ckptfs.errors import Damaged, FormatError, NotFound, UsageError
 from ckptfs.operations.copying.tree_writer import OutputFile
 from ckptfs.store.log.entries import Directory, Entry, File, Path, Symlink, find
@@ -159,8 +166,10 @@ class Pull:
             yield _Delivery(
                 f"{step.model}/{step.name}", step.collected.digest, functools.partial(self._as_saved, step), whole
             )
+        true = {each.name: each for each in self._pointers(root, steps)}
         if self._step in (None, LATEST):
-            yield from (each for each in beside if each.is_pointer)
+            yield from (each for each in beside if each.is_pointer and each.name not in true)
+        yield from true.values()
 
     def _steps(self, root: Directory) -> list[Step]:
         if self._step:
@@ -185,7 +194,7 @@ class Pull:
             folder = find(root, directory)
             for name, entry in folder.children.items() if isinstance(folder, Directory) else ():
                 is_record = is_log(name) and not name.endswith(".txt")  # tokenizers have vocab.txt
-                wanted = name not in owned and not is_temporary(name) and not is_record
+                wanted = name not in owned and not (is_temporary(name) or is_record or is_unfinished_marker(name))
                 file = follow(root, path := (*directory, name)) if wanted else None
                 if not isinstance(file, File):
                     continue
@@ -194,6 +203,23 @@ class Pull:
                     files, is_last = {path[len(self.base) :]: self._wanted(file)}, is_alias or is_pointer(name)
                     found.append(_Delivery(shown(path), file.content.id, files.copy, (), False, is_last))
         return found
+
+    def _pointers(self, root: Directory, steps: list[Step]) -> Iterator[_Delivery]:
+        """Yield the pointer files that can name one of these steps, so that they do."""
+        by_directory = defaultdict(list)
+        for step in steps:
+            by_directory[step.listing.directory].append(step)
+        for (directory, pulled), pointer in itertools.product(by_directory.items(), pointers.BY_NAME.values()):
+            folder, below = find(root, directory), directory[len(self.base) :]
+            if not isinstance(folder, Directory):
+                continue
+            if text := true_text(pointer, folder, pulled, os.path.join(self._directory, *below)):
+                # With the store's time, a later push does not take it for an edit.
+                mtime_ns = (folder.children.get(pointer.name) or pulled[0]).mtime_ns
+                copy = OutputFile(len(text), 0o644, mtime_ns, functools.partial(BytesSource, text))
+                version = blake3(text).digest(16)
+                files = {(*below, pointer.name): WantedFile(copy, version)}
+                yield _Delivery(shown((*directory, pointer.name)), version, files.copy, (), False, True)
 
     def _as_saved(self, step: Step) -> dict[Path, WantedFile]:
         """Return the files as they were saved, with each link replaced by its target."""

@@ -2,7 +2,9 @@
 
 import math
 import time
+from collections.abc import Collection
 
+from ckptfs.catalog.end_markers import is_unfinished_marker
 from ckptfs.daemon.local_files import NotReady
 from ckptfs.daemon.push.backlog import Backlog
 from ckptfs.daemon.push.local_steps import StepFinder
@@ -39,16 +41,22 @@ def is_safe(backlog: Backlog, local: StepFinder, stored: StepFinder, root: Direc
     return False
 
 
-def delete(store: Store, backlog: Backlog) -> list[Path]:
-    """Remove the files that are gone locally, except those that are pinned or that another machine has changed."""
+def delete_markers(store: Store, backlog: Backlog) -> None:
+    """Remove NeMo's markers once they are gone here, even without `--delete`: they keep their steps incomplete."""
+    if markers := [path for path in backlog.gone if is_unfinished_marker(path[-1])]:
+        delete(store, backlog, markers)
+
+
+def delete(store: Store, backlog: Backlog, gone: Collection[Path]) -> list[Path]:
+    """Remove files that are gone locally, except those that are pinned or that another machine has changed."""
 
     def build(transaction: Transaction) -> list[Path]:
-        found = ((path, backlog.ledger.get(path), find(transaction.own_root, path)) for path in backlog.gone)
+        found = ((path, backlog.ledger.get(path), find(transaction.own_root, path)) for path in gone)
         removed = [path for path, ours, it in found if ours and ours.version.matches(it) and not is_pinned(it)]
         transaction.add_own(*(Remove(pack_path(path), time.time_ns()) for path in removed))
         remove_emptied(transaction, removed, backlog.scanner)
         return removed
 
     removed = commit(store, build)
-    backlog.settle({}, {}, backlog.gone)
+    backlog.settle({}, {}, gone)
     return removed

@@ -92,6 +92,7 @@ class Push:
         """Store some of what is due. Return the time.monotonic at which more will be."""
         self.backlog.ledger.save()
         self._look()
+        deleting.delete_markers(self.store, self.backlog)
         began = time.monotonic()
         self.backlog.examine()
         batches = self._schedule().batches(now := time.monotonic())
@@ -276,7 +277,7 @@ class Push:
         self._find_steps()
         if not deleting.is_safe(backlog, self._local, self._stored, self.store.log.state.root):
             self._delete_at = math.inf if self._finishing else now + self.options.settle
-        elif removed := deleting.delete(self.store, backlog):
+        elif removed := deleting.delete(self.store, backlog, backlog.gone):
             others = f" and {len(removed) - 1:,} more" if removed[1:] else ""
             log.info("deleted %s%s from the store", "/".join(removed[0]), others)
         return math.inf

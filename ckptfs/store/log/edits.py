@@ -73,9 +73,21 @@ def apply(
             entry, path, old = old, target, find(root, target)
         case Remove() if old is None:
             return root
-    if old and displaced and not (isinstance(edit, Put) and edit.appended):
+    appended = isinstance(edit, Put) and edit.appended
+    if old and displaced and not appended:
         displaced(path, old)
+    if isinstance(entry, File) and isinstance(old, File):
+        entry = _counting(entry, old, appended)
     return _place(root, path, _succeeding(entry, old), edit.at_ns, touch=isinstance(edit, Move))
+
+
+def _counting(file: File, old: File, appended: bool) -> File:
+    """Count that `file` replaces `old`. A save that stops half-way leaves a step whose files have different counts."""
+    new, before = file.content, old.content
+    if appended or new.id == before.id or before.truncated or not before.size:
+        return replace(file, rewrites=old.rewrites, replaced_ns=old.replaced_ns)
+    is_same = bool(new.pieces) and new.pieces == before.pieces
+    return replace(file, rewrites=old.rewrites + 1, replaced_ns=old.replaced_ns if is_same else old.mtime_ns)
 
 
 def _succeeding(entry: Entry | None, old: Entry | None) -> Entry | None:

@@ -57,6 +57,8 @@ class File(Struct, frozen=True, array_like=True, gc=False, tag=0):
     last_whole: Content | None = None  # the checkpoint that this truncated one replaced
     pinned: bool = False
     saved_by: str = ""  # USER@HOST, if its commit tells
+    rewrites: int = 0  # how often a whole version at its path has been replaced
+    replaced_ns: int = 0  # the mtime of the last such version that had other bytes
 
 
 class Symlink(Struct, frozen=True, array_like=True, gc=False, tag=1):

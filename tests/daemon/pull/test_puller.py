@@ -67,6 +67,24 @@ def test_one_step_can_be_chosen(here):
             here.pull(step)
 
 
+@pytest.mark.parametrize(
+    ("name", "pointer", "text"),
+    [
+        ("global_step{}/mp_rank_00_model_states.pt", "latest", "global_step{}"),
+        ("iter_000000{}/mp_rank_00/model_optim_rng.pt", "latest_checkpointed_iteration.txt", "{}"),
+        ("model_000000{}.pth", "last_checkpoint", "model_000000{}.pth"),
+        ("epoch_{}.pth", "last_checkpoint", "HERE/epoch_{}.pth"),
+    ],
+)
+def test_a_pointer_names_a_step_that_was_pulled(here, name, pointer, text):
+    steps = {name.format(step): data for step, data in enumerate([ONE, TWO, THREE[:-9]], 1)}
+    here.save(steps | {pointer: text.format(3).replace("HERE", "/trainer").encode(), "epoch_3-unfinished": b""})
+    for asked, named in ("1", 1), ("latest", 2), (None, 2):
+        assert here.pull(asked).problems == {}
+        assert here.files()[pointer] == text.format(named).replace("HERE", str(here.dir)).encode()
+    assert "epoch_3-unfinished" not in here.files()
+
+
 def test_each_form_loads_with_its_own_library(here):
     import h5py
     import safetensors.numpy

@@ -506,3 +506,12 @@ def test_a_readable_hdf5_file_is_stored_though_it_is_marked_open(job, tmp_path):
     job.once()
     assert job.stored() == files
     assert view_of(job.store).step("m").name == "1"
+
+
+def test_nemos_marker_leaves_the_store_with_the_local_one_even_without_delete(job):
+    job.write({"step=1.ckpt": weights(1), "step=1-unfinished": b""})
+    job.once()
+    job.assert_mirrored()
+    (job.dir / "step=1-unfinished").unlink()
+    job.once()
+    assert list(job.stored()) == ["step=1.ckpt"]
