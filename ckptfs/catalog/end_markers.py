@@ -8,7 +8,9 @@ from typing import Any
 from ckptfs.adapters.layout import Member
 from ckptfs.adapters.metadata import BEST, base_names, left_out, read_json, with_counters
 from ckptfs.catalog import file_names
+from ckptfs.catalog.pointers import Pointer
 from ckptfs.catalog.scanning import DIRECTORY_MARKERS, TRAINER_ARGUMENTS, TRAINER_STATE, Listing
+from ckptfs.catalog.world_sizes import Census
 from ckptfs.errors import FormatError
 from ckptfs.store.log.entries import Directory, File, find
 
@@ -60,10 +62,17 @@ def unfinished(runs: Directory, listing: Listing) -> list[str]:
     ]
 
 
-def pointer_lead(number: int, tag: str) -> int:
-    """By how many steps a pointer's tag is ahead of a step: negative for an empty one, 0 for one with no number."""
-    named = file_names.numbered(tag, directory=True)
-    return named.number - number if named else 0 if tag else -1
+def behind_pointer(census: Census, number: int | None, pointer: Pointer, tag: str | None) -> list[str]:
+    """Why a step that its own files do not prove whole is incomplete, given what its writer's pointer file names."""
+    named = file_names.numbered(tag, directory=True) if tag else None
+    lead = named.number - number if named and number is not None else 0
+    if census.no_optimizer:
+        return [] if lead > 0 else [census.no_optimizer]
+    if number is None:
+        return []
+    if tag is None:
+        return [f"the file {pointer.name}, which is written last, is missing"] if census.needs_pointer else []
+    return [] if tag and lead >= 0 else [f"the file {pointer.name}, which is written last, does not name this step yet"]
 
 
 def _progress(state: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:

@@ -85,6 +85,11 @@ def group_tensors(members: Mapping[str, Member]) -> Grouping:
     )
 
 
+def is_model_name(name: str) -> bool:
+    """Whether a file has one of the usual names for a model's weights, such as `model.pt`."""
+    return bool(_MODEL_NAME.fullmatch(file_names.stem(name)))
+
+
 def is_training_state(name: str) -> bool:
     """Whether a name is that of an optimizer, a scheduler or the like, and not of weights."""
     return (optimizers.is_optimizer(name) or bool(_TRAINING_STATE.search(name))) and "model" not in name
@@ -136,7 +141,7 @@ def _layer_directories(members: Mapping[str, Member]) -> Iterator[Checkpoint]:
         file_stem, suffix = posixpath.splitext(base)
         if suffix not in LAYER_SUFFIXES or base.startswith("._") or file_names.save_name(base) != base:
             continue
-        if suffix != ".npy" and _MODEL_NAME.fullmatch(file_names.stem(base)):
+        if suffix != ".npy" and is_model_name(base):
             continue
         if member.format and len(member.layout().tensors) > 1:
             continue

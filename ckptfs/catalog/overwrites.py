@@ -12,8 +12,10 @@ from dataclasses import dataclass
 from ckptfs.adapters import optimizers
 from ckptfs.adapters.layout import Checkpoint
 from ckptfs.adapters.torch import dcp
-from ckptfs.catalog.groups import LAYERS, Grouping, is_training_state
-from ckptfs.store.log.entries import File
+from ckptfs.catalog import file_names
+from ckptfs.catalog.groups import LAYERS, Grouping, is_model_name, is_training_state
+from ckptfs.catalog.scanning import Listing
+from ckptfs.store.log.entries import Directory, File, find
 
 _COPY_SECONDS, _COPY_BYTES_A_SECOND = 2.0, 10e6  # the slowest copy that is allowed for
 _RANK = re.compile(r"(?i)(?:(?<![a-z])(?<!lora.)(?:rank|shard|[tp]p)[-_=]?|consolidated\.)[0-9]+|[0-9]+(?=-of-[0-9])")
@@ -82,6 +84,22 @@ def mixed(peers: Peers, files: Mapping[str, File]) -> str:
     """Why the step seems to hold files of two saves, or ""."""
     found = (reason for pair in peers.pairs for reason in (_apart(*pair, peers.steps, files), _ahead(*pair, files)))
     return next(filter(None, found), "")
+
+
+def apart_from_optimizer(runs: Directory, listing: Listing) -> str:
+    """As `mixed`, for a `model.pt` with an `optimizer.pt` beside it. Without a number, each is a step of its own."""
+    weights = {name: file for name, file in listing.entries if isinstance(file, File) and is_model_name(name)}
+    directory = find(runs, listing.directory)
+    if not (weights and isinstance(directory, Directory)):
+        return ""
+    beside = ((name, file) for name, file in directory.children.items() if name.startswith("opt"))
+    optimizer = {
+        name: file
+        for name, file in beside
+        if isinstance(file, File) and optimizers.FILE_STEM.fullmatch(file_names.stem(name))
+    }
+    files = weights | optimizer
+    return _ahead(weights, optimizer, files) or _ahead(optimizer, weights, files)
 
 
 def _apart(one: Iterable[str], other: Iterable[str], steps: Mapping[str, int], files: Mapping[str, File]) -> str:

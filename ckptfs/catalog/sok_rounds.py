@@ -21,6 +21,10 @@ class _Table(NamedTuple):
     keys: int  # bytes
     weights: int
 
+    def has(self, key_bytes: int, row_bytes: int) -> bool:
+        """Whether there is one row of this size for each key of this size."""
+        return self.weights * key_bytes == row_bytes * self.keys
+
 
 def doubtful(files: Mapping[str, File]) -> tuple[str, ...]:
     """The files of weights that end where a round does. A slot of the same size is written later, and settles it."""
@@ -42,16 +46,20 @@ def why_cut(runs: Directory, base: Path, files: Mapping[str, File], name: str, i
     keys, weights = files[keys_name], files[name]
     table, others = _table(keys, weights), dict(_in_other_steps(runs, base, keys_name, name) if is_numbered else ())
     assert table
-    lags = [row * table.keys - table.weights * size for size, row in _row_sizes(table)]
-    has_all_keys, may_lag = 0 in lags, any(lags)
+    sizes = list(_row_sizes(table))
+    wider = [each for each in sizes if not table.has(*each)]  # with these, the keys are ahead
+    own = [each for each in sizes if table.has(*each)]
     if not others:
-        is_behind = may_lag and keys.mtime_ns > weights.mtime_ns
+        is_behind = wider and keys.mtime_ns > weights.mtime_ns
         return f"{name} is cut short: {keys_name} is newer (if the table is whole, `touch` {name})" if is_behind else ""
     has_twin = any(other == table for other, _ in others.values())
     for step, (other, mtime_ns) in sorted(others.items()):
-        if may_lag and other.weights * table.keys > table.weights * other.keys:
+        if any(other.has(*each) for each in wider):
             return f"{name} is cut short: its rows are narrower than in {step}"
-        if has_all_keys and other != table and (not has_twin or (other > table and mtime_ns < weights.mtime_ns)):
+        # A smaller table may be cut short itself. One that is not shows a growing table, which ends a round by chance.
+        is_larger = other.weights > table.weights and (not has_twin or mtime_ns < weights.mtime_ns)
+        grows = not has_twin and any(other.has(size, row) and not ends_a_round(other.weights, row) for size, row in own)
+        if own and (is_larger or grows):
             return f"{name} is cut short: it ends where a round of SOK's does, and has another size in {step}"
     return ""
 

@@ -193,11 +193,15 @@ class Step:
         census = self._facts().census
         if census.covers_step or not census.pointer or census.no_optimizer:
             return census.covers_step
-        return self._pointer_lead(census.pointer) == 0  # a later tag says nothing of a save that was killed before it
+        # A later tag says nothing of a save that was killed before it.
+        tag = self._pointer_tag(census.pointer)
+        return tag is not None and tag == census.pointer.tag(self.collected.base[-1:])
 
     @property
     def mixed(self) -> str:
         """Why the step seems to hold files of two saves, or "". It is still complete: a user may have edited one."""
+        if self.number is None and (reason := overwrites.apart_from_optimizer(self.runs, self.listing)):
+            return reason
         return "" if len(self.files) < 2 else overwrites.mixed(self._facts().peers, self.files)
 
     @property
@@ -357,19 +361,10 @@ class Step:
         if census.is_whole or not self._is_directory() or TRAINER_STATE in self.files:
             return []
         pointer = census.pointer or pointers.MEGATRON
-        lead = self._pointer_lead(pointer)
+        tag = self._pointer_tag(pointer)
         if self.damaged:  # by the pointer file, since any other damage is a reason of its own
             return [f"the file {pointer.name} is damaged in the store"]
-        if census.no_optimizer:
-            return [] if lead and lead > 0 else [census.no_optimizer]
-        if lead is None:
-            is_needed = census.needs_pointer and self.number is not None
-            return [f"the file {pointer.name}, which is written last, is missing"] if is_needed else []
-        return [f"the file {pointer.name}, which is written last, does not name this step yet"] if lead < 0 else []
-
-    def _pointer_lead(self, pointer: Pointer) -> int | None:
-        tag = None if self.number is None else self._pointer_tag(pointer)
-        return None if tag is None or self.number is None else end_markers.pointer_lead(self.number, tag)
+        return end_markers.behind_pointer(census, self.number, pointer, tag)
 
     def _pointer_tag(self, pointer: Pointer) -> str | None:
         """What the pointer file beside the step names, if there is one."""

@@ -68,7 +68,7 @@ def take(members: Mapping[str, Member], is_iteration: bool) -> Census:
 
 def is_ranked(name: str) -> bool:
     """Whether a file is only a part of a step of DeepSpeed, Megatron or verl, whose loaders take a directory."""
-    return "mp_rank_" in name or "_world_size_" in name
+    return "mp_rank_" in name or bool(_VERL.search(name))
 
 
 def may_be_piece(name: str) -> bool:

@@ -98,6 +98,19 @@ def test_a_save_that_replaced_only_its_first_file_is_mixed_until_the_other_is_to
     assert step.found.mixed == ""
 
 
+def test_a_model_with_no_number_is_mixed_if_the_optimizer_beside_it_is_of_another_save():
+    runs = Runs()
+
+    def write(name, at):
+        runs.tree = apply(runs.tree, Put(f"m/{name}".encode(), 0, replace(runs.file(saved(w=at)), mtime_ns=at)))
+        return runs.models.step(runs.tree, "m", "model").mixed
+
+    for name, at in ("model.pt", 100), ("optimizer.pt", 101), ("best.pt", 102), ("best.pt", 150):
+        assert write(name, at) == ""
+    assert write("model.pt", 200).startswith("model.pt was saved again, and optimizer.pt was not")
+    assert write("optimizer.pt", 201) == ""
+
+
 def test_a_file_that_was_cut_short_in_between_counts_as_replaced_once():
     step = Step()
     for at, (name, data) in enumerate([("model.pt", saved(w=1)), ("optimizer.pt", saved(w=1))], 100):

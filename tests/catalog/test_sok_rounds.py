@@ -43,10 +43,10 @@ def test_a_dump_is_latest_only_after_its_last_write_and_never_shows_a_wrong_widt
         complete = []
         for _ in dump(runs, step, rows, width, gpus):
             assert widths(runs, step) <= {width}
+            assert step == 1 or runs.index("m/1")["complete"]
             complete.append(runs.index(f"m/{step}")["complete"])
         assert (complete[-1], widths(runs, step), runs.node("m/latest").target) == (True, {width}, str(step))
     assert not any(complete[:-1])
-    assert runs.index("m/1")["complete"]
 
 
 def test_a_growing_table_that_stops_past_the_size_of_the_step_before_is_incomplete():
