@@ -165,12 +165,12 @@ def capture(
     return Capture(target, about, files, tables)
 
 
-def together(world: int) -> AbstractContextManager[None]:
+def together(world: int, what: str = "save") -> AbstractContextManager[None]:
     if world == 1:
         return nullcontext()
     from ckptfs.api.torch import distributed
 
-    return distributed.together()
+    return distributed.together(what)
 
 
 def step_number(step: Any) -> int:

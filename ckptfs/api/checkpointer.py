@@ -10,13 +10,17 @@ from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any, Literal
 
-from ckptfs.api import capture, serving
+from ckptfs.api import capture, loads, serving
 from ckptfs.api.background import Background
 from ckptfs.api.run import Run, is_restorable
 from ckptfs.api.sigterm import Sigterm
 from ckptfs.api.state.tensors import Buffers
-from ckptfs.errors import UsageError
+from ckptfs.catalog.latest import choose
+from ckptfs.catalog.resuming import one_line
+from ckptfs.catalog.step import Step
+from ckptfs.errors import CannotResume, Damaged, NotFound, UsageError
 from ckptfs.operations.retention import Policy
+from ckptfs.operations.rollback import rewinding
 from ckptfs.operations.upkeep import Upkeep
 
 log = logging.getLogger(__name__)
@@ -30,7 +34,8 @@ class Checkpointer:
 
     A save is due `every` so many seconds, or at each multiple of `every_steps`; with neither, every ten minutes. The
     `keep_` rules, `metric` and `mode` are those of `ckptfs prune`. `export_every` is in seconds, and exports the object
-    named `model` with `export_options`, as `Run.export` does.
+    named `model` with `export_options`, as `Run.export` does. `resume_from` rewinds the run to that step, once: a job
+    that starts again with the same value resumes from what was saved since.
     """
 
     def __init__(
@@ -40,6 +45,7 @@ class Checkpointer:
         every: float | None = None,
         every_steps: int | None = None,
         enabled: bool = True,
+        resume_from: int | None = None,
         keep_last: int | None = None,
         keep_every: int | None = None,
         keep_every_hours: float | None = None,
@@ -68,6 +74,7 @@ class Checkpointer:
         self._saves = _Timer(DEFAULT_EVERY if every is None and every_steps is None else every)
         self._exports = _Timer(export_every)
         self._every_steps = every_steps
+        self._resume_from = None if resume_from is None else capture.step_number(resume_from)
         self.next_step = 0  # the one after the restored step
         self.metadata: dict[str, Any] = {}  # of the restored step
         self._last_step = 0
@@ -75,21 +82,19 @@ class Checkpointer:
         self._upload = Background()
         self.sigterm = Sigterm()
         self._warn = functools.cache(lambda message: log.warning("%s", message))  # each once
+        self._loads: loads.Loads | None = None
+        self._has_diverged = False
         self._pid = 0
 
     def __enter__(self) -> "Checkpointer":
         if self.enabled:
-            self.run.connection.require_writable()
-            step = self.run.latest()
-            if self.run.ranks[1] > 1:  # the job before may store its last step between two ranks' looks
-                from ckptfs.api.torch.distributed import gather
-
-                step = max(gather(step), key=lambda found: -1 if found is None else found)
+            step = step_to_resume(self.run, self._resume_from)
             if step is not None:
                 self.run.load(step, **self.objects)
                 self._last_step, self.next_step, self.metadata = step, step + 1, self.run.metadata(step)
             connection = self.run.connection
             self._upkeep = Upkeep(connection.saver.store, connection.models, self.run.model, self.policy)
+            self._loads = loads.Loads(connection.saver.store.backend.url, self.run.model, self.objects, self._loaded)
             self._saves.restart()
             self._exports.restart()
             self.sigterm.catch()
@@ -105,7 +110,7 @@ class Checkpointer:
             # Other ranks may not get here if this one has failed.
             (self._upload.wait if kind else self.wait)()
         finally:
-            self._pid, self._buffers = 0, Buffers()
+            self._pid, self._buffers, self._loads = 0, Buffers(), None
             self.sigterm.release()
         if self.sigterm.received and kind is None:
             raise SystemExit(_TERMINATED)
@@ -138,6 +143,9 @@ class Checkpointer:
         if not (due or exporting or stopping):
             return False
         jobs: list[Callable[[], object]] = []
+        if not rank and self._loads and (loaded := self._loads.earliest()):
+            # No step is in place before rank 0 has stored its part, so the other ranks need not wait for this.
+            jobs.append(functools.partial(self._make_way, loaded, step, self._loads.mark()))
         if due or stopping:
             self._buffers.begin()
             captured = capture.capture(self.run.target(step), self.objects, metadata, (rank, world), self._buffers)
@@ -162,13 +170,73 @@ class Checkpointer:
         with capture.together(self.run.ranks[1] if self.enabled else 1):
             self._upload.wait()
 
+    def _loaded(self, step: Step) -> None:
+        if step.number is not None:
+            self._last_step = min(self._last_step, step.number)
+
+    def _make_way(self, loaded: Step, step: int, settle: Callable[[], None]) -> None:
+        """Set the old line aside, if the job has gone back to `loaded` and now saves among the steps after it."""
+        connection = self.run.connection
+        try:
+            if loaded.number is None or loaded.number <= step:
+                _report(rewinding.make_way(connection.saver.store, connection.models, loaded, step))
+        except (UsageError, Damaged) as error:  # the save matters more
+            self._warn(f"the steps after {loaded.name} were not set aside: {error}")
+        settle()
+
     def _store(self, captured: capture.Capture) -> None:
         if captured.store():
             self._upkeep.step_stored()
-            self._upkeep.prune()
-            if (latest := self.run.latest() or 0) > captured.target.step:
-                self._warn(f"a restart would resume from step {latest}: after a rollback, remove the later steps")
+            if self._leads(captured.target):
+                self._upkeep.prune()
             self._upkeep.collect(lambda error: log.warning("space was not freed: %s", error))
+
+    def _leads(self, saved: capture.Target) -> bool:
+        """Whether no higher step would be resumed in place of this one. Warns of what a restart would meet."""
+        connection, model = self.run.connection, self.run.model
+        try:
+            timeline = connection.models.timeline(connection.runs(saved.model), model)
+        except NotFound:  # it was removed just now
+            return False
+        choice = choose(timeline, numbered_only=True)
+        if choice.diverged and not self._has_diverged and (obstacle := timeline.obstacle(choice.diverged.listing)):
+            log.warning("%s", one_line(f"{model}/{choice.diverged.name} {obstacle.reason}"))
+        self._has_diverged = bool(choice.diverged)
+        highest = choice.diverged or choice.step
+        if highest and highest.number is not None and highest.number > saved.step:
+            self._warn(
+                f"a restart would resume from step {highest.number}: nothing is pruned while the job saves below it. "
+                "To go back to an earlier step, give the Checkpointer resume_from=STEP"
+            )
+            return False
+        return True
+
+
+def step_to_resume(run: Run, resume_from: int | None) -> int | None:
+    """The step that a job starts from, after any rewind that it asks for. All ranks call it, and get the same."""
+    connection, (rank, world) = run.connection, run.ranks
+    connection.require_writable()
+    if resume_from is not None:
+        with capture.together(world, "rewind"):
+            if not rank:
+                number = capture.step_number(resume_from)
+                _report(rewinding.rewind_once(connection.saver.store, connection.models, run.model, number))
+    with capture.together(world, "resume"):
+        step = run.latest()
+        if step is None and resume_from is not None:
+            raise CannotResume(f"{run.model!r} has no step left to resume from: to start anew, leave out resume_from")
+        if step is None and not rank:
+            rewinding.forget_rewind(connection.saver.store, run.model)
+    if world > 1:  # the job before may store its last step between two ranks' looks
+        from ckptfs.api.torch.distributed import gather
+
+        step = max(gather(step), key=lambda found: -1 if found is None else found)
+    return step
+
+
+def _report(done: rewinding.Rewound | None) -> None:
+    if done and done.set_aside:
+        log.warning("%s", one_line(f"went back to {done.latest}: the later steps are now in {done.set_aside}"))
 
 
 class _Timer:

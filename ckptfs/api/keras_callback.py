@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from ckptfs.api.checkpointer import Checkpointer
+from ckptfs.api.checkpointer import Checkpointer, step_to_resume
 from ckptfs.api.keras.models import held_optimizers
 from ckptfs.api.keras.optimizers import nested, settings
 from ckptfs.api.run import Run
@@ -92,7 +92,8 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
 
     def _check_compiled(self, optimizers: dict[str, Any]) -> dict[str, dict[str, Any]]:
         """The settings that each optimizer began the run with. A resume would undo a `compile` with others."""
-        step = self._run.latest() if self._options.get("enabled", True) else None
+        is_enabled = self._options.get("enabled", True)
+        step = step_to_resume(self._run, self._options.get("resume_from")) if is_enabled else None
         saved = {} if step is None else self._run.metadata(step)
         # Steps of the first release record only the rate.
         began = saved.get(_COMPILED) or {"optimizer": {"learning_rate": saved.get("compiled_learning_rate")}}

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ckptfs.adapters.layout import MODEL
 from ckptfs.adapters.translation.map_file import parse
-from ckptfs.api import capture, serving
+from ckptfs.api import capture, loads, serving
 from ckptfs.api import object_kinds as live
 from ckptfs.api.connection import Address, Connection, split_path
 from ckptfs.api.state.encoding import ORIGIN
@@ -19,13 +19,16 @@ from ckptfs.api.steps import file_layout, mxnet_epochs
 from ckptfs.api.steps.saved_step import SavedStep, SavedTable
 from ckptfs.api.tables import table
 from ckptfs.api.tables.row_log import ROWS
-from ckptfs.catalog import file_names as names
+from ckptfs.catalog.models import Models
 from ckptfs.catalog.scanning import LATEST
 from ckptfs.catalog.step import Step
 from ckptfs.catalog.suggestions import nearest
 from ckptfs.errors import FormatError, NotFound, UsageError
+from ckptfs.operations.rollback import forking, removing, rewinding
+from ckptfs.operations.rollback.new_model import check_name
 from ckptfs.store.backends.interface import DEFAULT_DEADLINE
 from ckptfs.store.data.cache import DEFAULT_CACHE_SIZE
+from ckptfs.store.store import Store
 
 _LISTED_STEPS = 20
 
@@ -55,12 +58,7 @@ class Run:
 
     def __init__(self, connection: Connection, model: str, distributed: bool = True) -> None:
         self._path = split_path(model)
-        if not self._path:
-            raise UsageError("a model needs a name, such as 'gpt2'")
-        for depth, name in enumerate(self._path):
-            number = names.numbered(name, directory=True) if depth else None
-            if names.is_temporary(name) or (number and number.unit):
-                raise UsageError(f"a model cannot be called {model!r}: {name!r} reads as a step or a temporary name")
+        check_name(self._path)
         self.model = "/".join(self._path)
         self.connection = connection
         self._distributed = distributed
@@ -101,6 +99,7 @@ class Run:
             finish()
         for name, file in saved.step.files.items():
             self.connection.saver.lineage.note((*saved.step.collected.base, *name.split("/")), file.content)
+        loads.announce(self.connection.saver.store.backend.url, saved.step, objects.values())
         return saved.step.name if saved.step.number is None else saved.step.number
 
     def read(self, name: str, step: Which = None) -> Any:
@@ -162,6 +161,20 @@ class Run:
         """What `save` was given, or what the files of a step that was saved in another way record."""
         return self._saved(step).metadata
 
+    def rewind(self, step: int | str) -> str | None:
+        """Makes a step the latest. Gives the model that the later ones have moved to, or None if there were none."""
+        return rewinding.rewind(*self._to_change(), _name_or_number(step)).set_aside
+
+    def fork(self, step: int | str, model: str) -> "Run":
+        """Starts a new model at a step of this one, and gives its Run. No data moves."""
+        forked = Run(self.connection, model, self._distributed)
+        forking.fork(*self._to_change(), _name_or_number(step), forked._path)
+        return forked
+
+    def remove(self, step: int | str) -> None:
+        """Removes a step that is not pinned. `ckptfs restore` brings it back."""
+        removing.remove_step(*self._to_change(), _name_or_number(step))
+
     def export(self, step: int, model: Any, **options: Any) -> None:
         """Stores a SavedModel or a torch.export program in `MODEL/serving/STEP`. `options` go to the exporter."""
         self.target(step, for_serving=True).save(serving.export(model, options, self.connection.saver.store))
@@ -195,6 +208,10 @@ class Run:
             return capture.Target(self.connection, (*self._path, serving.DIRECTORY), number, "")
         return capture.Target(self.connection, self._path, number)
 
+    def _to_change(self) -> tuple[Store, Models, str]:
+        self.connection.require_writable()
+        return self.connection.saver.store, self.connection.models, self.model
+
     def _fetch(self) -> TensorFetch:
         return TensorFetch(self.connection.saver.store)
 
@@ -205,7 +222,7 @@ class Run:
             return []
 
     def _saved(self, step: Which) -> SavedStep:
-        which = LATEST if step is None else step if isinstance(step, str) else capture.step_number(step)
+        which = LATEST if step is None else _name_or_number(step)
         try:
             models, runs = self.connection.models, self.connection.runs(self._path)
             found = models.resume(runs, self.model) if step is None else models.step(runs, self.model, which)
@@ -225,6 +242,10 @@ class Run:
 
 def is_restorable(value: Any) -> bool:
     return isinstance(value, table.Table) or live.is_mutable(value)
+
+
+def _name_or_number(step: int | str) -> int | str:
+    return step if isinstance(step, str) else capture.step_number(step)
 
 
 def _has(metadata: Mapping[str, Any], wanted: Any) -> bool:

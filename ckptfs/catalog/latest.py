@@ -80,6 +80,20 @@ def choose(timeline: Timeline, numbered_only: bool = False) -> Choice:
     return choice
 
 
+def is_later(timeline: Timeline, step: Step, other: Step) -> bool:
+    """Whether the run reached `step` after `other`, be it usable or not."""
+    was_written_later = step.mtime_ns > other.mtime_ns
+    counters = {place.series: place.counters for place in step.listing.places}
+    if shared := next((each for each in other.listing.places if each.counters and each.series in counters), None):
+        is_higher = counters[shared.series] > shared.counters
+        order = _by_record(progress(step), progress(other)) if is_higher != was_written_later else 0
+        return order > 0 if order else is_higher
+    mine, theirs = _comparable_progress(timeline, step, other)
+    if not mine.keys().isdisjoint(theirs):
+        return _by_record(mine, theirs) > 0
+    return was_written_later and (_is_counted(timeline, step.listing) or _may_follow(step.listing, other.listing))
+
+
 def _contenders(timeline: Timeline) -> list[Sequence[Listing]]:
     """An optimizer or a discriminator that is saved beside the model is not what a job resumes from."""
     series = timeline.series
@@ -93,9 +107,7 @@ def _compare(timeline: Timeline, later: Step, earlier: Step) -> tuple[bool, str]
     both = later, earlier
     is_best = [file_names.is_called_best(step.listing.places[0].series) for step in both]
     counts = [_is_counted(timeline, step.listing) for step in both]
-    # Two series may be two runs, whose counters say nothing of each other. `best` and `last` are of their run.
-    by_name = any(is_best) or not all(counts)
-    mine, theirs = ({**(_named_progress(step.listing) if by_name else {}), **progress(step)} for step in both)
+    mine, theirs = _comparable_progress(timeline, *both)
     if order := _by_record(mine, theirs):
         return order > 0, "its files record the most progress"
     are_equal = not mine.keys().isdisjoint(theirs) or later.mtime_ns == earlier.mtime_ns
@@ -110,6 +122,15 @@ def _compare(timeline: Timeline, later: Step, earlier: Step) -> tuple[bool, str]
     if later.mtime_ns == earlier.mtime_ns and later.listing.counters != earlier.listing.counters:
         return later.listing.counters > earlier.listing.counters, "it has the highest counter"
     return True, "it was written last"
+
+
+def _comparable_progress(timeline: Timeline, *steps: Step) -> list[dict[str, float]]:
+    """Two series may be two runs, whose counters say nothing of each other. `best` and `last` are of their run."""
+    by_name = any(
+        file_names.is_called_best(step.listing.places[0].series) or not _is_counted(timeline, step.listing)
+        for step in steps
+    )
+    return [{**(_named_progress(step.listing) if by_name else {}), **progress(step)} for step in steps]
 
 
 def _by_record(mine: dict[str, float], theirs: dict[str, float]) -> float:
@@ -128,7 +149,7 @@ def _named_progress(listing: Listing) -> dict[str, float]:
 def _is_counted(timeline: Timeline, listing: Listing) -> bool:
     """A lone `vit_b_16.pt` is no series."""
     place = listing.places[0]
-    return bool(place.counters) and not (place.is_guess and len(timeline.series[place.series]) == 1)
+    return bool(place.counters) and not (place.is_guess and len(timeline.series.get(place.series, ())) <= 1)
 
 
 def _may_follow(named: Listing, counted: Listing) -> bool:

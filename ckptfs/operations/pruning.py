@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,7 +17,7 @@ from ckptfs.catalog.series import suggested_pattern
 from ckptfs.catalog.step import Step
 from ckptfs.catalog.timeline import Timeline, progress
 from ckptfs.operations.retention import Candidate, Policy, kept
-from ckptfs.store.log.edits import Edit, Remove, SetAttributes, apply
+from ckptfs.store.log.edits import Remove, SetAttributes, apply
 from ckptfs.store.log.entries import Directory, Entry, File, Path, Symlink, pack_path, walk
 from ckptfs.store.log.settings import STEPS
 from ckptfs.store.store import Store
@@ -24,6 +25,7 @@ from ckptfs.writing.conflicts import is_pinned
 from ckptfs.writing.transaction import Transaction, commit
 
 IN_DOUBT = "its name may not count steps"
+SET_ASIDE = ".rewound-"  # with a number, after the name of the model that was rewound
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ def carry_out(store: Store, models: Models, model: str, policy: Policy, nested: 
 
     def build(transaction: Transaction) -> list[Verdict]:
         verdicts = plan(transaction.root, models, model, policy, nested)
-        transaction.add(*_removals(verdict.step for verdict in verdicts if not verdict.reason))
+        transaction.remove(*(path for verdict in verdicts if not verdict.reason for path in verdict.step.paths))
         return verdicts
 
     return commit(store, build, scope=_directory(model))
@@ -53,6 +55,8 @@ def plan(runs: Directory, models: Models, model: str, policy: Policy, nested: bo
             timeline = models.timeline(runs, name)
             doubts = _doubts(timeline, is_named=name == model)
             reasons = kept(list(_candidates(timeline, policy, doubts)), policy, now)
+            if re.search(f"{re.escape(SET_ASIDE)}[0-9]+(/|$)", name[len(model) :]):
+                reasons = dict.fromkeys(timeline.scan.steps, "set aside by a rewind")
             verdicts += [
                 Verdict(timeline.step(listing), f"{name}/{step}"[len(model) + 1 :], reasons.get(step, ""))
                 for step, listing in timeline.scan.steps.items()
@@ -115,6 +119,13 @@ def set_pin(store: Store, models: Models, model: str, step: str | int, pinned: b
     return commit(store, build, scope=_directory(model))
 
 
+def without(runs: Directory, paths: Iterable[Path]) -> Directory:
+    """The tree as it would be with `paths` removed."""
+    for path in paths:
+        runs = apply(runs, Remove(pack_path(path), time.time_ns()))
+    return runs
+
+
 def _directory(model: str) -> Path:
     return tuple(filter(None, model.split("/")))
 
@@ -165,7 +176,7 @@ def _candidates(timeline: Timeline, policy: Policy, doubts: Mapping[Listing, str
 def _spare_linked(runs: Directory, verdicts: list[Verdict]) -> list[Verdict]:
     """Keeps each step without which a link that stays would break, such as `best -> step-100`."""
     while going := [verdict for verdict in verdicts if not verdict.reason]:
-        after = _without(runs, (verdict.step for verdict in going))
+        after = without(runs, (path for verdict in going for path in verdict.step.paths))
         links = ((path, entry) for path, entry in walk(after) if isinstance(entry, Symlink))
         meant = ((link, path) for link, entry in links for path in _meanings(link, entry))
         broken = [(link, path) for link, path in meant if follow(runs, path) and not follow(after, path)]
@@ -173,7 +184,7 @@ def _spare_linked(runs: Directory, verdicts: list[Verdict]) -> list[Verdict]:
             verdict.name: f"runs/{'/'.join(link)} links to it"
             for link, path in broken
             for verdict in going
-            if not follow(_without(runs, [verdict.step]), path)
+            if not follow(without(runs, verdict.step.paths), path)
         }
         if not spared:
             break
@@ -187,16 +198,6 @@ def _meanings(path: Path, link: Symlink) -> list[Path]:
         return [path]
     names = os.fsdecode(link.target).split("/")
     return [(*path[:depth], *names[start:]) for depth in range(len(path)) for start in range(len(names))]
-
-
-def _removals(steps: Iterable[Step]) -> list[Edit]:
-    return [Remove(pack_path(path), time.time_ns()) for step in steps for path in step.paths]
-
-
-def _without(runs: Directory, steps: Iterable[Step]) -> Directory:
-    for edit in _removals(steps):
-        runs = apply(runs, edit)
-    return runs
 
 
 def _own(step: Step) -> Iterator[tuple[Path, Entry]]:

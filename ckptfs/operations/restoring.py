@@ -1,15 +1,20 @@
 """Restores earlier versions of files in one commit. The files that they replace go to the history."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 from msgspec.structs import replace
 
-from ckptfs.catalog import file_names
+from ckptfs.catalog import file_names, pointers
+from ckptfs.catalog.contents import StoredContents
 from ckptfs.catalog.lookup import shown
+from ckptfs.catalog.models import Models
 from ckptfs.errors import Damaged, NotFound, UsageError
 from ckptfs.operations.history import Version, is_cut_short, restorable_state, versions
+from ckptfs.operations.rollback.pointer_files import was_further_on
 from ckptfs.store.data.upload import Stale
-from ckptfs.store.log.entries import Directory, File, Path, Symlink, find, version_of
+from ckptfs.store.log.entries import Directory, File, Path, Symlink, find, unpack_path, version_of
 from ckptfs.store.log.state import State, contents_of
 from ckptfs.store.store import Store
 from ckptfs.writing.conflicts import is_pinned
@@ -29,7 +34,9 @@ def restore(store: Store, path: Path, at: int | None = None) -> Restored:
 
     def build(transaction: Transaction) -> Restored:
         done = Restored()
-        for version in _choose(restorable_state(store, transaction.state, transaction.root), path, at):
+        state = restorable_state(store, transaction.state, transaction.root)
+        chosen = _choose(state, path, at)
+        for version in chain(chosen, _pointers_to(store, transaction, state, chosen)):
             if obstacle := _obstacle(transaction.root, version.path):
                 done.blocked.append(f"{shown(version.path)!r} is not restored: {obstacle}")
                 continue
@@ -67,6 +74,21 @@ def _choose(state: State, path: Path, at: int | None) -> list[Version]:
     if isinstance(current, Directory):
         raise NotFound(f"nothing that was deleted or cut short below {name} is kept: to undo overwrites, add --at")
     raise NotFound(f"no earlier version of {name} is kept")
+
+
+def _pointers_to(store: Store, transaction: Transaction, state: State, chosen: list[Version]) -> Iterator[Version]:
+    """Yield the pointer files that `rm` turned away from a step that is back now, and may seem unfinished without them.
+
+    Such a pointer last changed in the commit that deleted the step, and went back to an earlier step then.
+    """
+    deleted = [each for each in chosen if each.deleted]
+    times, paths = {each.until for each in deleted}, {each.path for each in chosen}
+    above = {each.path[:end] for each in deleted for end in range(len(each.path))}
+    for path in {unpack_path(each.path) for each in state.history} - paths:
+        if path[-1] in pointers.BY_NAME and path[:-1] in above:
+            last = [each for each in versions(state, path)[path] if each.until][-1]
+            if last.until in times and was_further_on(Models(StoredContents(store)), transaction.root, path, last.file):
+                yield last
 
 
 def _needs_restoring(line: list[Version]) -> bool:

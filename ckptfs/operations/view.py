@@ -24,6 +24,13 @@ class View:
     def named(self, text: str) -> lookup.Named:
         return lookup.named(self.models.top(self.runs), text)
 
+    def named_step(self, text: str) -> lookup.Named:
+        """As `named`, where a model alone will not do."""
+        found = self.named(text)
+        if not found.step:
+            raise UsageError(f"{text!r} is a model: name one of its steps, such as {found.model or 'MODEL'}/latest")
+        return found
+
     def step(self, text: str) -> Step:
         """Return the step that MODEL/STEP names, or the latest step of MODEL."""
         model, step = self.named(text)

@@ -15,6 +15,7 @@ from ckptfs.store.data.upload import Upload
 from ckptfs.store.external.overlay import with_marks
 from ckptfs.store.log.edits import Edit, MakeDirectory, Mark, Move, Put, Remove, apply
 from ckptfs.store.log.entries import Content, Directory, File, Path, Symlink, pack_path
+from ckptfs.store.log.settings import Settings, Value
 from ckptfs.store.log.state import Commit, State
 from ckptfs.store.store import ALREADY_LISTED, Scope, Store
 
@@ -33,6 +34,7 @@ class Transaction:
         self._external = store.external.root
         self._merged: Directory | None = None  # `root`, once it has been asked for and unless it is `own_root`
         self._edits: list[Edit] = []
+        self._settings: dict[str, Value] = {}
         self._uploads: dict[Upload, None] = {}
 
     @property
@@ -41,6 +43,11 @@ class Transaction:
         if self._merged is None and not self._external.is_empty:
             self._merged = self._store.overlay.merge(self.own_root, self._external, self._marks)
         return self._merged or self.own_root
+
+    @property
+    def settings(self) -> Settings:
+        """The store's settings, after the changes so far."""
+        return {**self.state.settings, **self._settings}
 
     def add(self, *edits: Edit) -> None:
         """Apply edits to `root`. An external object that one replaces or removes is hidden, and stays in the bucket."""
@@ -70,6 +77,10 @@ class Transaction:
         """Remove files, or directories with all that is in them."""
         self.add(*(Remove(pack_path(path), time.time_ns()) for path in paths))
 
+    def configure(self, key: str, value: Value) -> None:
+        """Set one of the store's settings. The catalog goes by it only after the commit."""
+        self._settings[key] = value
+
     @functools.cached_property
     def upload(self) -> Upload:
         """Takes the chunks that are sent while the transaction is being built."""
@@ -91,14 +102,14 @@ class Transaction:
 
     def finish(self) -> Commit | None:
         """Wait for the uploads, and return the commit if there is anything to commit. Raises Stale."""
-        if not (self._edits or self.sequence):
+        if not (self._edits or self._settings or self.sequence):
             return None
         for upload in self._uploads:
             upload.finish()
         for upload in self._uploads:
             upload.recheck(self.state)
         packs = tuple(pack for upload in self._uploads for pack in upload.packs)
-        return Commit(sequence=self.sequence or 1, packs=packs, edits=tuple(self._edits))
+        return Commit(sequence=self.sequence or 1, packs=packs, edits=tuple(self._edits), settings=dict(self._settings))
 
 
 def commit(

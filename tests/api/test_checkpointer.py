@@ -109,16 +109,12 @@ def test_a_sigterm_is_saved_although_the_upload_before_failed(run, monkeypatch, 
     assert "access is denied" in caplog.text
 
 
-def test_it_goes_on_saving_after_a_rollback_and_warns_once_of_that_and_of_an_unknown_metric(run, caplog):
-    run.save(100, state=[1])
+def test_it_warns_once_of_an_unknown_metric(run, caplog):
     with ckptfs.Checkpointer(run, state=[1], every_steps=10, keep_best=1, metric="los") as checkpoints:
         for step in range(21, 45):
             checkpoints.save(step)
-    assert run.steps() == [30, 40, 100]
-    assert [message.partition(":")[0] for message in caplog.messages] == [
-        "nothing is pruned",
-        "a restart would resume from step 100",
-    ]
+    assert run.steps() == [21, 30, 40]
+    assert [message.partition(":")[0] for message in caplog.messages] == ["nothing is pruned"]
 
 
 def test_misuse_is_refused(run):

@@ -16,6 +16,7 @@ from tests.catalog.memory_runs import Runs, saved, torch_saved
 
 TEXT = (".json", ".yaml", ".txt", ".log", ".png", ".py", "last_checkpoint", ".md")
 ALL = None
+MARKED_NAME = re.compile(r"(.+?)((?:[+!]|[@#]\d+)*)(?:>(.*))?")
 
 
 def each(template, *values):
@@ -306,7 +307,7 @@ def contents(marks):
 
 def put(runs, files):
     for file in files.split():
-        name, marks, target = re.fullmatch(r"(.+?)((?:[+!]|[@#]\d+)*)(?:>(.*))?", file).groups()
+        name, marks, target = MARKED_NAME.fullmatch(file).groups()
         runs.put(f"m/{name}", target or (b"{}" if name.endswith(TEXT) else contents(marks)))
 
 

@@ -57,7 +57,7 @@ def any_rank(flags: list[bool]) -> list[bool]:
 
 
 @contextmanager
-def together() -> Iterator[None]:
+def together(what: str = "save") -> Iterator[None]:
     """Waits for all ranks at the end, and fails on each if it failed on one."""
     try:
         yield
@@ -66,7 +66,7 @@ def together() -> Iterator[None]:
         raise
     for rank, failure in enumerate(gather("")):
         if failure:
-            raise CkptfsError(f"the save failed on rank {rank}: {failure}")
+            raise CkptfsError(f"the {what} failed on rank {rank}: {failure}")
 
 
 def _group() -> Any:

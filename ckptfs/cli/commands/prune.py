@@ -100,7 +100,5 @@ def _set_pin(access: Access, store: str, name: str, pinned: bool) -> str:
 
     with access.writing(store) as opened:
         view = view_of(opened)
-        model, step = view.named(name)
-        if not step:
-            raise UsageError(f"{name!r} is a model: name one of its steps, such as {model or 'MODEL'}/latest")
+        model, step = view.named_step(name)
         return f"{model}/{set_pin(opened, view.models, model, step, pinned).name}"

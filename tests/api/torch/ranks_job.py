@@ -148,6 +148,25 @@ def second_job(rank, world, open_run):
     torch.save(whole(**objects), f"{DIRECTORY}/again-{rank}.pt")
 
 
+def rollback_job(rank, world, open_run):
+    run, state = open_run("back"), {"w": torch.zeros(2)}
+
+    def job(last, load=None, **options):
+        with ckptfs.Checkpointer(run, state=state, every_steps=1, **options) as checkpoints:
+            first = checkpoints.next_step if load is None else run.load(load, state=state) + 1
+            for step in range(first, last + 1):
+                state["w"] += 1
+                checkpoints.save(step, force=True)
+        return first
+
+    job(4)
+    with pytest.raises(CkptfsError, match="has no step '9'"):
+        job(9, resume_from=9)
+    assert (job(3, resume_from=1), job(4, resume_from=1), job(3, load=2)) == (2, 4, 3)
+    lines = [open_run(f"back{end}").steps() for end in ("", ".rewound-1", ".rewound-2")]
+    assert lines == [[0, 1, 2, 3], [2, 3, 4], [3, 4]]
+
+
 def main(job, rank, world):
     dist.init_process_group("gloo", f"file://{DIRECTORY}/{job.__name__}", rank=rank, world_size=world)
     job(
@@ -157,7 +176,7 @@ def main(job, rank, world):
 
 
 if __name__ == "__main__":
-    for job, world in ((first_job, 2), (second_job, 3)):
+    for job, world in ((first_job, 2), (second_job, 3), (rollback_job, 2)):
         context = multiprocessing.get_context("fork")
         ranks = [context.Process(target=main, args=(job, rank, world)) for rank in range(world)]
         for process in ranks:

@@ -1,0 +1,1 @@
+"""Rewinding, forking and removing: changes to which steps a model has. Each is one commit, and moves no data."""
