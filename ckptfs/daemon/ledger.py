@@ -12,6 +12,7 @@ import msgspec
 from blake3 import blake3
 
 from ckptfs.daemon.scanner import FileStatus
+from ckptfs.daemon.sightings import Sighting, in_doubt
 from ckptfs.errors import CkptfsError, UsageError
 from ckptfs.store.log.entries import Path, pack_path, unpack_path
 from ckptfs.store.store import Store
@@ -33,6 +34,8 @@ class SyncedFile(NamedTuple):
 
     version: FileStatus
     origin: bytes = b""  # for a pulled file, what it is a copy of
+    sighting: Sighting | None = None  # the ledger fills it in; the first release wrote none
+    doubted: bool = False  # the store may have lost this version
 
 
 _decode = msgspec.msgpack.Decoder(SyncedFile).decode
@@ -51,6 +54,8 @@ class Ledger:
         self._records: dict[Path, SyncedFile] = {}
         self._by_inode: dict[int, tuple[Path, ...]] = defaultdict(tuple)
         self._unsaved: set[Path] = set()
+        self._log, self._state = store.log, store.log.state  # as of the last `review`
+        self._replay: object = None
         try:
             self._database, self._identity = self._open()
             for path, record in self._database.execute("select path, record from synced"):
@@ -65,17 +70,38 @@ class Ledger:
     def get(self, path: Path) -> SyncedFile | None:
         return self._records.get(path)
 
-    def paths(self) -> list[Path]:
-        return list(self._records)
+    def records(self) -> dict[Path, SyncedFile]:
+        return dict(self._records)
 
     def earlier_names(self, version: FileStatus) -> list[Path]:
         """Return the paths under which a file of this inode, size and mtime was synced."""
         paths = self._by_inode.get(version.inode, ())
         return [path for path in paths if self._records[path].version.stamp == version.stamp]
 
-    def write(self, records: Mapping[Path, SyncedFile], forget: Iterable[Path] = ()) -> None:
+    def review(self) -> bool:
+        """Mark the records that may rest on a lost commit. Return False if the log has only grown since last time."""
+        replay, state = self._log.replay, self._log.state
+        if replay is self._replay and state.repaired == self._state.repaired:
+            self._state = state
+            return False
+        doubts = in_doubt(self._log, {record.sighting for record in self._records.values() if record.sighting})
+        marked = {}
+        for path, record in self._records.items():
+            if not record.sighting:  # a store that had a file has a commit which is newer than the file
+                is_doubted = bool(state.repaired or replay.breaks) or record.version.mtime_ns > state.time * 1e9
+                marked[path] = record._replace(doubted=is_doubted)
+            elif record.sighting in doubts:
+                marked[path] = record._replace(doubted=True)
+        self._replay, self._state = replay, state
+        self.write(marked)
+        return True
+
+    def write(self, records: Mapping[Path, SyncedFile], forget: Iterable[Path] = (), sent: bool = False) -> None:
+        """Record files as synced by now. With `sent`, they were committed since the last `review`."""
+        now = self._log.state
+        sighting = Sighting(now.number, now.digest, self._state.number if sent else 0, self._state.repaired)
         for path, record in (dict.fromkeys(forget) | dict(records)).items():
-            self._set(path, record)
+            self._set(path, record and record._replace(sighting=sighting))
             self._unsaved.add(path)
         self.save()
 

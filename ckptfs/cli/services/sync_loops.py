@@ -95,6 +95,8 @@ def keep_pulling(pull: "Pull", directory: str, metrics_port: int | None) -> None
     log.info("pulling %s from %s into %s", pull.model, pull.store.backend.url, directory)
     supervisor.notify("READY=1")
     loop.run(lambda: pull.work(lambda: loop.stopped))
+    if problem := pull.store.log.problem:
+        raise problem
     log.info("stopped")
 
 
@@ -104,4 +106,7 @@ def pull_once(pull: "Pull") -> None:
     print_lines([f"Pulled {text.count(pull.pulled_steps, 'step')} ({text.size(pull.pulled_bytes)}) of {pull.model}."])
     if pull.problems:
         print_lines((f"not pulled: {name}: {error}" for name, error in pull.problems.items()), err=True)
+    if problem := pull.store.log.problem:  # a newer step may be among what is lost
+        raise problem
+    if pull.problems:
         raise click.exceptions.Exit(max(getattr(error, "exit_code", 1) for error in pull.problems.values()))

@@ -100,9 +100,12 @@ class Placer:
         version, record = self._version(path), self.ledger.get(path)
         if version is None:
             return True
-        if record and self._is_ours(path):
-            return record.origin != file.origin
         is_alike = stat.S_ISREG(version.mode) and version.stamp == (file.copy.size, file.copy.mtime_ns)
+        if record and self._is_ours(path):
+            if record.origin != file.origin and not is_alike and self._may_be_last_copy(path, file.copy.mtime_ns):
+                place = os.path.join(self.directory, *path)
+                raise LocalChange(f"{place} is newer than the store's, which has lost saves; sync it or move it away")
+            return record.origin != file.origin
         if is_alike and (version.has_distinct_time or self._holds(path, file.copy)):
             self.ledger.write({path: SyncedFile(version, file.origin)})
             return False
@@ -118,7 +121,14 @@ class Placer:
         inside = (
             (*os.path.relpath(folder, self.directory).split("/"), name) for folder, _, names in found for name in names
         )
-        return [path for path in inside if path not in files and self._is_ours(path)]
+        saved = max((file.copy.mtime_ns for file in files.values()), default=0)
+        extra = (path for path in inside if path not in files and self._is_ours(path))
+        return [path for path in extra if not self._may_be_last_copy(path, saved)]
+
+    def _may_be_last_copy(self, path: Path, stored_ns: int) -> bool:
+        """Whether the store may have lost a pulled file, and has nothing newer than it to put in its place."""
+        record = self.ledger.get(path)
+        return bool(record and record.doubted and record.version.mtime_ns >= stored_ns)
 
     def _is_ours(self, path: Path) -> bool:
         record = self.ledger.get(path)

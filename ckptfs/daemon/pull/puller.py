@@ -74,7 +74,7 @@ class Pull:
 
     @property
     def failures(self) -> int:
-        return len(self.problems) + bool(self._placer.ledger.problem)
+        return len(self.problems) + bool(self._placer.ledger.problem) + bool(self.store.log.problem)
 
     def newest(self) -> Directory:
         return self.store.runs(self.base, newest=True)
@@ -106,6 +106,7 @@ class Pull:
 
     def pull(self, root: Directory, go_on: Callable[[], bool] = lambda: True) -> bool:
         """Pull the steps in `root`, newest first. Ask `go_on` after each, and return False if it said to stop."""
+        self._placer.ledger.review()
         planned = []
         failed: dict[str, Exception] = {}
         for delivery in self._deliveries(root):

@@ -14,9 +14,11 @@ from ckptfs.catalog.file_names import STRICT_SUFFIXES, is_temporary
 from ckptfs.daemon.ledger import Ledger, SyncedFile
 from ckptfs.daemon.local_files import BEING_WRITTEN, LocalFile, NotReady, is_log
 from ckptfs.daemon.push.local_steps import LocalContent, local_entry
+from ckptfs.daemon.push.losses import is_damaged
 from ckptfs.daemon.scanner import FileStatus, Scanner
 from ckptfs.store.log.edits import Remove, apply
 from ckptfs.store.log.entries import Directory, Entry, File, Path, find, pack_path, walk
+from ckptfs.store.store import Store
 from ckptfs.writing.conflicts import is_pinned
 
 OUTDATED = "is older than the store's: fetch that with --pull, or touch this to send it"
@@ -45,8 +47,8 @@ class Pending:
 class Backlog:
     """Tracks the local tree, and which of its files are pending or were deleted."""
 
-    def __init__(self, scanner: Scanner, ledger: Ledger) -> None:
-        self.scanner, self.ledger = scanner, ledger
+    def __init__(self, store: Store, scanner: Scanner, ledger: Ledger) -> None:
+        self.store, self.scanner, self.ledger = store, scanner, ledger
         self.root = Directory()  # every local file, stored or not
         self.pending: dict[Path, Pending] = {}
         self.gone: dict[Path, float] = {}  # synced files that were deleted here, and when
@@ -75,7 +77,7 @@ class Backlog:
                 arrived.add((path[:-1], version.inode))
             self.gone.pop(path, None)
             entry, record = find(stored, path), self.ledger.get(path)
-            if _is_synced(version, record, entry):
+            if _is_synced(version, record, entry) and not (version.matches(entry) and is_damaged(self.store, entry)):
                 self.pending.pop(path, None)
                 formats[path] = entry.content.format if isinstance(entry, File) else ""
                 if not record or record.version != version:
@@ -135,9 +137,13 @@ class Backlog:
             pending.problem, pending.examine_at = error.reason, time.monotonic() + delay
 
     def settle(
-        self, planned: dict[Path, FileStatus], sent: dict[Path, FileStatus], forget: Iterable[Path] = ()
+        self,
+        planned: dict[Path, FileStatus],
+        sent: dict[Path, FileStatus],
+        forget: Iterable[Path] = (),
+        committed: bool = False,
     ) -> None:
-        """Record that files were stored. `sent` differs from `planned` for a log that grew in between."""
+        """Record that files were `committed`, or need not be. `sent` differs from `planned` for a log that grew."""
         now = time.monotonic()
         for path, version in sent.items():
             pending = self.pending.get(path)
@@ -150,7 +156,7 @@ class Backlog:
         forget = list(forget)
         for path in forget:
             self.gone.pop(path, None)
-        self.ledger.write({path: SyncedFile(version) for path, version in sent.items()}, forget)
+        self.ledger.write({path: SyncedFile(version) for path, version in sent.items()}, forget, committed)
 
     def files_below(self, paths: Iterable[Path]) -> list[Path]:
         found = ((path, find(self.root, path)) for path in paths)

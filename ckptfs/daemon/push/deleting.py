@@ -8,6 +8,7 @@ from ckptfs.catalog.end_markers import is_unfinished_marker
 from ckptfs.daemon.local_files import NotReady
 from ckptfs.daemon.push.backlog import Backlog
 from ckptfs.daemon.push.local_steps import StepFinder
+from ckptfs.daemon.push.losses import is_damaged
 from ckptfs.daemon.push.transfer import remove_emptied
 from ckptfs.store.log.edits import Remove
 from ckptfs.store.log.entries import Directory, Path, find, pack_path
@@ -34,11 +35,19 @@ def is_safe(backlog: Backlog, local: StepFinder, stored: StepFinder, root: Direc
     for listing in filter(None, dict.fromkeys(map(local.owner, files))):
         step = local.step(listing)
         try:
-            if all(find(root, path) for path in backlog.files_below(step.paths)) and step.complete:
+            if all(_is_stored(backlog, root, path) for path in backlog.files_below(step.paths)) and step.complete:
                 return True
         except NotReady:
             continue
     return False
+
+
+def _is_stored(backlog: Backlog, root: Directory, path: Path) -> bool:
+    """Whether the store has a local file whole, and not just an older one that it has gone back to."""
+    entry, pending = find(root, path), backlog.pending.get(path)
+    if not entry or is_damaged(backlog.store, entry):
+        return False
+    return not pending or bool(backlog.ledger.get(path)) or entry.mtime_ns >= pending.version.mtime_ns
 
 
 def delete_markers(store: Store, backlog: Backlog) -> None:

@@ -15,6 +15,7 @@ from ckptfs.daemon.local_files import BEING_WRITTEN, NotReady
 from ckptfs.daemon.push import comparing, deleting
 from ckptfs.daemon.push.backlog import OUTDATED, Backlog
 from ckptfs.daemon.push.local_steps import MixedContents, StepFinder
+from ckptfs.daemon.push.losses import LossFinder
 from ckptfs.daemon.push.schedule import PATIENCE, Batch, Schedule
 from ckptfs.daemon.push.transfer import Transfer
 from ckptfs.daemon.scanner import Scanner
@@ -55,11 +56,11 @@ class Push:
             store.prepare_to_write()
         self.store, self.options, self.model = store, options, "/".join(base)
         self.scanner = Scanner(directory, base)
-        self.backlog = Backlog(self.scanner, Ledger(store, directory, base, "push"))
+        self.backlog = Backlog(store, self.scanner, Ledger(store, directory, base, "push"))
         self.watcher: Watcher | None = None
         self.progress: Callable[[int, int], None] = lambda done, total: None
         self.stored_files = self.stored_bytes = 0
-        self._saver = Saver(store)
+        self._saver, self._losses = Saver(store), LossFinder(store, self.backlog.ledger)
         contents = MixedContents(self.scanner, self._saver.contents)
         self._models, reader = Models(contents), Reader(contents)
         self._local, self._stored = StepFinder(reader), StepFinder(reader)
@@ -91,6 +92,7 @@ class Push:
     def work(self) -> float:
         """Store some of what is due. Return the time.monotonic at which more will be."""
         self.backlog.ledger.save()
+        self._note_losses()
         self._look()
         deleting.delete_markers(self.store, self.backlog)
         began = time.monotonic()
@@ -114,6 +116,9 @@ class Push:
 
     def finish(self) -> None:
         """Store every finished file, including those that finish in the meantime."""
+        if self._started:
+            self._losses.look()
+        self._note_losses()
         if self.watcher:
             self._look()
             self.watcher.close()
@@ -131,6 +136,11 @@ class Push:
         self._upkeep.close()
         self.backlog.ledger.close()
 
+    def _note_losses(self) -> None:
+        """Make pending again what the store has lost. Raises BrokenLog, since such a store tells nothing for sure."""
+        if lost := [path for path in self._losses.find() if self.scanner.version(path)]:
+            self._note(lost)
+
     def _look(self) -> None:
         if self.watcher:
             changed, closed = self.watcher.changes()
@@ -145,7 +155,7 @@ class Push:
         backlog.note(changed, root, first)
         if first:
             backlog.stirred.clear()
-            gone = [path for path in backlog.ledger.paths() if not self.scanner.version(path)]
+            gone = [path for path in backlog.ledger.records() if not self.scanner.version(path)]
             backlog.gone.update((path, -math.inf) for path in gone if find(root, path))
             if changed and not self.scanner.problems:  # or it may only be unmounted
                 backlog.ledger.write({}, set(gone) - backlog.gone.keys())
@@ -265,7 +275,7 @@ class Push:
     def _record(self, transfer: Transfer) -> None:
         self.stored_files += len(transfer.planned)
         self.stored_bytes += transfer.size
-        self.backlog.settle(transfer.planned, transfer.versions, transfer.moved)
+        self.backlog.settle(transfer.planned, transfer.versions, transfer.moved, committed=True)
 
     def _delete(self) -> float:
         backlog, now = self.backlog, time.monotonic()
@@ -274,6 +284,8 @@ class Push:
         due = max(deleting.deletes_due(backlog, self.options.settle), self._delete_at)
         if due > now:
             return due
+        self.store.log.refresh()
+        self._note_losses()
         self._find_steps()
         if not deleting.is_safe(backlog, self._local, self._stored, self.store.log.state.root):
             self._delete_at = math.inf if self._finishing else now + self.options.settle

@@ -13,6 +13,7 @@ from ckptfs.daemon.local_files import LocalFile, LocalLog, NotReady, is_log, is_
 from ckptfs.daemon.push import comparing
 from ckptfs.daemon.push.backlog import Backlog
 from ckptfs.daemon.push.local_steps import local_entry
+from ckptfs.daemon.push.losses import is_damaged
 from ckptfs.daemon.scanner import FileStatus, Scanner
 from ckptfs.store.log.edits import Edit, Move, Put, Remove
 from ckptfs.store.log.entries import Directory, File, Path, Symlink, find, pack_path
@@ -130,6 +131,7 @@ def _earlier_name(store: Store, backlog: Backlog, path: Path) -> Path | None:
         if (
             earlier != path
             and version.matches(entry)
+            and not is_damaged(store, entry)
             and (version.has_distinct_time or comparing.is_same(store, backlog, path, entry))  # inodes are used again
         ):
             return earlier

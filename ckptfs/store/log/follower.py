@@ -111,6 +111,11 @@ class LogFollower:
         if problem := self.problem:
             raise problem
 
+    def keeps(self, head: Head, replay: Replay) -> bool:
+        """Whether the store, which `replay` was read from, has this very commit or a snapshot that has passed it."""
+        same = self._is_same(head)
+        return (head.number <= replay.snapshot or not head.digest) if same is None else same
+
     def _is_old(self, listed: float) -> bool:
         return time.monotonic() - listed > min(max(_PAUSE, _LISTING_SHARE * self._listing_seconds), _MAX_UNLISTED)
 
@@ -204,12 +209,7 @@ class LogFollower:
     def _read_anew(self, known: set[Head]) -> None:
         """Take the store as a new process finds it, unless it has lost commits that this one has seen."""
         fresh = load(self._backend)
-
-        def is_kept(head: Head) -> bool:
-            same = self._is_same(head)
-            return (head.number <= fresh.snapshot or not head.digest) if same is None else same
-
-        lost = [head.number for head in known - self._withdrawn if not is_kept(head)]
+        lost = [head.number for head in known - self._withdrawn if not self.keeps(head, fresh)]
         if lost and fresh.state.repaired <= self.state.repaired:
             self._rollback = (
                 f"{self._backend.url} no longer has {key_of(min(lost))} as it was read: was a backup restored? Bring "
