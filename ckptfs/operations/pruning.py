@@ -3,7 +3,6 @@
 import functools
 import math
 import os
-import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -55,8 +54,8 @@ def plan(runs: Directory, models: Models, model: str, policy: Policy, nested: bo
             timeline = models.timeline(runs, name)
             doubts = _doubts(timeline, is_named=name == model)
             reasons = kept(list(_candidates(timeline, policy, doubts)), policy, now)
-            if re.search(f"{re.escape(SET_ASIDE)}[0-9]+(/|$)", name[len(model) :]):
-                reasons = dict.fromkeys(timeline.scan.steps, "set aside by a rewind")
+            aside = (step for step, listing in timeline.scan.steps.items() if _is_set_aside(listing, below=model))
+            reasons = {**reasons, **dict.fromkeys(aside, "set aside by a rewind")}
             verdicts += [
                 Verdict(timeline.step(listing), f"{name}/{step}"[len(model) + 1 :], reasons.get(step, ""))
                 for step, listing in timeline.scan.steps.items()
@@ -128,6 +127,12 @@ def without(runs: Directory, paths: Iterable[Path]) -> Directory:
 
 def _directory(model: str) -> Path:
     return tuple(filter(None, model.split("/")))
+
+
+def _is_set_aside(listing: Listing, below: str) -> bool:
+    """By its path, since a pattern may take the whole directory that was set aside for one step."""
+    names = (*listing.directory, listing.entries[0][0])[len(_directory(below)) :]
+    return any(SET_ASIDE in name and name.rpartition(SET_ASIDE)[2].isdigit() for name in names)
 
 
 def _scores(step: Step) -> dict[str, float]:

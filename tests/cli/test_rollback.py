@@ -1,17 +1,19 @@
 """`rewind`, `fork` and `rm`."""
 
 import os
+import random
 import shlex
 
 import pytest
 
 from ckptfs.adapters.sources import BytesSource
 from ckptfs.catalog.members import follow
+from ckptfs.operations.rollback import rewinding
 from ckptfs.operations.view import view_of
 from ckptfs.store.log.entries import find
 from ckptfs.writing.saver import NewFile
 from tests.catalog.memory_runs import saved
-from tests.catalog.test_layouts import LAYOUTS, MARKED_NAME, TEXT, contents
+from tests.catalog.test_layouts import LAYOUTS, MARKED_NAME, TEMPLATES, TEXT, contents
 from tests.cli.commands import User, run
 from tests.external_buckets import ExternalBucket
 from tests.storing import checkpoint, floats
@@ -82,6 +84,7 @@ def test_rewind_sets_later_steps_aside_in_one_commit_that_moves_no_data(user):
         ("step-1.pt step-2.pt last.pt>step-2.pt end>last.pt first>step-1.pt", "1", "step-2.pt last.pt end"),
         ("step-1.pt step-2.pt last.pt>/mnt/runs/m/step-2.pt", "1", "step-2.pt last.pt"),
         ("step-1/model.pt step-2/args.json", "1", "step-2"),
+        ("1/model.pt 1/ema.pt 2/model.pt 3/model.pt", "2", "1 3"),
         ("step-30.pt step-60.pt step-35.pt", "35", "step-60.pt"),
     ],
 )
@@ -106,6 +109,22 @@ def test_in_any_layout_a_step_becomes_the_latest_and_no_file_is_lost(user, layou
     after = user.files()
     for path, data in before.items():
         assert data in (after.get(path), after.get("m.rewound-1" + path[1:])) or data == b"{}"
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_whatever_the_names_and_their_order_a_usable_step_becomes_the_latest(user, seed):
+    rng = random.Random(seed)
+    templates = rng.sample(TEMPLATES, rng.randint(1, 4))
+    for _ in range(10):
+        name = rng.choice(templates).format(number := rng.randint(1, 9), other := rng.randint(0, 2))
+        fill(user, name + rng.choice(["", "", "+", "!", f"#{number}", f"#{other}"]))
+    view, before = view_of(user.store), user.files()
+    timeline = view.models.timeline(view.runs, "m")
+    step = rng.choice([timeline.step(each) for each in timeline.scan.steps.values() if not timeline.obstacle(each)])
+    done = rewinding.rewind(user.store, view.models, "m", step.name)
+    view = view_of(user.store)
+    assert view.models.resume(view.runs, "m", tell=pytest.fail).paths == view.step(done.latest).paths == step.paths
+    assert {path.replace(".rewound-1", ""): data for path, data in user.files().items()} == before
 
 
 POINTERS = {

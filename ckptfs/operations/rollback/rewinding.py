@@ -115,12 +115,9 @@ def _rivals(models: Models, timeline: Timeline, target: Step, going: set[Path]) 
     scan = models.timeline(pruning.without(timeline.runs, gone), target.model).scan
     rest = Timeline(timeline.reader, timeline.runs, target.model, scan)  # in the whole tree, where links still work
     choice = choose(rest)
-    for listing, obstacle in choice.passed_over.items():
-        if rest.step(listing).paths == target.paths:
-            raise _refusal(target, f"{obstacle.reason}. `ckptfs fork` can start a model from it")
     winner = choice.diverged or choice.step
     ahead = [winner] if winner and winner.paths != target.paths else map(rest.step, choice.passed_over)
-    return {path for step in ahead for path in step.paths}
+    return {path for step in ahead for path in step.paths} - set(target.paths)
 
 
 def _refusal(target: Step, why: str) -> UsageError:
@@ -140,7 +137,7 @@ def _set_aside(transaction: Transaction, timeline: Timeline, target: Step, going
         check_name(aside.directory[-1:])
         aside.fill(steps, moved=going)
         _follow_moves(transaction, runs, going, aside)
-        _release_shared(transaction, steps, [step for step in everything if step not in steps])
+        _release_shared(transaction, steps, [step for step in everything if going.isdisjoint(step.paths)])
     rewritten = []
     for pointer in found:
         named = [step for step in steps if pointer.names(step)]
