@@ -17,6 +17,7 @@ from ckptfs.store.log.chunk_index import Pack
 from ckptfs.store.log.edits import Edit, MakeDirectory, Mark, Move, Put, Remove, apply
 from ckptfs.store.log.entries import Content, Directory, File, Path, Symlink, pack_path
 from ckptfs.store.log.holds import Hold
+from ckptfs.store.log.settings import Settings, Value
 from ckptfs.store.log.state import Commit, State
 from ckptfs.store.store import ALREADY_LISTED, Scope, Store
 
@@ -35,6 +36,7 @@ class Transaction:
         self._external = store.external.root
         self._merged: Directory | None = None  # `root`, once it has been asked for and unless it is `own_root`
         self._edits: list[Edit] = []
+        self._settings: dict[str, Value] = {}
         self._uploads: dict[Upload, None] = {}
         self._holds: list[Hold] = []
         self._held_packs: list[Pack] = []
@@ -46,6 +48,11 @@ class Transaction:
         if self._merged is None and not self._external.is_empty:
             self._merged = self._store.overlay.merge(self.own_root, self._external, self._marks)
         return self._merged or self.own_root
+
+    @property
+    def settings(self) -> Settings:
+        """The store's settings, after the changes so far."""
+        return {**self.state.settings, **self._settings}
 
     def add(self, *edits: Edit) -> None:
         """Apply edits to `root`. An external object that one replaces or removes is hidden, and stays in the bucket."""
@@ -74,6 +81,10 @@ class Transaction:
     def remove(self, *paths: Path) -> None:
         """Remove files, or directories with all that is in them."""
         self.add(*(Remove(pack_path(path), time.time_ns()) for path in paths))
+
+    def configure(self, key: str, value: Value) -> None:
+        """Set one of the store's settings. The catalog goes by it only after the commit."""
+        self._settings[key] = value
 
     @functools.cached_property
     def upload(self) -> Upload:
@@ -105,7 +116,7 @@ class Transaction:
 
     def finish(self) -> Commit | None:
         """Wait for the uploads, and return the commit if there is anything to commit. Raises Stale."""
-        if not (self._edits or self.sequence or self._holds or self._ended_holds):
+        if not (self._edits or self._settings or self.sequence or self._holds or self._ended_holds):
             return None
         for upload in self._uploads:
             upload.finish()
@@ -114,7 +125,12 @@ class Transaction:
         packs = (*self._held_packs, *(pack for upload in self._uploads for pack in upload.packs))
         holds, ended = tuple(self._holds), tuple(self._ended_holds)
         return Commit(
-            sequence=self.sequence or 1, packs=packs, edits=tuple(self._edits), holds=holds, ended_holds=ended
+            sequence=self.sequence or 1,
+            packs=packs,
+            edits=tuple(self._edits),
+            holds=holds,
+            ended_holds=ended,
+            settings=dict(self._settings),
         )
 
 
