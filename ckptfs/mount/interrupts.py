@@ -13,7 +13,7 @@ from typing import TypeVar
 import trio
 
 from ckptfs.mount.callers import CallerState, caller_of, state_of
-from ckptfs.mount.vfs.waiting import abandoned_when
+from ckptfs.system.waiting import abandoned_when
 
 log = logging.getLogger(__name__)
 

@@ -22,8 +22,8 @@ from ckptfs.mount.vfs.filesystem import Filesystem
 from ckptfs.mount.vfs.inodes import RUNS, Attributes
 from ckptfs.mount.vfs.namespace import DirectoryNames
 from ckptfs.mount.vfs.open_files import Handle
-from ckptfs.mount.vfs.waiting import WouldWait, run_step
 from ckptfs.store.log.entries import NAME_MAX
+from ckptfs.system.waiting import WouldWait, run_step
 
 log = logging.getLogger(__name__)
 

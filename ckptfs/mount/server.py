@@ -20,9 +20,9 @@ from ckptfs.mount.control_folder import control_folder
 from ckptfs.mount.requests import MAX_REQUESTS, Operations
 from ckptfs.mount.sharing import Sharing
 from ckptfs.mount.vfs.filesystem import Filesystem
-from ckptfs.mount.vfs.waiting import no_waiting
 from ckptfs.store.data import codec
 from ckptfs.system.allocator import tune_allocator
+from ckptfs.system.waiting import no_waiting
 
 log = logging.getLogger(__name__)
 

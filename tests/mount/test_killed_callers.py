@@ -20,7 +20,7 @@ from ckptfs.mount.requests import Operations
 from ckptfs.mount.sharing import Sharing
 from ckptfs.mount.vfs.filesystem import Filesystem, Options
 from ckptfs.mount.vfs.inodes import RUNS
-from ckptfs.mount.vfs.waiting import about_to_wait, no_waiting
+from ckptfs.system.waiting import about_to_wait, no_waiting
 from tests.servers import wait_until
 from tests.storing import read_all, save
 

@@ -15,8 +15,8 @@ import pytest
 
 from ckptfs.errors import Damaged
 from ckptfs.mount.vfs.filesystem import Filesystem, Options
-from ckptfs.mount.vfs.outbox.spool import SpoolFile
 from ckptfs.store.collector import collect
+from ckptfs.writing.drafts.spool import SpoolFile
 from tests import local_faults
 from tests.local_faults import COMPLAINTS, FAULTS, succeeds, used_bytes
 from tests.mount.test_faults import fails_with_eio, write

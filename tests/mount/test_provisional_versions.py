@@ -4,15 +4,15 @@ import os
 import random
 
 from ckptfs.adapters.layout import Layout
-from ckptfs.mount.vfs.outbox.draft import Draft, FrozenDraft, Revision, StoredVersion
 from ckptfs.mount.vfs.outbox.journal import Journal, QueuedChange
 from ckptfs.mount.vfs.outbox.losses import Losses
 from ckptfs.mount.vfs.outbox.pending_file import PendingFile
-from ckptfs.mount.vfs.outbox.ranges import RangeMap
-from ckptfs.mount.vfs.outbox.spool import Spool
 from ckptfs.store.log.edits import Put
 from ckptfs.store.log.entries import File, find
 from ckptfs.writing.cutting import new_content
+from ckptfs.writing.drafts.draft import Draft, FrozenDraft, Revision, StoredVersion
+from ckptfs.writing.drafts.ranges import RangeMap
+from ckptfs.writing.drafts.spool import Spool
 from ckptfs.writing.saver import Saver
 from ckptfs.writing.transaction import commit
 from tests.storing import read_all

@@ -14,10 +14,11 @@ from ckptfs.errors import StoreError
 from ckptfs.mount import requests
 from ckptfs.mount.requests import Operations
 from ckptfs.mount.sharing import Sharing
-from ckptfs.mount.vfs import handles, waiting
+from ckptfs.mount.vfs import handles
 from ckptfs.mount.vfs.filesystem import Filesystem, Options
 from ckptfs.mount.vfs.inodes import ROOT, RUNS
-from ckptfs.mount.vfs.outbox.spool import SpoolFile
+from ckptfs.system import waiting
+from ckptfs.writing.drafts.spool import SpoolFile
 from tests.storing import checkpoint, floats, read_all, save
 
 REQUESTS = {name for name, member in vars(Operations).items() if name[0] != "_" and inspect.iscoroutinefunction(member)}

@@ -17,5 +17,5 @@ Locks are taken in this order, and any may be skipped:
 
 The tree can change under a thread that holds the inode lock, since commits arrive without it.
 
-Requests are first tried on the event loop. waiting.py has the rule that this puts on them.
+Requests are first tried on the event loop. system/waiting.py has the rule that this puts on them.
 """

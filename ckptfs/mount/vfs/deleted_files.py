@@ -16,11 +16,11 @@ from ckptfs.mount.vfs.inodes import Inode
 from ckptfs.mount.vfs.open_files import Handle, OpenFiles
 from ckptfs.mount.vfs.os_errors import os_error
 from ckptfs.mount.vfs.outbox.change_queue import ChangeQueue
-from ckptfs.mount.vfs.outbox.draft import FrozenDraft, StoredVersion
-from ckptfs.mount.vfs.outbox.spool import Spool, SpoolFile, write_at
 from ckptfs.mount.vfs.resolver import Resolver
 from ckptfs.store.log.entries import Directory, Entry, File, find, version_of, walk
 from ckptfs.store.store import Store
+from ckptfs.writing.drafts.draft import FrozenDraft, StoredVersion
+from ckptfs.writing.drafts.spool import Spool, SpoolFile, write_at
 
 log = logging.getLogger(__name__)
 

@@ -9,13 +9,13 @@ from ckptfs.catalog import file_names
 from ckptfs.catalog.contents import StoredContents
 from ckptfs.errors import CkptfsError
 from ckptfs.mount.vfs.inodes import Inode, InodeTable
-from ckptfs.mount.vfs.outbox.draft import Backing, Draft, FrozenDraft, StoredVersion
-from ckptfs.mount.vfs.outbox.early_upload import EarlyUpload
 from ckptfs.mount.vfs.outbox.journal import Ticket
-from ckptfs.mount.vfs.outbox.ranges import RangeMap
-from ckptfs.mount.vfs.outbox.spool import Spool
-from ckptfs.mount.vfs.waiting import about_to_change, stop_if_abandoned
 from ckptfs.store.log.entries import Content, File
+from ckptfs.system.waiting import about_to_change, stop_if_abandoned
+from ckptfs.writing.drafts.draft import Backing, Draft, FrozenDraft, StoredVersion
+from ckptfs.writing.drafts.early_upload import EarlyUpload
+from ckptfs.writing.drafts.ranges import RangeMap
+from ckptfs.writing.drafts.spool import Spool
 
 HEADER_BYTES = 4096  # enough of a file to recognize its format
 

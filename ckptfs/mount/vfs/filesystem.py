@@ -24,13 +24,13 @@ from ckptfs.mount.vfs.outbox.change_queue import ChangeQueue
 from ckptfs.mount.vfs.outbox.losses import Losses
 from ckptfs.mount.vfs.outbox.publisher import Publisher
 from ckptfs.mount.vfs.outbox.recovery import recover_spools
-from ckptfs.mount.vfs.outbox.spool import Spool, is_full
 from ckptfs.mount.vfs.resolver import Resolver
 from ckptfs.mount.vfs.runs import Runs
 from ckptfs.mount.vfs.write_access import WriteAccess
 from ckptfs.store.collector import UnattendedCollector
 from ckptfs.store.store import Store
 from ckptfs.writing.delta_bases import Lineage
+from ckptfs.writing.drafts.spool import Spool, is_full
 
 log = logging.getLogger(__name__)
 

@@ -15,18 +15,18 @@ from ckptfs.mount.vfs.edited_files import HEADER_BYTES, EditedFile, EditedFiles,
 from ckptfs.mount.vfs.inodes import Inode, InodeTable
 from ckptfs.mount.vfs.open_files import OpenFiles
 from ckptfs.mount.vfs.outbox.change_queue import ChangeQueue
-from ckptfs.mount.vfs.outbox.draft import Revision, StoredVersion
-from ckptfs.mount.vfs.outbox.early_upload import EarlyUpload
 from ckptfs.mount.vfs.outbox.journal import QueuedChange, Ticket
 from ckptfs.mount.vfs.outbox.losses import Losses
 from ckptfs.mount.vfs.outbox.pending_file import PendingFile, layout_of
-from ckptfs.mount.vfs.waiting import about_to_change, about_to_wait
 from ckptfs.store.log.edits import Put
 from ckptfs.store.log.entries import File, find, is_external, pack_path, version_of
 from ckptfs.store.store import Store
 from ckptfs.system.cores import CORES
+from ckptfs.system.waiting import about_to_change, about_to_wait
 from ckptfs.writing.cutting import new_content
 from ckptfs.writing.delta_bases import Lineage
+from ckptfs.writing.drafts.draft import Revision, StoredVersion
+from ckptfs.writing.drafts.early_upload import EarlyUpload
 
 log = logging.getLogger(__name__)
 

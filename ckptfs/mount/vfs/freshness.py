@@ -4,10 +4,10 @@ import logging
 from contextlib import suppress
 
 from ckptfs.errors import CkptfsError
-from ckptfs.mount.vfs.waiting import about_to_wait
 from ckptfs.store.external.lister import Patience
 from ckptfs.store.log.entries import Path
 from ckptfs.store.store import Store
+from ckptfs.system.waiting import about_to_wait
 
 log = logging.getLogger(__name__)
 

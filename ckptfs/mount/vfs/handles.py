@@ -20,16 +20,16 @@ from ckptfs.mount.vfs.inodes import Inode, InodeTable
 from ckptfs.mount.vfs.open_files import Handle, OpenFiles
 from ckptfs.mount.vfs.os_errors import os_error
 from ckptfs.mount.vfs.outbox.change_queue import ChangeQueue
-from ckptfs.mount.vfs.outbox.spool import is_full
 from ckptfs.mount.vfs.resolver import Resolver
-from ckptfs.mount.vfs.waiting import WouldWait, about_to_change, about_to_wait, run_step
 from ckptfs.mount.vfs.write_access import WriteAccess
 from ckptfs.store.backends.interface import Bytes
 from ckptfs.store.data.file_reader import FileReader
 from ckptfs.store.log.entries import Content, File, is_external
 from ckptfs.store.store import Store
+from ckptfs.system.waiting import WouldWait, about_to_change, about_to_wait, run_step
 from ckptfs.writing.conflicts import is_pinned
 from ckptfs.writing.delta_bases import Lineage
+from ckptfs.writing.drafts.spool import is_full
 
 log = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from ckptfs.catalog.nodes import Blob, Folder, Link, Node
 from ckptfs.control import CONTROL
-from ckptfs.mount.vfs.waiting import about_to_change
 from ckptfs.store.log.entries import Directory, Entry, File, Path, Symlink
+from ckptfs.system.waiting import about_to_change
 
 ROOT = 1
 RUNS = 2

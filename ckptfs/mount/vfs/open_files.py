@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from ckptfs.adapters.layout import Source
 from ckptfs.mount.vfs.edited_files import EditedFile
 from ckptfs.mount.vfs.inodes import Inode, InodeTable
-from ckptfs.mount.vfs.waiting import about_to_change
 from ckptfs.store.log.entries import Directory
+from ckptfs.system.waiting import about_to_change
 
 
 @dataclass(eq=False)

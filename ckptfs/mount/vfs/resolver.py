@@ -8,8 +8,8 @@ from ckptfs.mount.vfs.freshness import Freshness
 from ckptfs.mount.vfs.inodes import ROOT, RUNS, Attributes, Inode, InodeTable
 from ckptfs.mount.vfs.os_errors import os_error
 from ckptfs.mount.vfs.outbox.change_queue import ChangeQueue
-from ckptfs.mount.vfs.waiting import about_to_wait
 from ckptfs.store.log.entries import Directory, Entry, find, version_of
+from ckptfs.system.waiting import about_to_wait
 
 
 class Resolver:

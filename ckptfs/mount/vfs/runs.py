@@ -17,10 +17,10 @@ from ckptfs.mount.vfs.os_errors import os_error
 from ckptfs.mount.vfs.outbox.change_queue import ChangeQueue
 from ckptfs.mount.vfs.outbox.journal import QueuedChange, Ticket
 from ckptfs.mount.vfs.resolver import Resolver
-from ckptfs.mount.vfs.waiting import about_to_change, about_to_wait
 from ckptfs.mount.vfs.write_access import WriteAccess
 from ckptfs.store.log.edits import Edit, MakeDirectory, Move, Put, Remove, SetAttributes, with_attributes
 from ckptfs.store.log.entries import Directory, Entry, File, Symlink, find, is_external, pack_path, version_of
+from ckptfs.system.waiting import about_to_change, about_to_wait
 from ckptfs.writing.conflicts import is_pinned, move_problem
 
 

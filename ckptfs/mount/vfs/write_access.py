@@ -5,8 +5,8 @@ import errno
 from ckptfs.mount.vfs.freshness import Freshness
 from ckptfs.mount.vfs.inodes import Inode
 from ckptfs.mount.vfs.os_errors import os_error
-from ckptfs.mount.vfs.waiting import about_to_wait, stop_if_abandoned
 from ckptfs.store.store import Store
+from ckptfs.system.waiting import about_to_wait, stop_if_abandoned
 
 
 class WriteAccess:

@@ -1,1 +1,1 @@
-"""Written bytes on their way to the store: drafts in the spool, the journal, and the queue of changes."""
+"""Written bytes on their way to the store: the journal, the queue of changes, and the thread that commits it."""

@@ -13,11 +13,11 @@ from ckptfs.errors import CkptfsError
 from ckptfs.mount.vfs.outbox.journal import Journal, QueuedChange, Ticket
 from ckptfs.mount.vfs.outbox.pending_file import PendingFile
 from ckptfs.mount.vfs.outbox.pending_tree import PendingTree
-from ckptfs.mount.vfs.outbox.spool import Spool
-from ckptfs.mount.vfs.waiting import about_to_change, about_to_wait
 from ckptfs.store.log.edits import Edit, Mark, Remove
 from ckptfs.store.log.entries import Content, Directory, Path
 from ckptfs.store.store import Store
+from ckptfs.system.waiting import about_to_change, about_to_wait
+from ckptfs.writing.drafts.spool import Spool
 
 log = logging.getLogger(__name__)
 

@@ -12,11 +12,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptfs.adapters.layout import Layout
-from ckptfs.mount.vfs.outbox.draft import Backing, FrozenDraft, Revision, StoredVersion
 from ckptfs.mount.vfs.outbox.losses import Losses
 from ckptfs.mount.vfs.outbox.pending_file import PendingFile
-from ckptfs.mount.vfs.outbox.ranges import RangeMap
-from ckptfs.mount.vfs.outbox.spool import Spool, SpoolFile, is_full, write_at
 from ckptfs.store.data.provisional import ProvisionalVersions
 from ckptfs.store.log import records
 from ckptfs.store.log.edits import Edit, Move, Put
@@ -24,6 +21,9 @@ from ckptfs.store.log.entries import Content, File, Path, unpack_path
 from ckptfs.store.store import Store
 from ckptfs.system.durable import sync_directory
 from ckptfs.writing.conflicts import Change
+from ckptfs.writing.drafts.draft import Backing, FrozenDraft, Revision, StoredVersion
+from ckptfs.writing.drafts.ranges import RangeMap
+from ckptfs.writing.drafts.spool import Spool, SpoolFile, is_full, write_at
 
 log = logging.getLogger(__name__)
 

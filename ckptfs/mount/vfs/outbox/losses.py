@@ -6,9 +6,9 @@ import threading
 from collections.abc import Iterable
 
 from ckptfs.errors import Damaged
-from ckptfs.mount.vfs.outbox.spool import SpoolFile
 from ckptfs.store.data.cache import make_private_directory
 from ckptfs.store.log.entries import Path
+from ckptfs.writing.drafts.spool import SpoolFile
 
 log = logging.getLogger(__name__)
 

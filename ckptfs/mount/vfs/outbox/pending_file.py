@@ -8,9 +8,6 @@ from ckptfs.adapters import registry
 from ckptfs.adapters.layout import Layout
 from ckptfs.adapters.sources import Slice
 from ckptfs.errors import Damaged
-from ckptfs.mount.vfs.outbox.draft import Revision
-from ckptfs.mount.vfs.outbox.early_upload import EarlyUpload
-from ckptfs.mount.vfs.outbox.spool import SpoolFile
 from ckptfs.store.data.cache import Cache
 from ckptfs.store.data.pieces import PieceList
 from ckptfs.store.data.provisional import ProvisionalContent
@@ -20,6 +17,9 @@ from ckptfs.store.store import Store
 from ckptfs.writing.appending import AppendedFile
 from ckptfs.writing.cutting import Cut, by_range, ingest, new_content
 from ckptfs.writing.delta_bases import Lineage
+from ckptfs.writing.drafts.draft import Revision
+from ckptfs.writing.drafts.early_upload import EarlyUpload
+from ckptfs.writing.drafts.spool import SpoolFile
 from ckptfs.writing.examination import Evidence, examined, open_stored
 
 _WORTH_ADOPTING = 4 << 20

@@ -9,12 +9,12 @@ from ckptfs.mount.vfs.outbox.batch_commit import Unsendable, commit_batch, unsta
 from ckptfs.mount.vfs.outbox.change_queue import ChangeQueue
 from ckptfs.mount.vfs.outbox.journal import Ticket, spool_files
 from ckptfs.mount.vfs.outbox.losses import Losses
-from ckptfs.mount.vfs.outbox.spool import Spool
 from ckptfs.store.data.upload import Stale
 from ckptfs.store.log.edits import Move
 from ckptfs.store.log.entries import File, find
 from ckptfs.store.store import Store
 from ckptfs.writing.delta_bases import Lineage
+from ckptfs.writing.drafts.spool import Spool
 
 log = logging.getLogger(__name__)
 

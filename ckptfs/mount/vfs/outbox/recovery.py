@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from ckptfs.mount.vfs.outbox.change_queue import ChangeQueue
 from ckptfs.mount.vfs.outbox.journal import Journal
 from ckptfs.mount.vfs.outbox.losses import Losses
-from ckptfs.mount.vfs.outbox.spool import Spool
 from ckptfs.store.store import Store
+from ckptfs.writing.drafts.spool import Spool
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 
 from ckptfs.adapters import registry
-from ckptfs.mount.vfs.outbox.draft import MAX_FILE_SIZE, Backing, Draft, FrozenDraft
-from ckptfs.mount.vfs.outbox.ranges import RangeMap
 from ckptfs.store.data.codec import MAX_CHUNK
 from ckptfs.store.data.upload import Upload
 from ckptfs.store.log.entries import Piece
 from ckptfs.writing.cutting import Bases, Cut, cut_gap, cut_span, is_literal, send_cut
+from ckptfs.writing.drafts.draft import MAX_FILE_SIZE, Backing, Draft, FrozenDraft
+from ckptfs.writing.drafts.ranges import RangeMap
 
 log = logging.getLogger(__name__)
 

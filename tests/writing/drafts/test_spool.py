@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from ckptfs.mount.vfs.outbox.draft import Draft, FrozenDraft
-from ckptfs.mount.vfs.outbox.spool import Spool
+from ckptfs.writing.drafts.draft import Draft, FrozenDraft
+from ckptfs.writing.drafts.spool import Spool
 
 MIB = 1 << 20
 

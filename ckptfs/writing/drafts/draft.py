@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from ckptfs.adapters.layout import Source
 from ckptfs.errors import Damaged
-from ckptfs.mount.vfs.outbox.ranges import RangeMap
-from ckptfs.mount.vfs.outbox.spool import Spool, SpoolFile
-from ckptfs.mount.vfs.waiting import about_to_change, about_to_wait, stop_if_abandoned
 from ckptfs.store.log.entries import Content
+from ckptfs.system.waiting import about_to_change, about_to_wait, stop_if_abandoned
+from ckptfs.writing.drafts.ranges import RangeMap
+from ckptfs.writing.drafts.spool import Spool, SpoolFile
 
 MAX_FILE_SIZE = 4 << 40
 _MAX_COMPARED = 1 << 20
