@@ -39,7 +39,7 @@ def commits(store: Path) -> Iterator[Any]:
         if number not in skipped:
             if number not in sound:
                 raise Unreadable(f"commit {number} is damaged or missing")
-            yield sound[number]
+            yield from (sound[number], *sound[number].get("parts", ()))
 
 
 def replay(store: Path) -> tuple[Tree, Copies]:

@@ -142,8 +142,7 @@ class Store:
             self._marker, self._identified = found, time.monotonic()
         try:
             if began - self._server_checked > _SERVER_TRUSTED_SECONDS:
-                server_check.check(self.backend)
-                self._server_checked = began
+                self._check_server(began)
             audit.result()
         except StoreError:
             self._identified = -math.inf
@@ -151,6 +150,14 @@ class Store:
         if not self.id:
             self._marker = format_file.create(self.backend)
         self.prepared = True
+
+    def _check_server(self, began: float) -> None:
+        """The race test is left out if the log shows that another writer has just made it."""
+        endpoint, now = server_check.endpoint_of(self.backend), self.backend.now()
+        passed = self.log.replay.checked.get(endpoint, -math.inf)
+        race = abs(now - passed) > _SERVER_TRUSTED_SECONDS / 2
+        server_check.check(self.backend, race)
+        self._server_checked, self.log.server_checked = began, (endpoint, now if race else passed)
 
     def runs(self, scope: Path | Scope = (), *, newest: bool = False) -> Directory:
         """Return runs/ as users see it, complete within `scope`. A path stands for all that is at or below it.
@@ -225,13 +232,20 @@ class Store:
         self.log.refresh()
         return self.append(lambda state: Commit(sequence=1, edits=tuple(edits)) if (edits := plan(state)) else None)
 
-    def append(self, plan: Callable[[State], Commit | None], writer: bytes | None = None, asked: bool = True) -> State:
+    def append(
+        self,
+        plan: Callable[[State], Commit | None],
+        writer: bytes | None = None,
+        asked: bool = True,
+        scope: Sequence[bytes] | None = None,
+    ) -> State:
         """Add the commit that `plan` returns to the log, calling it again after each lost race.
 
-        A store is upgraded to the newest format only by a change that a user has `asked` for.
+        A store is upgraded to the newest format only by a change that a user has `asked` for. With a `scope`, another
+        writer may commit the change: see `CommitLog.append`.
         """
         self.prepare_to_write()
-        return self.log.append(writer or secrets.token_bytes(12), plan, lambda: asked and self.upgrade())
+        return self.log.append(writer or secrets.token_bytes(12), plan, lambda: asked and self.upgrade(), scope)
 
     def upgrade(self) -> bool:
         """Mark the store as being in the newest format. Call it before the first commit in that format."""

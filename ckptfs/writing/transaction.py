@@ -3,7 +3,9 @@
     commit(store, lambda transaction: transaction.remove(path), scope=path)
 
 Another machine may commit first. The change is then built again on the newer tree, so the function that builds it must
-make its decisions from the transaction that it is given, and be safe to call more than once.
+make its decisions from the transaction that it is given, and be safe to call more than once. In a busy store,
+another writer may commit the change on a newer tree, provided that what it edits and the checkpoints in its scope are
+still the same.
 """
 
 import functools
@@ -164,5 +166,6 @@ def commit(
     # tree only loses the race for it, so the request is saved.
     if not (writer or any(upload.packs for upload in uploads)):
         store.log.refresh()
-    store.append(plan, writer)
+    trees = scope.trees if isinstance(scope, Scope) else [scope]
+    store.append(plan, writer, scope=[pack_path(path) for path in trees])
     return result

@@ -32,6 +32,7 @@ _SHORT_LOG = 2000  # MinIO and directories read all names for any listing, so a 
 _PAUSE = 1.0  # a process that has not looked for this long may have been left behind a gap
 _LISTING_SHARE = 50  # of the time, at most one part in this many goes to listings that could wait
 _MAX_UNLISTED = 30.0
+_MANY = 2  # new commits, from which on a listing finds the rest in fewer round trips
 
 
 class LogFollower:
@@ -48,6 +49,7 @@ class LogFollower:
         self._checked = -math.inf  # as `_looked`, for `refresh` alone
         self._trouble: object = None  # the listings with which the log was last found broken
         self._rollback = ""
+        self._found = 0  # how many commits the last look brought
         self._withdrawn: set[Head] = set()
         self._adopt(load(backend))
         self._tell_of_breaks()
@@ -77,7 +79,8 @@ class LogFollower:
         with self._turn_to_read(deadline or self._backend.deadline) as remaining:
             if self._checked < asked:
                 has_paused = asked - self._looked > _PAUSE and self._is_old(self._listed)
-                self._look(remaining, listing=has_paused or asked - self._listed > _MAX_UNLISTED)
+                is_busy = self._found >= _MANY and self.state.number < _SHORT_LOG
+                self._look(remaining, listing=has_paused or is_busy or asked - self._listed > _MAX_UNLISTED)
         if self._rollback:
             raise BrokenLog(self._rollback)
         return self.state
@@ -89,6 +92,7 @@ class LogFollower:
         began, replay, first = time.monotonic(), self.replay, self._snapshot_at
         head, listing = replay.head.number, run_in_thread(functools.partial(snapshots.numbers, self._backend))
         listed, snapshot = list_commits(self._backend, first), max(listing.result(), default=0)
+        self._snapshot_at = max(first, snapshot if snapshot <= head else 0)
         lacking = [number for number in range(max(first, snapshot) + 1, head + 1) if number not in listed]
         is_whole = replay.state.accepts(lacking)
         if not is_whole or snapshot > head or max(listed, default=0) > self.state.number + 1:
@@ -134,7 +138,7 @@ class LogFollower:
 
     def _look(self, deadline: float, listing: bool, own: Read | None = None, probing: bool = False) -> None:
         """Catch up with the log. With `listing` or `probing`, also check that what was read before is still there."""
-        began = time.monotonic()
+        began, before = time.monotonic(), self.state.number
         known = {self._anchor, self._probed, self.replay.head}
         problem = self.problem
         if problem:
@@ -152,6 +156,7 @@ class LogFollower:
             self._trouble = None
             self._tell_of_breaks()
         self._checked = self._looked = began
+        self._found = self.state.number - before
 
     def _follow_listing(self, known: set[Head], own: Read | None, deadline: float) -> bool:
         """Apply the commits that a listing has. False if the log does not simply go on from what is `known`."""
@@ -172,9 +177,11 @@ class LogFollower:
     def _follow(self, known: set[Head], own: Read | None, probing: bool, deadline: float) -> bool:
         """Apply commits until one is absent. False as for `_follow_listing`."""
         probes = [run_in_thread(functools.partial(self._stands, head, {}, deadline)) for head in known if probing]
-        began, count = time.monotonic(), 2 if own else 1
+        began, count, start = time.monotonic(), 2 if own else 1, self.replay.head.number + 1
         while True:
             first = self.replay.head.number + 1
+            if start + _MANY <= first < _SHORT_LOG:
+                return self._follow_listing(known, None, deadline)
             for read in fetch_commits(self._backend, range(first, first + count), deadline):
                 if not all(probe.result() for probe in probes):
                     return False

@@ -42,7 +42,12 @@ def held_digests(holds: Holds) -> Iterator[bytes]:
 
 def is_held_pack(holds: Holds, pack: str) -> bool:
     """Return whether a pack was sent under a hold that stands. It may then be committed in any epoch."""
-    return pack.partition("-")[2][:ID_DIGITS] in holds
+    return hold_of(pack) in holds
+
+
+def hold_of(pack: str) -> str:
+    """Return the id of the hold that a pack was sent under, if it was sent under one."""
+    return pack.partition("-")[2][:ID_DIGITS]
 
 
 def idle(holds: Holds, now: float) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, NamedTuple
@@ -10,10 +11,12 @@ from ckptfs.errors import Damaged
 from ckptfs.store.backends.interface import ROOT, Backend
 from ckptfs.store.log import records, snapshots
 from ckptfs.store.log.chunk_index import ChunkIndex
-from ckptfs.store.log.state import Commit, Outline, advance
+from ckptfs.store.log.state import Commit, Outline, State, advance
 
 LOG = f"{ROOT}log/"
 MAX_READ_AHEAD = 32
+ARRIVALS = 8
+_RECENT_STATES = 512
 
 
 def key_of(number: int) -> str:
@@ -123,6 +126,12 @@ class Replay:
         self.index = ChunkIndex(image)
         self.snapshot = self.state.number
         self._chain = Chain(Head(self.state.number, self.state.digest), self.state.is_chained)
+        # What proposals are judged by. States share nearly all of their trees, so these cost little.
+        self.recent = {self.state.number: self.state}
+        self.cleaned = 0  # the last commit that was not ordinary
+        self.gathered = 0  # the last that had parts
+        self.arrivals: deque[tuple[int, float, int]] = deque(maxlen=ARRIVALS)  # number, time, and how many changes
+        self.checked: dict[bytes, float] = {}  # by endpoint, when a writer last saw it pass the race test
 
     @property
     def head(self) -> Head:
@@ -150,14 +159,26 @@ class Replay:
     def apply(self, read: Read) -> None:
         commit = read.commit or Commit(read.head.number, self.state.time)
         with self._lock:
-            for pack in commit.packs:
+            for pack in (pack for each in (commit, *commit.parts) for pack in each.packs):
                 self.index.add(pack)
             if commit.dropped_packs:
                 self.index.drop(commit.dropped_packs)
             if commit.damaged is not None:
                 self.index.damaged = commit.damaged
             self._chain.add(read)
-            self.state = advance(self.state, commit, read.head.digest)
+            state = advance(self.state, commit, read.head.digest)
+            self._note(commit, state)
+            self.state = state
+
+    def _note(self, commit: Commit, state: State) -> None:
+        self.recent[state.number] = state
+        self.recent.pop(state.number - _RECENT_STATES, None)
+        self.cleaned = self.cleaned if commit.is_ordinary else state.number
+        self.gathered = state.number if commit.parts else self.gathered
+        self.arrivals.append((state.number, commit.time, 1 + len(commit.parts)))
+        if commit.checked:
+            endpoint, when = commit.checked
+            self.checked[endpoint] = max(when, self.checked.get(endpoint, when))
 
     def write_snapshot(self, backend: Backend) -> int:
         """Gives the number of its commit."""
@@ -188,4 +209,5 @@ def load(backend: Backend, skipped: Collection[int] = ()) -> Replay:
         if late := replay.wrongly_applied(read):
             return load(backend, {*skipped, *late})
         replay.apply(Read(Head(read.head.number)) if read.head.number in skipped else read)
+    replay.arrivals.clear()  # they may be this very program's, of a moment ago
     return replay

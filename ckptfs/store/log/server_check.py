@@ -15,13 +15,17 @@ _MANY_RACERS = 16
 _MANY_RACES = 300
 
 
-def check(backend: Backend) -> None:
+def endpoint_of(backend: Backend) -> bytes:
+    return digest_of(backend.endpoint.encode())[:8]
+
+
+def check(backend: Backend, race: bool) -> None:
     """Raise Refused if the server fails, or has ever failed for this store."""
     retention, record = (
         run_in_thread(backend.check_retention),
         run_in_thread(functools.partial(backend.get, _record(backend))),
     )
-    winners, may_have_pools = _race(backend, _RACERS)
+    winners, may_have_pools = _race(backend, _RACERS) if race else (1, False)
     retention.result()
     if record.result() is not None:
         raise _refusal(backend)
@@ -49,7 +53,7 @@ def _race(backend: Backend, racers: int) -> tuple[int, bool]:
 
 def _record(backend: Backend) -> str:
     """By endpoint, so that a copy of the store on another server starts with a clean record."""
-    return f"{ROOT}unsafe/{digest_of(backend.endpoint.encode())[:8].hex()}"
+    return f"{ROOT}unsafe/{endpoint_of(backend).hex()}"
 
 
 def _refusal(backend: Backend) -> Refused:

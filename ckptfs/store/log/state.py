@@ -58,6 +58,14 @@ class Commit(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     repair: Repair | None = None
     holds: tuple[Hold, ...] = ()
     ended_holds: tuple[str, ...] = ()
+    parts: "tuple[Commit, ...]" = ()  # other writers' proposals, which apply after its own edits
+    checked: tuple[bytes, float] | None = None  # the hash of its writer's endpoint, and when that passed the race test
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether it only adds chunks and edits, and so cannot undermine what another writer has planned."""
+        takes_chunks = self.dropped_packs or self.raise_epoch or self.damaged is not None
+        return not (takes_chunks or self.repair or self.forget_before is not None)
 
     @property
     def author(self) -> str:
@@ -107,38 +115,44 @@ def contents_of(file: File) -> list[Content]:
 
 
 def advance(state: State, commit: Commit, digest: bytes = b"") -> State:
-    author = commit.author
-    root, history, collected, marks = state.root, state.history, state.collected, state.marks
+    """The state after a commit: its own changes, and then those of its parts."""
+    root, history, collected, marks, now = state.root, state.history, state.collected, state.marks, commit.time
+    writers, settings, holds = state.writers, state.settings, state.holds
     if commit.forget_before is not None:
         history = List([retired for retired in history if retired.until >= commit.forget_before])
-        collected = commit.time
+        collected = now
 
     def retire(path: Path, entry: Entry) -> None:
         nonlocal history
         for below, file in walk(entry, path):
             if isinstance(file, File) and (removed or file.content.size or file.last_whole):
-                history = history.push_front(Retired(pack_path(below), file, commit.time, author))
+                history = history.push_front(Retired(pack_path(below), file, now, author))
 
-    for edit in commit.edits:
-        removed = isinstance(edit, Remove)  # an empty file may be a marker; one that is replaced was only a beginning
-        root = apply(root, edit, commit.time, author, retire)
-        if isinstance(edit, Mark):
-            marks = marks.adding(replace(edit, at_ns=int(commit.time * 1e9), author=author))
-    writers = state.writers.insert(commit.writer, (commit.number, commit.sequence))
+    for part in (commit, *commit.parts):
+        author = part.author
+        for edit in part.edits:
+            # An empty file may be a marker; one that is replaced was only a beginning.
+            removed = isinstance(edit, Remove)
+            root = apply(root, edit, now, author, retire)
+            if isinstance(edit, Mark):
+                marks = marks.adding(replace(edit, at_ns=int(now * 1e9), author=author))
+        writers = writers.insert(part.writer, (commit.number, part.sequence))
+        holds = changed(holds, part.holds, part.ended_holds, now)
+        if part.settings:
+            settings = {key: value for key, value in {**settings, **part.settings}.items() if value is not None}
     if len(writers) > 2 * _MAX_WRITERS:
         writers = HashTrieMap(sorted(writers.items(), key=lambda item: item[1])[-_MAX_WRITERS:])
-    settings = {key: value for key, value in {**state.settings, **commit.settings}.items() if value is not None}
     epoch, repaired, broken = state.epoch + commit.raise_epoch, state.repaired, state.broken
     if commit.repair:
-        epoch, repaired, broken = commit.repair.epoch, commit.time, broken | commit.repair.broken
+        epoch, repaired, broken = commit.repair.epoch, now, broken | commit.repair.broken
     tree = root, history, writers, marks
-    holds = changed(state.holds, commit.holds, commit.ended_holds, commit.time)
     return State(
-        commit.number, commit.time, epoch, collected, *tree, digest, _outline(commit), settings, repaired, broken, holds
+        commit.number, now, epoch, collected, *tree, digest, _outline(commit), settings, repaired, broken, holds
     )
 
 
 def _outline(commit: Commit) -> Outline:
-    touched = ((edit.path, edit.target) if isinstance(edit, Move) else (edit.path,) for edit in commit.edits)
+    edits = (edit for each in (commit, *commit.parts) for edit in each.edits)
+    touched = ((edit.path, edit.target) if isinstance(edit, Move) else (edit.path,) for edit in edits)
     paths = tuple(dict.fromkeys(path for each in touched for path in each))
     return Outline(commit.time, commit.author, paths[:_OUTLINED_PATHS], max(len(paths) - _OUTLINED_PATHS, 0))
