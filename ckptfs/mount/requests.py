@@ -31,7 +31,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 MAX_REQUESTS = 512
-_KERNEL_CACHE_SECONDS = 0.5  # with the poll of the log, a stat lags by under a second
 _BLOCK = 1 << 20
 _ENTRIES_PER_CALL = 200
 
@@ -101,7 +100,7 @@ class Operations(pyfuse3.Operations):
         if attributes.number in self._root_children:
             entry.st_mode = ModeT(self._sharing.top_mode(attributes.mode, derived=attributes.number != RUNS))
         entry.st_uid, entry.st_gid = self._owner
-        entry.entry_timeout = entry.attr_timeout = _KERNEL_CACHE_SECONDS if attributes.current else 0
+        entry.entry_timeout = entry.attr_timeout = self._fs.cache_seconds() if attributes.current else 0
         return entry
 
     def _opened(self, handle: Handle) -> FileInfo:

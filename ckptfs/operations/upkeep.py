@@ -15,7 +15,7 @@ from ckptfs.system.threads import run_in_thread
 
 log = logging.getLogger(__name__)
 
-_PRUNE_SECONDS = 60.0  # steps also expire by growing older, with no save
+_PRUNE_SECONDS = 300.0  # steps also expire by growing older, with no save; each check costs requests
 _COLLECT_SECONDS = 1.0
 
 

@@ -37,8 +37,9 @@ def serve(port: int, store: "Store", base: "Path", pending: Callable[[], int], p
         """Collects the metrics for each scrape."""
 
         def collect(self) -> Iterator[Metric]:
-            age = store.backend.now() - _last_saved(find(store.log.state.root, base))
             yield Gauge("ckptfs_pending_bytes", "Bytes that have yet to be transferred.", pending())
+            # After `pending`, for which a mount catches up with the store.
+            age = store.backend.now() - _last_saved(find(store.log.state.root, base))
             yield Gauge("ckptfs_last_step_age_seconds", "Time since a checkpoint was last stored.", age)
             yield Gauge("ckptfs_problems", "Errors that have not gone away.", problems())
             yield Counter("ckptfs_errors", "Warnings and errors that were logged.", warnings.count)

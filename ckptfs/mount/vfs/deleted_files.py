@@ -75,6 +75,10 @@ class DeletedFiles:
     def problems(self) -> list[str]:
         return [problem for inode, problem in self._problems.items() if inode in self._open]
 
+    def has_readers(self) -> bool:
+        """Whether any open file needs bytes in the store, and so has to be watched for its deletion elsewhere."""
+        return any(self._users(inode, handles) for inode, handles in self._open.all().items() if not inode.is_control)
+
     def copy_locally(self) -> None:
         """Copy each deleted file that is open, and have its readers use the copy. One thread calls this."""
         wanted: dict[tuple[Inode, bytes], list[Handle | StoredVersion]] = {}

@@ -15,7 +15,7 @@ from ckptfs.errors import CkptfsError, UsageError
 from ckptfs.mount.vfs.deleted_files import DeletedFiles
 from ckptfs.mount.vfs.edited_files import EditedFiles
 from ckptfs.mount.vfs.flusher import Flusher
-from ckptfs.mount.vfs.freshness import Freshness
+from ckptfs.mount.vfs.freshness import WATCH_SECONDS, Freshness
 from ckptfs.mount.vfs.handles import Handles
 from ckptfs.mount.vfs.inodes import InodeTable
 from ckptfs.mount.vfs.namespace import Namespace
@@ -34,8 +34,6 @@ from ckptfs.writing.drafts.spool import Spool, is_full
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 0.4
-_PROBE_SECONDS = 3.0
 DEFAULT_SPOOL_SIZE = 20 << 30
 
 
@@ -73,7 +71,6 @@ class Filesystem:
         self._store = store
         self._hidden: dict[str, Node] = {}
         self._closed = threading.Event()
-        store.external.probe()
         contents = StoredContents(store)
         lineage = Lineage(contents)
         self._models = Models(contents)
@@ -111,8 +108,7 @@ class Filesystem:
             recover()
             self._repeat(5, recover)  # the daemon before may still have been shutting down
             self._repeat(1, UnattendedCollector(self._store))
-        self._repeat(POLL_SECONDS, self._freshness.poll)
-        self._repeat(_PROBE_SECONDS, self._freshness.probe_external)
+        self._repeat(WATCH_SECONDS, lambda: self._freshness.watch(self._deleted.has_readers()))
         self._repeat(1, self._flusher.save_background_files)
         self._repeat(1, self._deleted.copy_locally)
         self._repeat(0.5, self._spool.sweep_if_due)
@@ -135,6 +131,7 @@ class Filesystem:
         return self._models.latest(self._queue.view, model, passed_over.append), passed_over
 
     def status(self) -> Status:
+        self._freshness.refresh_if_old()
         store, queue = self._store, self._queue
         problems = [
             self._disk_problem(),
@@ -159,6 +156,10 @@ class Filesystem:
             sent_bytes=self.sent_bytes(),
             errors=list(dict.fromkeys(str(problem) for problem in problems if problem)),
         )
+
+    def cache_seconds(self) -> float:
+        """How long the kernel may keep a name or attributes that it is given now."""
+        return self._freshness.cache_seconds
 
     def sent_bytes(self) -> int:
         return self._store.sender.sent_bytes

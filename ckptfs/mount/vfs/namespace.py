@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 
 from ckptfs.catalog.nodes import Folder, Link, Node
+from ckptfs.control import CONTROL
 from ckptfs.mount.vfs.edited_files import EditedFiles
 from ckptfs.mount.vfs.freshness import Freshness
 from ckptfs.mount.vfs.inodes import ROOT, Attributes, Inode, InodeTable
@@ -38,9 +39,10 @@ class Namespace:
         if len(os.fsencode(name)) > NAME_MAX:
             raise os_error(errno.ENAMETOOLONG)
         directory = self._inodes[parent]
+        has_looked = not self._is_local(directory, name) and self._freshness.refresh_if_old()
         self._resolver.list_external_for(directory, name)
         found = self._lookup(directory, name)
-        if found is None:
+        if found is None and not has_looked:
             self._freshness.refresh_if_reachable()
             self._resolver.list_external_for(directory, name)
             found = self._lookup(directory, name)
@@ -53,8 +55,10 @@ class Namespace:
             self._inodes.release(self._inodes[number], holds)
 
     def getattr(self, number: int) -> Attributes:
+        inode = self._inodes[number]
+        if isinstance(inode.entry, Directory):  # a file is reached by a lookup, or is open and so watched
+            self._freshness.refresh_if_old()
         with self._inodes.lock:
-            inode = self._inodes[number]
             if not inode.derived:
                 self._resolver.is_current(inode)
             return self._resolver.attributes(inode)
@@ -98,6 +102,7 @@ class Namespace:
 
     def entries(self, listed: DirectoryNames, start: int, count: int) -> list[tuple[int, str, Attributes]]:
         """Look up at most `count` names from `start` on. Each comes with the position after it."""
+        self._freshness.refresh_if_old()
         parent, directory = listed.inode, listed.directory
         current = self._resolver.node(parent) if parent.derived else None
         found_so_far = []
@@ -119,6 +124,13 @@ class Namespace:
             if len(found_so_far) == count:
                 break
         return found_so_far
+
+    def _is_local(self, directory: Inode, name: str) -> bool:
+        """Whether no other machine can change what the name leads to."""
+        if directory.derived:
+            return directory.is_control or (directory.number, name) == (ROOT, CONTROL)
+        known = directory.children.get(name)
+        return known is not None and self._edited.is_unsaved(known)
 
     def _at_path_of(self, inode: Inode) -> Entry | Node | None:
         return self._resolver.node(inode) if inode.derived else self._resolver.entry(inode)

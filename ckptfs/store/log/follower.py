@@ -33,6 +33,8 @@ _PAUSE = 1.0  # a process that has not looked for this long may have been left b
 _LISTING_SHARE = 50  # of the time, at most one part in this many goes to listings that could wait
 _MAX_UNLISTED = 30.0
 _MANY = 2  # new commits, from which on a listing finds the rest in fewer round trips
+_FAR_BEHIND = 256  # commits
+_COMMIT_SECONDS = 0.002  # about what it takes to fetch and apply one of many
 
 
 class LogFollower:
@@ -52,6 +54,7 @@ class LogFollower:
         self._found = 0  # how many commits the last look brought
         self._withdrawn: set[Head] = set()
         self._adopt(load(backend))
+        self._load_seconds = time.monotonic() - self._looked
         self._tell_of_breaks()
 
     @property
@@ -62,6 +65,11 @@ class LogFollower:
     def index(self) -> ChunkIndex:
         """Another object after the log has been read anew."""
         return self.replay.index
+
+    @property
+    def looked(self) -> float:
+        """A time.monotonic such that `state` has every commit made before it."""
+        return self._looked
 
     @property
     def problem(self) -> BrokenLog | None:
@@ -159,7 +167,7 @@ class LogFollower:
         self._found = self.state.number - before
 
     def _follow_listing(self, known: set[Head], own: Read | None, deadline: float) -> bool:
-        """Apply the commits that a listing has. False if the log does not simply go on from what is `known`."""
+        """Apply the commits that a listing has. False if the log has to be read anew, or is quicker to."""
         began, replay, anchor = time.monotonic(), self.replay, self._anchor.number
         listed = list_commits(self._backend, max(anchor - 1, 0), deadline)
         self._listing_seconds = time.monotonic() - began
@@ -167,12 +175,19 @@ class LogFollower:
             return False
         if not replay.state.accepts(n for n in range(anchor + 1, replay.head.number) if n not in listed):
             return False
+        if not own and self._is_snapshot_nearer(max(listed, default=0), deadline):
+            return False
         if own and listed.get(own.head.number) == own.head.md5 and replay.follows(own):
             replay.apply(own)
         if not self._read_up_to(max([*listed, own.head.number if own else 0]), deadline):
             return False
         self._anchor, self._probed, self._listed = replay.head, replay.head, began
         return True
+
+    def _is_snapshot_nearer(self, last: int, deadline: float) -> bool:
+        """Whether a snapshot spares more commits, on the way to `last`, than it takes the time of."""
+        far = self.replay.head.number + max(_FAR_BEHIND, self._load_seconds / _COMMIT_SECONDS)
+        return last > far and max(snapshots.numbers(self._backend, deadline), default=0) > far
 
     def _follow(self, known: set[Head], own: Read | None, probing: bool, deadline: float) -> bool:
         """Apply commits until one is absent. False as for `_follow_listing`."""
