@@ -43,7 +43,7 @@ _INBOX_SECONDS = 0.1
 _GATHERINGS = 3  # listings for one commit, while each still brings new proposals
 # In round trips: the waits of a writer whose proposal another is to commit, and how long that other may take.
 _FIRST_WAIT, _LATER_WAIT, _LEASE = 5, 2, 60
-_MIN_ROUND_TRIP, _MAX_WAIT, _MIN_LEASE = 0.003, 1.0, 1.0
+_MIN_ROUND_TRIP, _NEAR, _MAX_WAIT, _MIN_LEASE = 0.003, 0.03, 1.0, 1.0
 
 _jitter = random.Random()  # not the global one, which a training job may have seeded
 
@@ -265,6 +265,7 @@ class CommitLog(LogFollower):
 
 def _waits(round_trip: float) -> Iterator[float]:
     """Between a proposer's looks at the log. The first is about what a gathering takes."""
+    round_trip = min(round_trip, _NEAR)  # the gatherer is likely to be near the store, however far this writer is
     later = (_LATER_WAIT * 1.3 ** min(count, 50) for count in itertools.count())
     for round_trips in itertools.chain([_FIRST_WAIT], later):
         yield min(round_trips * round_trip, _MAX_WAIT) * _jitter.uniform(0.8, 1.2)

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from ckptfs.errors import Damaged
 from ckptfs.mount.vfs.outbox.journal import QueuedChange, Ticket
-from ckptfs.store.log.edits import Edit, Mark, Put
-from ckptfs.store.log.entries import File, find, unpack_path, version_of
+from ckptfs.store.log.edits import Edit, MakeDirectory, Mark, Put
+from ckptfs.store.log.entries import Directory, File, find, unpack_path, version_of
 from ckptfs.store.log.state import State
 from ckptfs.store.store import Store
 from ckptfs.writing.conflicts import resolve
@@ -42,7 +42,11 @@ def commit_batch(store: Store, lineage: Lineage, batch: list[Ticket]) -> State:
     """Upload and commit tickets of one journal. Raises Stale and Unsendable."""
 
     def build(transaction: Transaction) -> None:
-        for ticket in uncommitted(batch, transaction.state):
+        tickets = uncommitted(batch, transaction.state)
+        # Every rank makes the step's directory, and only the first needs a commit.
+        if all(_makes_existing_directory(change, transaction) for ticket in tickets for change in ticket.changes):
+            return
+        for ticket in tickets:
             ticket.error, transaction.sequence = None, ticket.sequence
             for change in ticket.changes:
                 try:
@@ -54,6 +58,11 @@ def commit_batch(store: Store, lineage: Lineage, batch: list[Ticket]) -> State:
 
     commit(store, build, writer=batch[0].journal.writer)
     return store.log.state
+
+
+def _makes_existing_directory(change: QueuedChange, transaction: Transaction) -> bool:
+    edit = change.edit
+    return isinstance(edit, MakeDirectory) and isinstance(find(transaction.own_root, unpack_path(edit.path)), Directory)
 
 
 def _stage(
