@@ -1,8 +1,10 @@
-"""Which thread made a FUSE request, and whether it is dying."""
+"""Which thread made a FUSE request, whether it is dying, and what it has open."""
 
 import enum
 import gc
+import os
 import signal
+from contextlib import suppress
 
 import pyfuse3
 import trio
@@ -48,6 +50,34 @@ def caller_of(task: trio.lowlevel.Task) -> int:
         finally:
             is_finding_caller = False
     return 0
+
+
+async def current_caller() -> int:
+    """`caller_of` this task. Another task has to ask, since a running coroutine does not show what it holds."""
+    task, found = trio.lowlevel.current_task(), []
+
+    async def ask() -> None:
+        found.append(caller_of(task))
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(ask)
+    return found[0]
+
+
+def is_writing_to(thread: int, inode: int, ending: str) -> bool:
+    """Whether a thread has a descriptor for writing to this inode, by a path with this ending. False if unknown.
+
+    It reads only /proc, since a `stat` of the file would be a request to this very daemon.
+    """
+    with suppress(OSError):
+        for number in os.listdir(f"/proc/{thread}/fd"):
+            with suppress(FileNotFoundError):
+                if os.readlink(f"/proc/{thread}/fd/{number}").endswith(ending):
+                    with open(f"/proc/{thread}/fdinfo/{number}") as file:
+                        info = dict(line.split(":", 1) for line in file)
+                    if int(info.get("ino", 0)) == inode and int(info["flags"], 8) & os.O_ACCMODE != os.O_RDONLY:
+                        return True
+    return False
 
 
 def state_of(thread: int) -> CallerState:

@@ -211,8 +211,14 @@ class Operations(pyfuse3.Operations):
         return len(buf)
 
     async def flush(self, fh: int) -> None:
+        handle = self._files[fh]
+        if self._fs.handles.would_blank(handle):
+            # A shell's `>` closes a duplicate before the first write. The close of the other one saves the file.
+            caller, ending = await callers.current_caller(), "/".join(("/runs", *handle.inode.path))
+            if callers.is_writing_to(caller, handle.inode_number, ending):
+                return
         try:
-            await self._call(self._fs.handles.flush, self._files[fh])
+            await self._call(self._fs.handles.flush, handle)
         except FUSEError as error:
             # Python and others take EINTR from close for success, and a debugger can keep a dying caller alive.
             raise FUSEError(errno.EIO) if error.errno == errno.EINTR else error from None

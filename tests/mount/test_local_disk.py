@@ -199,7 +199,8 @@ def test_a_file_that_a_duplicate_saved_empty_is_back_when_close_fails(mount, con
     (here.runs / "model").write_bytes(b"good")
     with local_faults.full(here):
         file = os.open(here.runs / "model", os.O_WRONLY | os.O_TRUNC)
-        os.close(os.dup(file))
+        subprocess.run(["true"], pass_fds=[file], check=True)
+        assert read_all(other) == {"model": b""}
         assert not succeeds(os.write, file, NEW)
         fails_with_eio(lambda: os.close(file))
         assert read_all(other) == {"model": b"good"}

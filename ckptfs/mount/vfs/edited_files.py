@@ -9,13 +9,13 @@ from ckptfs.catalog import file_names
 from ckptfs.catalog.contents import StoredContents
 from ckptfs.errors import CkptfsError
 from ckptfs.mount.vfs.inodes import Inode, InodeTable
-from ckptfs.mount.vfs.outbox.draft import Backing, Draft, FrozenDraft, StoredVersion
+from ckptfs.mount.vfs.outbox.draft import Backing, Draft, FrozenDraft, Revision, StoredVersion
 from ckptfs.mount.vfs.outbox.early_upload import EarlyUpload
 from ckptfs.mount.vfs.outbox.journal import Ticket
 from ckptfs.mount.vfs.outbox.ranges import RangeMap
 from ckptfs.mount.vfs.outbox.spool import Spool
 from ckptfs.mount.vfs.waiting import about_to_change, stop_if_abandoned
-from ckptfs.store.log.entries import Content, File
+from ckptfs.store.log.entries import Content, File, Path
 
 HEADER_BYTES = 4096  # enough of a file to recognize its format
 
@@ -35,6 +35,7 @@ class EditedFile:
     is_checkpoint: bool = False  # as far as is known. Any other file that is appended to counts as a log
     inspected_size: int = 0  # its size at the last `detect_checkpoint`
     before_empty_save: File | None = None  # what its last save replaced, if that save was empty
+    noted: tuple[Path, Revision] | None = None  # a log as it was last closed, until that is queued
     discarded: bool = False
     problem: str = ""  # why its last save did not reach the queue
 

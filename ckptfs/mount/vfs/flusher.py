@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from msgspec.structs import replace
 
@@ -17,12 +17,12 @@ from ckptfs.mount.vfs.open_files import OpenFiles
 from ckptfs.mount.vfs.outbox.change_queue import ChangeQueue
 from ckptfs.mount.vfs.outbox.draft import Revision, StoredVersion
 from ckptfs.mount.vfs.outbox.early_upload import EarlyUpload
-from ckptfs.mount.vfs.outbox.journal import QueuedChange, Ticket
+from ckptfs.mount.vfs.outbox.journal import Notes, QueuedChange, Ticket
 from ckptfs.mount.vfs.outbox.losses import Losses
 from ckptfs.mount.vfs.outbox.pending_file import PendingFile, layout_of
 from ckptfs.mount.vfs.waiting import about_to_change, about_to_wait
 from ckptfs.store.log.edits import Put
-from ckptfs.store.log.entries import File, find, is_external, pack_path, version_of
+from ckptfs.store.log.entries import Content, File, find, is_external, pack_path, version_of
 from ckptfs.store.store import Store
 from ckptfs.system.cores import CORES
 from ckptfs.writing.cutting import new_content
@@ -71,11 +71,28 @@ class Flusher:
 
         `first` is entered under the inode lock, and undoes its work if the changes cannot be queued.
         """
-        self._save(edited, first, unfinished_too=False, wait=not self._write_back)
+        self._save(edited, first, unfinished_too=False, wait=not self._write_back, renames=True)
 
     def save_if_background(self, edited: EditedFile, *, unfinished_too: bool) -> None:
         """Queue the draft without waiting, unless a writer has begun whose `close` will save it."""
         self._save(edited, nullcontext([]), unfinished_too, wait=False, if_background=True)
+
+    def note_close(self, edited: EditedFile) -> None:
+        """Journal a log as it is, so that it outlives this process. Many closes then share one save."""
+        with self._inodes.lock:
+            if not (edited.dirty and edited.in_background) or edited.inode.unlinked or edited.is_unsafe_to_save:
+                return
+            if edited.noted and edited.noted[1].count == edited.draft.count:
+                return
+            revision = edited.draft.capture()
+            for file in revision.data.spool_files():
+                file.restore()
+            self._note(edited, revision)
+
+    def update_notes(self) -> None:
+        """Bring the notes of logs up to date, after a name was removed or moved. The caller holds the inode lock."""
+        for edited in self._edited.all():
+            self._update_note(edited)
 
     def save_background_files(self, now: bool = False, but: EditedFile | None = None) -> None:
         """Queue the logs that have grown, and whatever else no `close` is going to save."""
@@ -118,6 +135,7 @@ class Flusher:
     def end_if_closed(self, edited: EditedFile) -> None:
         """Forget a draft that is saved and has no handles."""
         with self._inodes.lock:
+            self._update_note(edited)
             if edited.inode not in self._open:
                 self._edited.end(edited)
 
@@ -142,6 +160,18 @@ class Flusher:
             reason = self._write_failures.get(inode.entry.content.id, "")
         if reason:
             raise CkptfsError(f"runs/{'/'.join(inode.path)!r} may replace no file, as a write to it failed: {reason}")
+
+    def _note(self, edited: EditedFile, revision: Revision | None) -> None:
+        self._queue.note({edited.inode.number: _note_of(edited, revision) if revision else None})
+        edited.noted = (edited.inode.path, revision) if revision else None
+
+    def _update_note(self, edited: EditedFile) -> None:
+        """A failure is ignored, since the change that the note should follow is made already."""
+        with suppress(OSError):
+            if edited.noted and (edited.inode.unlinked or not edited.dirty):
+                self._note(edited, None)
+            elif edited.noted and edited.noted[0] != edited.inode.path:
+                self._note(edited, edited.noted[1])
 
     def _undo_empty_save(self, edited: EditedFile) -> Ticket | None:
         """Put back the version that an empty save replaced, if the writes that were to follow have failed."""
@@ -171,19 +201,28 @@ class Flusher:
         unfinished_too: bool,
         wait: bool,
         if_background: bool = False,
+        renames: bool = False,
     ) -> None:
         about_to_wait()
         with edited.saving if edited else nullcontext(), _recording_problem(edited):
             pending = _prepare(edited, unfinished_too, wait, if_background) if edited else None
             failure = self._upload(pending, edited.inode) if edited and pending and wait else None
             with self._inodes.lock, first as changes:
+                notes: Notes = {}
                 if edited and pending and not (edited.inode.unlinked or edited.discarded):
                     changes.append(_put(edited, pending))
+                    if edited.noted:
+                        later = _closed_since(edited, pending)
+                        notes = {edited.inode.number: _note_of(edited, later, pending.content) if later else None}
                 # A file with a failed write replaces nothing that has come from elsewhere meanwhile, either.
                 delayed = not wait or bool(pending and pending.revision.failure)
-                ticket = self._queue.submit(changes, delayed) if changes else None
+                ticket = self._queue.submit(changes, delayed, notes) if changes else None
                 if edited and pending:
                     self._record_save(edited, pending, ticket)
+                    if notes:
+                        edited.noted = (edited.inode.path, later) if later else None
+                if renames:
+                    self.update_notes()
         if failure:
             self._queue.fail(failure)
             raise failure
@@ -206,7 +245,7 @@ class Flusher:
     def _record_save(self, edited: EditedFile, pending: PendingFile, ticket: Ticket | None) -> None:
         inode, content = edited.inode, pending.content
         assert isinstance(inode.entry, File)
-        # A shell's `>` closes a duplicate before the first write, which saves the file empty.
+        # A child that exits before the first write closes its duplicate, which saves the file empty.
         if content.size:
             edited.before_empty_save = None
         elif inode.entry.content.size and not is_external(inode.entry):
@@ -260,6 +299,18 @@ def _put(edited: EditedFile, pending: PendingFile) -> QueuedChange:
     created_ns = inode.parent.attributes().mtime_ns  # the directory changed when the name appeared, not now
     put = Put(pack_path(inode.path), created_ns, file, pending.revision.appended)
     return QueuedChange(put, inode.seen, save=pending)
+
+
+def _closed_since(edited: EditedFile, pending: PendingFile) -> Revision | None:
+    """The log as it was last closed, if that was after `pending` was frozen. It then follows that save."""
+    if edited.noted and edited.noted[1].count > pending.revision.count:
+        return dataclasses.replace(edited.noted[1], previous=pending.content)
+    return None
+
+
+def _note_of(edited: EditedFile, revision: Revision, after: Content | None = None) -> QueuedChange:
+    put = _put(edited, PendingFile(revision, Layout(), new_content(revision.data.size, Layout())))
+    return dataclasses.replace(put, seen=after.id) if after else put
 
 
 def _may_be_a_step(edited: EditedFile) -> bool:

@@ -160,6 +160,15 @@ class Handles:
         edited = self._edited.get(handle.inode)
         if edited and handle.saves_on_close(edited):
             self._flusher.save(edited, unfinished_too=False)
+        elif edited and handle.writable:
+            self._flusher.note_close(edited)
+
+    def would_blank(self, handle: Handle) -> bool:
+        """Whether a `flush` would replace a file that has bytes by an empty one, which only this handle writes to."""
+        edited, entry = self._edited.get(handle.inode), handle.inode.entry
+        if not (edited and not edited.draft.size and not edited.draft.failure and handle.saves_on_close(edited)):
+            return False
+        return isinstance(entry, File) and bool(entry.content.size) and self._open.is_only_writer(handle)
 
     def fsync(self, handle: Handle) -> None:
         """Return when this file is stored, and every change that came before."""

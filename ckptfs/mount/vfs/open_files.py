@@ -71,6 +71,11 @@ class OpenFiles:
         with self._inodes.lock:
             return any(handle.writable for handle in self._handles.get(inode, ()))
 
+    def is_only_writer(self, handle: Handle) -> bool:
+        """Whether the inode has no other handle that may write."""
+        with self._inodes.lock:
+            return not any(each.writable for each in self._handles.get(handle.inode, ()) if each is not handle)
+
     def add(self, handle: Handle) -> Handle:
         with self._inodes.lock:
             self._inodes.hold(handle.inode)

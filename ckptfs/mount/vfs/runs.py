@@ -94,6 +94,7 @@ class Runs:
                 self._submit(Remove(pack_path(inode.path), time.time_ns()), inode.seen)
             directory.touched_ns = time.time_ns()
             self._inodes.unlink(directory, name)
+            self._flusher.update_notes()
             self._inodes.release(inode, 0)
 
     def rename(self, parent: int, name: str, new_parent: int, new_name: str, replacing: bool = True) -> None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from ckptfs.catalog.contents import StoredContents
 from ckptfs.errors import CkptfsError
-from ckptfs.mount.vfs.outbox.journal import Journal, QueuedChange, Ticket
+from ckptfs.mount.vfs.outbox.journal import Journal, Notes, QueuedChange, Ticket
 from ckptfs.mount.vfs.outbox.pending_file import PendingFile
 from ckptfs.mount.vfs.outbox.pending_tree import PendingTree
 from ckptfs.mount.vfs.outbox.spool import Spool
@@ -76,14 +76,20 @@ class ChangeQueue:
             return None
         return next((file for ticket in self.pending() for file in ticket.saves if file.content is content), None)
 
-    def submit(self, changes: list[QueuedChange], delayed: bool) -> Ticket:
+    def submit(self, changes: list[QueuedChange], delayed: bool, notes: Notes | None = None) -> Ticket:
         """Journal and queue changes that belong in one commit. They are `delayed` if nobody will wait for them."""
         about_to_change()
         with self._lock:
             marked = [each for change in changes for each in self._tree.with_marks(change)]
-            ticket = self._journal.accept(marked, delayed)
+            ticket = self._journal.accept(marked, delayed, notes)
             self._enqueue(ticket)
             return ticket
+
+    def note(self, notes: Notes) -> None:
+        """Journal saves that only the next daemon is to make."""
+        about_to_change()
+        with self._lock:
+            self._journal.note(notes)
 
     def add_recovered(self, tickets: list[Ticket]) -> None:
         """Queue the tickets of a dead daemon's journal."""
@@ -198,7 +204,7 @@ class ChangeQueue:
             tickets = list(self._pending)
         self.sync_journal()
         for journal in {self._journal, *(ticket.journal for ticket in tickets)}:
-            journal.close(keep=any(ticket.journal is journal for ticket in tickets))
+            journal.close(keep=journal.has_notes or any(ticket.journal is journal for ticket in tickets))
 
     def _has_room(self) -> bool:
         return self.pending_bytes <= self._spool_size and self._pending_files < self._max_pending_files

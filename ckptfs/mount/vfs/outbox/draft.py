@@ -164,7 +164,14 @@ class Draft:
                 self._file, self.rewritten, self.failure, self._unfilled = None, RangeMap(), "", RangeMap()
 
     def freeze(self) -> Revision:
-        """Capture the bytes for a save. Later writes over them go to another spool file."""
+        """Capture the bytes for a save."""
+        with self.changed:
+            revision = self.capture()
+            self._freezes += 1
+            return revision
+
+    def capture(self) -> Revision:
+        """Return the bytes as they are now. Later writes over them go to another spool file."""
         about_to_change()
         with self.changed:
             data = FrozenDraft(self.size, RangeMap(self.ranges))
@@ -173,7 +180,6 @@ class Draft:
             for start, end, backing in self.ranges:
                 if backing is self._file:
                     self._frozen.assign(start, end, True)
-            self._freezes += 1
             changed = RangeMap((start, end, True) for start, end, _ in self._stamps)
             appended, unfilled = self._last_rewrite < 0, RangeMap(self._unfilled)
             return Revision(data, self._previous, changed, appended, unfilled, self.count, self.failure)

@@ -4,7 +4,7 @@ import logging
 import os
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -12,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ckptfs.adapters.layout import Layout
+from ckptfs.mount.vfs.outbox import stranded
 from ckptfs.mount.vfs.outbox.draft import Backing, FrozenDraft, Revision, StoredVersion
 from ckptfs.mount.vfs.outbox.losses import Losses
 from ckptfs.mount.vfs.outbox.pending_file import PendingFile
@@ -40,6 +41,10 @@ class QueuedChange(Change):
     @property
     def destination(self) -> Path:
         return _destination(self.edit)
+
+
+# By inode number, the save to make of a log if the daemon dies before it is queued. None withdraws a note.
+Notes = Mapping[int, QueuedChange | None]
 
 
 @dataclass(eq=False)
@@ -82,6 +87,16 @@ class _Synced(Struct, tag="synced"):
     sequence: int
 
 
+class _Noted(Struct, tag="noted"):
+    """Replaces the earlier note with this key. The next daemon takes those that stand as accepted, after the rest."""
+
+    key: int
+    record: _Accepted | None  # its sequence is that of the last accepted record
+
+
+_Record = _Accepted | _Synced | _Noted
+
+
 def _boot_id() -> str:
     with open("/proc/sys/kernel/random/boot_id") as file:
         return file.read().strip()
@@ -103,26 +118,44 @@ class Journal:
         self._fill_reserve()
         self._lock = threading.RLock()
         self._sequence = self._synced = 0
+        self._notes: dict[int, QueuedChange] = {}  # they keep their spool files
 
-    def accept(self, changes: list[QueuedChange], delayed: bool) -> Ticket:
-        """Record changes, so that they outlive this process, and return their ticket."""
+    @property
+    def has_notes(self) -> bool:
+        return bool(self._notes)
+
+    def accept(self, changes: list[QueuedChange], delayed: bool, notes: Notes | None = None) -> Ticket:
+        """Record changes, so that they outlive this process, and return their ticket. `notes` count with them."""
+        self._record([self._accepted(self._sequence + 1, changes)], notes or {})
+        self._sequence += 1
+        return Ticket(self, self._sequence, changes, delayed)
+
+    def note(self, notes: Notes) -> None:
+        self._record([], notes)
+
+    def _accepted(self, sequence: int, changes: list[QueuedChange]) -> _Accepted:
         known = self._store.provisional  # the next daemon can read a stored version only by its pieces
         rows = [
             (known.resolve_edit(c.edit), c.seen, c.seen_target, _describe(c.save, known) if c.save else None)
             for c in changes
         ]
-        record = _Accepted(self._sequence + 1, self._address(), self._boot, rows)
+        return _Accepted(sequence, self._address(), self._boot, rows)
+
+    def _noted(self, notes: Notes) -> list[_Record]:
+        return [_Noted(key, self._accepted(self._sequence, [it]) if it else None) for key, it in notes.items()]
+
+    def _record(self, accepted: list[_Record], notes: Notes) -> None:
+        together = accepted + self._noted(notes)
         try:
-            self._append(record)
+            self._append(together)
         except OSError as error:
             if not is_full(error):
                 raise
             self._store.cache.clear()
             with suppress(OSError):
                 os.truncate(self._reserve, 0)
-            self._append(record)
-        self._sequence += 1
-        return Ticket(self, self._sequence, changes, delayed)
+            self._append(together)
+        self._notes = {key: change for key, change in {**self._notes, **notes}.items() if change}
 
     def sync(self, tickets: list[Ticket]) -> None:
         """Put these tickets' bytes on the disk. They are all of this journal's that are pending, up to the last."""
@@ -133,7 +166,7 @@ class Journal:
                 os.fdatasync(file.fd)
             sync_directory(self.spool.path)
             sync_directory(os.path.dirname(self.spool.path))
-            self._append(_Synced(tickets[-1].sequence))
+            self._append([_Synced(tickets[-1].sequence)])
             os.fdatasync(self._fd)
             self._synced = tickets[-1].sequence
 
@@ -146,10 +179,14 @@ class Journal:
                 self.spool.restore_file(self._path, self._fd)
 
     def clear(self) -> None:
-        """Forget the records, which are all committed. If the disk refuses, they stay and do no harm."""
+        """Forget all but the notes, as the rest is committed. If the disk refuses, it stays and does no harm."""
         with suppress(OSError), self._lock:
-            os.ftruncate(self._fd, 0)
-            self._end = 0
+            if self._notes:
+                self.spool.replace_file(self._path, self._fd, data := _framed(self._noted(self._notes)))
+                self._end = len(data)
+            else:
+                os.ftruncate(self._fd, 0)
+                self._end = 0
         self._fill_reserve()
 
     def close(self, keep: bool) -> None:
@@ -165,7 +202,7 @@ class Journal:
         From the first that is not whole, all are dropped: a later one could be the delete of the checkpoint before.
         """
         read = list(self._read())
-        accepted = [record for record in read if isinstance(record, _Accepted)]
+        accepted = _in_order(read)
         identity, address = self._address()
         if any(known != identity if known else at != address for known, at in (r.store for r in accepted)):
             return None
@@ -187,6 +224,16 @@ class Journal:
                 break
             tickets.append(Ticket(self, record.sequence, changes, delayed=True))
         return tickets
+
+    def lay_out_stranded(self) -> str | None:
+        """Return a folder with the files of another store's journal, if that store was at this one's address."""
+        accepted, (_, address) = _in_order(list(self._read())), self._address()
+        if any(record.store[1] != address for record in accepted):
+            return None
+        changes = (change for record in accepted for change in record.changes)
+        return stranded.lay_out(
+            self.spool.path, ((edit, _ranges(spooled) if spooled else None) for edit, *_, spooled in changes)
+        )
 
     def _uncommitted(self, accepted: list[_Accepted]) -> list[_Accepted]:
         committed = self._store.log.state.sequence_of(self.writer)
@@ -225,15 +272,14 @@ class Journal:
     def _address(self) -> tuple[str, str]:
         return self._store.id, f"{self._store.backend.endpoint} {self._store.backend.url}"
 
-    def _append(self, record: _Accepted | _Synced) -> None:
-        sealed = records.seal([record])
-        data = _LENGTH.pack(len(sealed)) + sealed
+    def _append(self, together: list[_Record]) -> None:
+        data = _framed(together)
         with self._lock:
             self.spool.restore_file(self._path, self._fd)
             write_at(self._fd, self._end, data)  # over what a failed write left, which would hide the later records
             self._end += len(data)
 
-    def _read(self) -> Iterator[_Accepted | _Synced]:
+    def _read(self) -> Iterator[_Record]:
         data = memoryview(os.pread(self._fd, os.fstat(self._fd).st_size, 0))
         position = 0
         with suppress(struct.error):
@@ -242,7 +288,7 @@ class Journal:
                 sealed = data[position + _LENGTH.size : end]
                 if not records.is_intact(sealed):
                     break
-                yield from records.unseal(sealed, list[_Accepted | _Synced])
+                yield from records.unseal(sealed, list[_Record])
                 position = end
         self._end = position
 
@@ -277,6 +323,23 @@ class Journal:
 
 def spool_files(tickets: list[Ticket]) -> set[SpoolFile]:
     return {file for ticket in tickets for save in ticket.saves for file in save.revision.data.spool_files()}
+
+
+def _framed(together: list[_Record]) -> bytes:
+    sealed = records.seal(together)
+    return _LENGTH.pack(len(sealed)) + sealed
+
+
+def _in_order(read: list[_Record]) -> list[_Accepted]:
+    """The accepted records, and then the notes that stand, with the same numbers at every recovery."""
+    accepted = [record for record in read if isinstance(record, _Accepted)]
+    noted = list(filter(None, {each.key: each.record for each in read if isinstance(each, _Noted)}.values()))
+    last = max((record.sequence for record in accepted + noted), default=0)
+    return accepted + [replace(record, sequence=number) for number, record in enumerate(noted, last + 1)]
+
+
+def _ranges(spooled: _Spooled) -> stranded.Ranges:
+    return [(start, end, source if isinstance(source, str) else None) for start, end, source in spooled.ranges]
 
 
 def _destination(edit: Edit) -> Path:

@@ -22,6 +22,7 @@ class Losses:
         self._messages: dict[Path, str] = {}
         self._unreported: set[Path] = set()  # no call has failed for these
         self._dropped: set[Path] = set()  # by recovery, which may go on to publish an older save of the same path
+        self._stranded: dict[str, str] = {}  # by spool
 
     def add(self, path: Path, cause: Exception, files: Iterable[SpoolFile], is_awaited: bool) -> str:
         """Record a save that cannot be committed, and return the message for the user."""
@@ -41,7 +42,19 @@ class Losses:
 
     def messages(self) -> list[str]:
         with self._lock:
-            return list(self._messages.values())
+            stranded = [message for spool, message in self._stranded.items() if os.path.exists(spool)]
+            return [*self._messages.values(), *stranded]
+
+    def is_stranded(self, spool: str) -> bool:
+        return spool in self._stranded
+
+    def set_stranded(self, spool: str, message: str | None) -> None:
+        """List a spool whose store is gone, until it is deleted. It fails no flush, since it is not this mount's."""
+        with self._lock:
+            self._stranded.pop(spool, None)
+            if message:
+                log.error("%s", message)
+                self._stranded[spool] = message
 
     def raise_unreported(self) -> None:
         """Fail once for the background saves that were lost, as `fsync` does on a disk."""

@@ -20,9 +20,26 @@ def recover_spools(store: Store, own: Spool, queue: ChangeQueue, losses: Losses)
             journal = Journal(spool, store)
             unlock.callback(journal.close, keep=True)
             tickets = journal.recover(losses)
+            if tickets is not None:
+                losses.set_stranded(spool.path, None)
+            elif not losses.is_stranded(spool.path):
+                _report_stranded(store, journal, losses)
             unlock.pop_all()
         if tickets:
             log.info("publishing %d changes that an earlier run left in the spool", len(tickets))
             queue.add_recovered(tickets)
         else:
             journal.close(keep=tickets is None)
+
+
+def _report_stranded(store: Store, journal: Journal, losses: Losses) -> None:
+    """Tell the user of saves for a store that was at this address before."""
+    spool = journal.spool.path
+    try:
+        if not (folder := journal.lay_out_stranded()):
+            return
+        cure = f"copy what you want of {folder} into runs/, and delete {spool}"
+    except OSError as error:
+        cure = f"mount again to get them as files, which failed in {spool}: {error.strerror}"
+    problem = f"{store.backend.url} was emptied or replaced, so saves that an earlier mount left are not published"
+    losses.set_stranded(spool, f"{problem}: bring that store back, or {cure}")

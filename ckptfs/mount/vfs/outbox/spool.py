@@ -83,6 +83,14 @@ class Spool:
             raise
         _replace_descriptor(fd, copy)
 
+    def replace_file(self, path: str, fd: int, data: bytes) -> None:
+        """Give the file that `fd` has open other bytes, in one step."""
+        with open(scratch := f"{path}.new", "w+b", opener=functools.partial(os.open, mode=0o600)) as file:
+            file.write(data)
+            file.flush()
+            os.rename(scratch, path)
+            os.dup2(file.fileno(), fd, inheritable=False)
+
     def probe(self) -> None:
         """Raise the OSError that a write to a new file would meet now."""
         self.new_file().write(0, bytes(_PROBE_SIZE))

@@ -1,6 +1,7 @@
 """A dead daemon's spool has lost a file."""
 
 import os
+import shutil
 
 import pytest
 
@@ -74,3 +75,39 @@ def test_a_file_that_went_with_its_commit_is_no_loss(connect, tmp_path, monkeypa
     second.flush()
     second.close()
     assert read_all(connect()) == {"old": b"old", "file": b"data"}
+
+
+def test_saves_for_a_store_that_was_emptied_are_named_and_laid_out_as_files(connect, tmp_path, caplog):
+    def start(name="store"):
+        return Filesystem(connect(str(tmp_path / name), cache_dir=tmp_path / "cache"), Options(write_back=True))
+
+    save(connect(str(tmp_path / "store")), log=b"one")
+    before = start()
+    before._queue.next_batch = list  # the publisher ends after the batch that it is waiting for
+    write(before, "stored", b"stored", os.O_TRUNC)
+    before.flush()
+    write(before, "tmp", b"weights", os.O_TRUNC)
+    before.runs.rename(RUNS, "tmp", RUNS, "last")
+    write(before, "log", b"two", os.O_APPEND)
+    before.close()
+    (tmp_path / "store").rename(tmp_path / "backup")
+    (spool,) = (tmp_path / "cache/spool").iterdir()
+
+    for name, count in ("elsewhere", 0), ("store", 1), ("store", 1):
+        (after := start(name)).start()
+        assert [str(spool / "runs") in error and error in caplog.text for error in after.status().errors] == [
+            True
+        ] * count
+        after.close()
+    assert {path.name: path.read_bytes() for path in (spool / "runs").iterdir()} == {
+        "last": b"weights",
+        "log.partial": b"\0\0\0two",
+    }
+
+    shutil.rmtree(tmp_path / "store", ignore_errors=True)
+    (tmp_path / "backup").rename(tmp_path / "store")
+    (after := start()).start()
+    after.flush()
+    assert not after.status().errors and not spool.exists()
+    after.close()
+    assert read_all(connect(str(tmp_path / "store"))) == {"stored": b"stored", "last": b"weights", "log": b"onetwo"}
