@@ -12,7 +12,6 @@ from operator import attrgetter
 from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
-from ckptfs.adapters.layout import MODEL
 from ckptfs.catalog import file_names, matorage_layers
 from ckptfs.catalog.scanning import Listing, Scan
 from ckptfs.catalog.step import Reader, Step
@@ -167,13 +166,14 @@ def progress(step: Step) -> dict[str, float]:
 def _no_longer_finite(step: Step, sound: Step | None) -> list[str]:
     if not (found := step.not_finite):
         return []
-    if sound is None:  # a mask or a placeholder may never have been finite, but most of a model has
-        broken = [name for name, kinds in found.items() if "nan" in kinds]
-        model = step.grouping.groups.get(MODEL)
-        return sorted(broken) if model and 2 * len(broken) > len(model.tensors) else []
-    before, groups = sound.not_finite, sound.grouping.groups.values()
-    new = (name for name, kinds in found.items() if kinds - before.get(name, frozenset()))
-    return sorted(name for name in new if any(name.partition("/")[2] in group.tensors for group in groups))
+    before, groups = (sound.not_finite, list(sound.grouping.groups.values())) if sound else ({}, [])
+    known = {name for name in found if any(name.partition("/")[2] in group.tensors for group in groups)}
+    if changed := [name for name in known if found[name] - before.get(name, frozenset())]:
+        return sorted(changed)
+    # With nothing to compare them with, as after Keras has numbered its layers anew: a mask or a placeholder may never
+    # have been finite, but most of a model has.
+    broken, model = [name for name in found.keys() - known if "nan" in found[name]], step.grouping.model
+    return sorted(broken) if model and 2 * len(broken) > len(model.tensors) else []
 
 
 def _kinds(step: Step) -> Counter[str]:

@@ -102,6 +102,13 @@ def test_what_was_never_finite_is_no_divergence():
         runs.latest("m")
 
 
+def test_a_model_whose_layers_have_new_names_can_diverge():
+    runs = Runs({"m/step-1.pt": saved(dense=1.0), "m/step-2.pt": saved(dense_1=1.0)})
+    runs.spoil("m/step-2.pt")
+    with pytest.raises(CannotResume, match="rewind STORE m/1"):
+        runs.latest("m")
+
+
 def test_a_weight_that_the_last_sound_step_lacks_decides_nothing():
     runs = Runs({"m/step-1.pt": PT, "m/step-2.pt": saved(observer=1.0)})
     runs.spoil("m/step-2.pt", "inf")
