@@ -10,9 +10,9 @@ from ckptfs.catalog.contents import StoredContents
 from ckptfs.errors import CkptfsError
 from ckptfs.mount.vfs.inodes import Inode, InodeTable
 from ckptfs.mount.vfs.outbox.journal import Ticket
-from ckptfs.store.log.entries import Content, File
+from ckptfs.store.log.entries import Content, File, Path
 from ckptfs.system.waiting import about_to_change, stop_if_abandoned
-from ckptfs.writing.drafts.draft import Backing, Draft, FrozenDraft, StoredVersion
+from ckptfs.writing.drafts.draft import Backing, Draft, FrozenDraft, Revision, StoredVersion
 from ckptfs.writing.drafts.early_upload import EarlyUpload
 from ckptfs.writing.drafts.ranges import RangeMap
 from ckptfs.writing.drafts.spool import Spool
@@ -35,6 +35,7 @@ class EditedFile:
     is_checkpoint: bool = False  # as far as is known. Any other file that is appended to counts as a log
     inspected_size: int = 0  # its size at the last `detect_checkpoint`
     before_empty_save: File | None = None  # what its last save replaced, if that save was empty
+    noted: tuple[Path, Revision] | None = None  # a log as it was last closed, until that is queued
     discarded: bool = False
     problem: str = ""  # why its last save did not reach the queue
 
