@@ -9,8 +9,8 @@ from concurrent import futures
 from ckptfs.catalog.models import Models
 from ckptfs.operations import pruning
 from ckptfs.operations.retention import Policy
-from ckptfs.store.collector import UnattendedCollector
 from ckptfs.store.store import Store
+from ckptfs.store.unattended import UnattendedCollector
 from ckptfs.system.threads import run_in_thread
 
 log = logging.getLogger(__name__)

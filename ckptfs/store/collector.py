@@ -6,29 +6,32 @@ A hold keeps the chunks that it lists, and the packs that are sent under it.
 """
 
 import itertools
-import logging
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
+
 from ckptfs.errors import Damaged
 from ckptfs.store.backends.interface import SCRATCH
+from ckptfs.store.chunk_table import ChunkTable, Positions, keys_of, needed_keys
 from ckptfs.store.data.chunks import neighbours
 from ckptfs.store.data.upload import Stale, Upload
 from ckptfs.store.log.chunk_index import PACK_NAME, PACKS, Location, epoch_of
-from ckptfs.store.log.entries import Content, Directory, File
+from ckptfs.store.log.entries import Directory, File
 from ckptfs.store.log.holds import held_digests, idle, is_held_pack
+from ckptfs.store.log.index.rows import Keys, are_deltas
+from ckptfs.store.log.index.scan import Overtaken
 from ckptfs.store.log.settings import grace_of
 from ckptfs.store.log.state import Commit, State, contents_of
 from ckptfs.store.store import Store
-
-log = logging.getLogger(__name__)
+from ckptfs.system.threads import map_ahead
 
 _TOLERATED_WASTE = 0.1  # dead bytes for each live one
 _SCRATCH_AGE = 3600.0
-_MIN_INTERVAL, _MAX_INTERVAL = 2.0, 3600.0  # between unattended collections
-_UNATTENDED_ORPHAN_AGE = 86400.0  # a sweep makes the uploads under way start again, so it should find none
+_MAX_MOVED = 100_000  # chunks in one commit, which lists each
+_MARKED_TOGETHER = 50_000
 
 
 @dataclass(frozen=True)
@@ -38,46 +41,70 @@ class Collected:
     held_until: float = 0.0  # nothing is collected before this time, because the log was repaired
 
 
-class _Overtaken(Exception):
-    """Another collector, `verify` or a new setting changed what is to be kept."""
-
-
 class _LiveCopies:
     """The copy of each chunk that is kept. Marks only grow, so a newer state costs only what is new in it."""
 
-    def __init__(self, store: Store, forget_before: float) -> None:
-        self._store = store
-        self._since = forget_before
-        self._root = Directory()
+    def __init__(self, store: Store) -> None:
+        self._store, self._index = store, store.log.index
+        self.table = table = ChunkTable(self._index)
+        self.is_kept = np.zeros(len(table.packs), bool)
+        self._counts, self._bytes = np.zeros((2, len(table.scan.packs)), np.int64)
+        self._numbers = {pack: number for number, pack in enumerate(table.scan.packs)}
+        self._later_packs: set[str] = set()
+        self._since = -np.inf
+        self._marked = State()
         self._contents: set[bytes] = set()
-        self._digests: set[bytes] = set()
-        self.kept: defaultdict[str, set[Location]] = defaultdict(set)
 
-    def catch_up(self, state: State) -> None:
+    def count(self, pack: str) -> int:
+        return int(self._counts[self._numbers[pack]])
+
+    def live_bytes(self) -> dict[str, int]:
+        return dict(zip(self._numbers, self._bytes.tolist(), strict=True))
+
+    def copies_in(self, packs: Iterable[str]) -> Iterator[Location]:
+        is_chosen = np.zeros(len(self._numbers), bool)
+        is_chosen[[self._numbers[pack] for pack in packs]] = True
+        return self.table.locations(is_chosen[self.table.packs] & self.is_kept)
+
+    def catch_up(self, state: State, forget_before: float) -> None:
         """Raises Damaged if a file's list of chunks cannot be read: nobody knows then what it needs."""
-        retired = itertools.takewhile(lambda retired: retired.until >= self._since, state.history)
-        files = itertools.chain(_new_files(self._root, state.root), (entry.file for entry in retired))
+        if self._index is not self._store.log.index or self._index.losses != self.table.scan.losses:
+            raise Overtaken  # the copies that the table chose to keep may be gone
+        if state is self._marked:
+            return
+        since = max(self._since, forget_before)
+        retired = itertools.takewhile(lambda retired: retired.until >= since, state.history)
+        files = itertools.chain(_new_files(self._marked.root, state.root), (entry.file for entry in retired))
         contents = {c.id: c for file in files for c in contents_of(file) if c.id not in self._contents}
-        with ThreadPoolExecutor(8) as pool:
-            listed = pool.map(self._digests_of, [content for content in contents.values() if content.indirect])
-            direct = (self._digests_of(content) for content in contents.values() if not content.indirect)
-            for digest in itertools.chain.from_iterable(itertools.chain(direct, listed, [held_digests(state.holds)])):
-                if digest not in self._digests:
-                    self._digests.add(digest)
-                    self._keep(digest)
+        listed = map_ahead(lambda it: needed_keys(self._store, it), contents.values(), lambda it: it.indirect)
+        held = [] if state.holds is self._marked.holds else [keys_of(held_digests(state.holds))]
+        for keys in _gathered(itertools.chain(listed, held)):
+            self._keep(self.table.kept(keys))
+        # Packs that are newer than the table all stay, so their deltas' bases must.
+        later = self._index.pack_sizes().keys() - self._numbers.keys() - self._later_packs
+        for batch in self._index.scan(later).batches() if later else ():
+            self._keep(np.unique(self.table.kept_as_bases(batch["base_key"][are_deltas(batch)].astype(np.uint64))))
+        self._later_packs |= later
         self._contents.update(contents)
-        self._root, self._since = state.root, max(self._since, state.time)
+        self._marked, self._since = state, state.time
 
-    def _digests_of(self, content: Content) -> list[bytes]:
-        return list(self._store.digests(content))
+    def _keep(self, copies: Positions) -> None:
+        copies = copies[~self.is_kept[copies]]
+        self.is_kept[copies] = True
+        np.add.at(self._counts, self.table.packs[copies], 1)
+        np.add.at(self._bytes, self.table.packs[copies], self.table.lengths[copies].astype(np.int64))
 
-    def _keep(self, digest: bytes, whole: bool = False) -> None:
-        index = self._store.log.index
-        sound = index.sound(digest, whole)
-        for copy in [sound] if sound else [copy for copy in index.copies(digest) if not (whole and copy.base)]:
-            self.kept[copy.pack].add(copy)
-            if copy.base:
-                self._keep(copy.base, whole=True)
+
+def _gathered(parts: Iterable[Keys]) -> Iterator[Keys]:
+    """Join the keys of small files, since each search has a cost of its own."""
+    waiting, count = [], 0
+    for part in parts:
+        waiting.append(part)
+        if (count := count + len(part) + 1) >= _MARKED_TOGETHER:
+            yield np.concatenate(waiting)
+            waiting, count = [], 0
+    if waiting:
+        yield np.concatenate(waiting)
 
 
 def collect(store: Store, grace: float | None = None, orphan_age: float = 0.0) -> Collected:
@@ -95,10 +122,13 @@ def collect(store: Store, grace: float | None = None, orphan_age: float = 0.0) -
             return Collected(0, sum(store.log.index.pack_sizes().values()), held_until)
         try:
             _end_idle_holds(store)
-            freed += _drop_dead(store, state, period)
+            has_more = True
+            while has_more:
+                dropped, has_more = _drop_dead(store, state, period)
+                freed += dropped
             freed += _sweep_orphans(store, state, max(period, orphan_age))
             break
-        except (_Overtaken, Stale):
+        except (Overtaken, Stale):
             continue
         except Damaged as error:
             if last:  # before that, another collector may just have taken a file that is no longer needed
@@ -106,30 +136,10 @@ def collect(store: Store, grace: float | None = None, orphan_age: float = 0.0) -
     return Collected(freed, sum(store.log.index.pack_sizes().values()))
 
 
-class UnattendedCollector:
-    """Collects from a long-lived daemon: only in a store that it writes to, and not if another machine just has.
-
-    A call costs nothing until a collection is due. A store of format 1 is left as it is.
-    """
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._last = float("-inf")
-
-    def __call__(self) -> None:
-        store = self._store
-        now, state = store.backend.now(), store.log.state
-        interval = min(max(grace_of(state.settings), _MIN_INTERVAL), _MAX_INTERVAL)
-        if store.prepared and state.is_chained and now - max(self._last, state.collected) >= interval:
-            self._last = now
-            if freed := collect(store, orphan_age=_UNATTENDED_ORPHAN_AGE).freed_bytes:
-                log.info("collected %d bytes", freed)
-
-
 def _check_rules(first: State, state: State) -> None:
     """The collection began under the rules of `first`."""
     if (state.repaired, grace_of(state.settings)) != (first.repaired, grace_of(first.settings)):
-        raise _Overtaken
+        raise Overtaken
 
 
 def _end_idle_holds(store: Store) -> None:
@@ -141,36 +151,38 @@ def _end_idle_holds(store: Store) -> None:
         store.append(plan)
 
 
-def _drop_dead(store: Store, first: State, grace: float) -> int:
-    index = store.log.index
-    # Sizes before marks: a pack that is committed in between must not look dead.
-    sizes, damaged = index.pack_sizes(), index.damaged
-    state = store.log.refresh()
+def _drop_dead(store: Store, first: State, grace: float) -> tuple[int, bool]:
+    """Return the bytes that one commit freed, and whether there is more to free than it could take."""
+    # The table before the tree: a pack that is committed in between must not look dead.
+    marks = _LiveCopies(store)
+    sizes, state = marks.table.scan.sizes, store.log.refresh()
     forget_before = store.backend.now() - grace
-    marks = _LiveCopies(store, forget_before)
-    marks.catch_up(state)
-    chosen = _worth_dropping(sizes, {pack: sum(c.length for c in marks.kept.get(pack, ())) for pack in sizes})
+    marks.catch_up(state, forget_before)
+    worth = _worth_dropping(sizes, marks.live_bytes())
+    before = itertools.accumulate(map(marks.count, worth), initial=0)
+    chosen = [pack for pack, count in zip(worth, before, strict=False) if count < _MAX_MOVED]
     if not chosen and all(retired.until >= forget_before for retired in state.history):
-        return 0
-    upload = store.upload()
-    moved = set(_repack(store, upload, (copy for pack in chosen for copy in marks.kept.get(pack, ()))))
+        return 0, False
+    upload, moved, moved_bytes = store.upload(), Counter[str](), 0
+    for copy in _repack(store, upload, marks.copies_in(chosen)):
+        moved[copy.pack] += 1
+        moved_bytes += copy.length
     upload.finish()
     dropped: tuple[str, ...] = ()
 
     def plan(state: State) -> Commit:
         nonlocal dropped
         _check_rules(first, state)
-        marks.catch_up(state)
-        present = index.pack_sizes().keys()
-        if index is not store.log.index or index.damaged != damaged or not present >= marks.kept.keys() | set(chosen):
-            raise _Overtaken
+        marks.catch_up(state, forget_before)
         upload.recheck(state)
-        dropped = tuple(pack for pack in chosen if marks.kept.get(pack, set()) <= moved)
+        dropped = tuple(pack for pack in chosen if marks.count(pack) == moved[pack])
         return Commit(sequence=1, packs=tuple(upload.packs), forget_before=forget_before, dropped_packs=dropped)
 
+    # This process's saves wait while `plan` runs, so it is left only what is committed from here on.
+    marks.catch_up(store.log.refresh(), forget_before)
     store.append(plan)
     _delete(store, [PACKS + pack for pack in dropped])
-    return sum(sizes[pack] for pack in dropped) - sum(copy.length for copy in moved)
+    return sum(sizes[pack] for pack in dropped) - moved_bytes, bool(dropped) and len(chosen) < len(worth)
 
 
 def _worth_dropping(sizes: dict[str, int], live: dict[str, int]) -> list[str]:

@@ -12,7 +12,7 @@ from ckptfs.store.log.records import READ_ATTEMPTS
 from ckptfs.system.threads import run_in_thread
 
 VERSION = 2
-FEATURES = ("authors", "holds", "parents", "proposals", "repairs", "settings")
+FEATURES = ("authors", "elections", "holds", "parents", "proposals", "repairs", "segments", "settings")
 MARKER = f"{ROOT}format.json"
 
 

@@ -1,6 +1,7 @@
-"""Making a store writable again after its log has lost commits. It deletes nothing."""
+"""Making a store writable again after its log has lost commits. It deletes no data."""
 
 import functools
+import itertools
 import secrets
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,14 +10,17 @@ from contextlib import suppress
 
 from ckptfs.errors import Damaged, Unavailable
 from ckptfs.store.backends.interface import Bytes
+from ckptfs.store.chunk_table import ChunkTable, keys_of
 from ckptfs.store.data import codec
 from ckptfs.store.data.upload import Upload
+from ckptfs.store.log import snapshots
 from ckptfs.store.log.chunk_index import PACK_NAME, PACKS, Location, epoch_of
+from ckptfs.store.log.index.segments import SEGMENTS
 from ckptfs.store.log.records import digest_of
 from ckptfs.store.log.replay import Break, key_of
 from ckptfs.store.log.state import Commit, Repair
 from ckptfs.store.store import Store
-from ckptfs.store.verification import versions_in
+from ckptfs.store.verification import damaged_snapshots, versions_in
 
 _WORKERS = 8
 _MAX_GAP = 10_000_000
@@ -48,6 +52,23 @@ def repair(store: Store, breaks: Sequence[Break]) -> None:
         raise Unavailable(f"{store.backend.url} changed while it was repaired: run the repair again")
 
 
+def repair_index(store: Store) -> list[str]:
+    """Replace the snapshots that name lost segments with one made from the log. Return the keys of those segments."""
+    lost = {number: keys for number, keys in damaged_snapshots(store).items() if keys[0].startswith(SEGMENTS)}
+    keys = sorted({key for each in lost.values() for key in each})
+    if lost:
+        store.prepare_to_write()
+        store.log.refresh()
+        if problem := store.log.problem:
+            raise problem
+        for key in keys:
+            store.log.index.recover(key.removeprefix(SEGMENTS))
+        new = store.log.replay.write_snapshot(store.backend)
+        for number in (number for number in lost if number < new):
+            store.backend.delete(snapshots.key_of(number))
+    return keys
+
+
 def _salvage(store: Store, unnamed: Sequence[str]) -> Upload:
     """Copy what files need out of packs that no commit names. A lost commit held the only list of their chunks."""
     upload, index = store.upload(), store.log.index
@@ -56,8 +77,9 @@ def _salvage(store: Store, unnamed: Sequence[str]) -> Upload:
     for copy in (copy for digest, _ in index.damaged for copy in index.copies(digest) if copy.base):
         deltas[copy.length].append(copy)
     found: set[bytes] = set()
+    table = ChunkTable(index) if unnamed else None
     # A list of chunks, or the base of a delta, may come back in one round and make more of use in the next.
-    while unnamed and (wanted := _lacking(store) - found):
+    while table and (wanted := _lacking(store, table) - found):
         before = len(found)
         with ThreadPoolExecutor(_WORKERS) as pool:
             for taken in pool.map(functools.partial(_take, store, upload, wanted, deltas), unnamed):
@@ -85,15 +107,15 @@ def _readings(store: Store, stored: Bytes, deltas: Sequence[Location]) -> Iterat
     yield from filter(None, (store.chunks.decode(copy, stored) for copy in deltas))
 
 
-def _lacking(store: Store) -> set[bytes]:
+def _lacking(store: Store, table: ChunkTable) -> set[bytes]:
     """The chunks and bases that files need, as far as their lists of chunks can be read, and that the log lacks."""
-    needed: set[bytes] = set()
+    lacking: set[bytes] = set()
     for versions in versions_in(store.log.state):
         for _, content in versions:
-            needed.update(piece.digest for piece in (*content.pieces, *content.layout) if piece.digest)
+            needed = [piece.digest for piece in (*content.pieces, *content.layout) if piece.digest]
             with suppress(Damaged):
-                needed.update(store.digests(content))
+                needed = list(store.digests(content))
+            lacking.update(itertools.compress(needed, ~table.are_sound(keys_of(needed))))
     index = store.log.index
-    lacking = {digest for digest in needed if not index.sound(digest)}
     bases = {copy.base for digest in lacking for copy in index.copies(digest) if copy.base}
     return lacking | {base for base in bases if not index.sound(base, whole=True)}

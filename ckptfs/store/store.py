@@ -72,7 +72,10 @@ def open_store(
         cache = Cache(os.path.join(cache_dir, "chunks"), cache_size)
     except OSError as error:
         raise UsageError(f"cannot use the cache {cache_dir}: {error.strerror}; choose another --cache-dir") from error
-    return Store(backend, cache, cache_dir)
+    opened = Store(backend, cache, cache_dir)
+    place = {"store": backend.url, "endpoint": endpoint, "deadline": deadline}
+    opened.opened_with = {**place, "cache_dir": cache_dir, "cache_size": cache_size}
+    return opened
 
 
 class Store:
@@ -82,9 +85,10 @@ class Store:
         self.backend = backend
         self.cache = cache
         self.cache_dir = cache_dir
+        self.opened_with: dict[str, object] = {}  # what another process gives `open_store` for the same
         self._marker = format_file.read(backend)
         self._identified = time.monotonic()
-        self.log = CommitLog(backend)
+        self.log = CommitLog(backend, cache)
         self._fetches = Fetches(_DOWNLOADS + CORES)
         self.chunks = ChunkLoader(backend, self.log, cache, self._fetches)
         self.sender = Sender(backend, self.log, cache, self.prepare_to_write)

@@ -1,11 +1,16 @@
 """Running a call in the background, so that its round trips overlap with the caller's."""
 
+import functools
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
+U = TypeVar("U")
+
+_WORKERS = 8
 
 
 def run_in_thread(call: Callable[[], T]) -> Future[T]:
@@ -20,3 +25,15 @@ def run_in_thread(call: Callable[[], T]) -> Future[T]:
 
     threading.Thread(target=run, name="background", daemon=True).start()
     return future
+
+
+def map_ahead(call: Callable[[T], U], items: Iterable[T], is_slow: Callable[[T], bool] = lambda _: True) -> Iterator[U]:
+    """Like `map`, with the slow calls on a few threads. Unlike an executor's `map`, it runs only a little ahead."""
+    waiting = deque[Callable[[], U]]()
+    with ThreadPoolExecutor(_WORKERS) as pool:
+        for item in items:
+            waiting.append(pool.submit(call, item).result if is_slow(item) else functools.partial(call, item))
+            if len(waiting) > 2 * _WORKERS:
+                yield waiting.popleft()()
+        while waiting:
+            yield waiting.popleft()()

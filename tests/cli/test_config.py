@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import ckptfs
-from ckptfs.store.collector import UnattendedCollector, collect
+from ckptfs.store.collector import collect
 from ckptfs.store.log import commit_log
+from ckptfs.store.unattended import UnattendedCollector
 from tests.mounting import ckptfs as run_command
 from tests.store.test_collector import before_first
 

@@ -39,6 +39,8 @@ def verify(access: Access, store: str, repair: bool) -> None:
         print_lines(line for each in found.breaks for line in _described(each, opened.log.replay.snapshot))
         if repair and found.breaks:
             found = _repaired(opened, found)
+        if repair and found.snapshots:
+            found = _with_new_index(opened, found)
         steps = damaged_steps(opened, found.files)
         has_external = opened.external.probe()
     lines = [
@@ -82,3 +84,11 @@ def _repaired(store: "Store", found: "Findings") -> "Findings":
     click.echo(f"Repaired the log: the store takes saves again. Nothing is collected for {grace}.")
     files, earlier = incomplete_files(store)
     return dataclasses.replace(found, files=files, earlier=earlier, breaks=[], unrecorded="")
+
+
+def _with_new_index(store: "Store", found: "Findings") -> "Findings":
+    from ckptfs.store.repair import repair_index
+
+    if mended := repair_index(store):
+        click.echo(f"Made the index of chunks again from the log, in place of {text.count(len(mended), 'segment')}.")
+    return dataclasses.replace(found, snapshots=[key for key in found.snapshots if key not in mended])

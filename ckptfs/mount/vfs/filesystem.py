@@ -27,8 +27,8 @@ from ckptfs.mount.vfs.outbox.recovery import recover_spools
 from ckptfs.mount.vfs.resolver import Resolver
 from ckptfs.mount.vfs.runs import Runs
 from ckptfs.mount.vfs.write_access import WriteAccess
-from ckptfs.store.collector import UnattendedCollector
 from ckptfs.store.store import Store
+from ckptfs.store.unattended import UnattendedCollector
 from ckptfs.writing.delta_bases import Lineage
 from ckptfs.writing.drafts.spool import Spool, is_full
 

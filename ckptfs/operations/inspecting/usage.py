@@ -1,24 +1,19 @@
 """Works out how much space each step and model takes. It reads the lists of chunks, never the chunks themselves."""
 
-import functools
 import itertools
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ckptfs.operations.view import View
+from ckptfs.store.chunk_table import ChunkTable, needed_keys
 from ckptfs.store.hidden_objects import hidden_objects
-from ckptfs.store.log.chunk_index import Location
 from ckptfs.store.log.entries import File, Path, find, is_external, walk
 from ckptfs.store.log.state import contents_of
 from ckptfs.store.store import Store
-
-_NOBODY = -1
-_BATCH = 16
-_REMEMBERED = 1 << 14  # chunks: frozen layers come again in every step
+from ckptfs.system.threads import map_ahead
 
 _Rows = NDArray[np.intp]
 
@@ -45,63 +40,60 @@ class Usage:
     hidden: int  # the external objects that were deleted, replaced or imported
 
 
-class _ChunkTable:
+class _Needs:
     """Gives each stored chunk and external object a row number, so that facts about them fit in compact arrays."""
 
     def __init__(self, store: Store, external: dict[bytes, int]) -> None:
         self._store = store
-        self._packs = {name: number for number, name in enumerate(store.log.index.pack_sizes())}
-        chunks = ((self._key(each), each.length) for each in store.log.index.locations())
-        table = np.fromiter(chunks, [("key", "i8"), ("length", "i8")])
-        table.sort(order="key")
-        self._keys = table["key"].copy()
-        self._external = {name: row for row, name in enumerate(external, len(table))}
-        self._kept = functools.lru_cache(_REMEMBERED)(self._find_kept)
-        self.lengths = np.append(table["length"], np.fromiter(external.values(), "i8"))
+        self._chunks = ChunkTable(store.log.index)
+        self._chunks.packs = self._chunks.packs[:0].copy()  # frees a fifth of the table, which is not used here
+        self._external = {name: row for row, name in enumerate(external, len(self._chunks.lengths))}
+        self._external_sizes = np.fromiter(external.values(), np.int64)
+        self.count = len(self._chunks.lengths) + len(external)
 
     def of(self, file: File) -> _Rows:
         """Return the rows of the chunks and objects that the collector would keep for a file."""
-        contents = list(contents_of(file))
-        keys = {key for each in contents for digest in self._store.digests(each) for key in self._kept(digest)}
-        rows = self._keys.searchsorted(np.fromiter((key for key in keys if key >= 0), "i8"))
+        contents = contents_of(file)
+        rows = self._chunks.kept(np.concatenate([needed_keys(self._store, each) for each in contents]))
         external = [self._external[each.id] for each in contents if each.key]
         return np.append(rows, external) if external else rows
 
-    def _find_kept(self, digest: bytes, whole: bool = False) -> tuple[int, ...]:
-        copy = self._store.log.index.sound(digest, whole)
-        return (self._key(copy), *(self._find_kept(copy.base, whole=True) if copy.base else ())) if copy else ()
-
-    def _key(self, copy: Location) -> int:
-        """Return a sortable key for a chunk's location. It is negative for a pack committed after the count began."""
-        return self._packs.get(copy.pack, -1) << 32 | copy.offset
+    def lengths(self, rows: _Rows) -> NDArray[np.int64]:
+        packed = self._chunks.lengths
+        found, is_packed = np.empty(len(rows), np.int64), rows < len(packed)
+        found[is_packed] = packed[rows[is_packed]]
+        found[~is_packed] = self._external_sizes[rows[~is_packed] - len(packed)]
+        return found
 
 
 class _Owners:
     """Tracks which owner (a step or a model) needs each row, and whether several do."""
 
-    def __init__(self, lengths: NDArray[np.int64]) -> None:
-        self._lengths = lengths
+    def __init__(self, needs: _Needs, owners: int) -> None:
+        self._needs = needs
         self._totals: list[list[int]] = []
-        self.last = np.full(len(lengths), _NOBODY, np.int32)
-        self._shared = np.zeros(len(lengths), bool)
+        # The last owner's number from 1 on, negated if there were others. 0 for nobody.
+        self.last = np.zeros(needs.count, np.min_scalar_type(-owners - 1))
+        self._frees = np.zeros(owners + 1, np.int64)
 
     def begin(self) -> None:
         """Start the next owner. Later calls of `add` count towards it."""
         self._totals.append([0, 0])
 
     def add(self, size: int, rows: _Rows) -> None:
-        owner = len(self._totals) - 1
-        rows = rows[self.last[rows] != owner]
-        self._shared[rows] = self.last[rows] != _NOBODY
-        self.last[rows] = owner
-        self._totals[owner][0] += size
-        self._totals[owner][1] += int(self._lengths[rows].sum())
+        owner = len(self._totals)
+        rows = rows[abs(self.last[rows]) != owner]
+        before, lengths = self.last[rows], self._needs.lengths(rows)
+        self.last[rows] = np.where(before, -owner, owner)
+        np.subtract.at(self._frees, before[before > 0], lengths[before > 0])
+        self._frees[owner] += lengths[before == 0].sum()
+        self._totals[-1][0] += size
+        self._totals[-1][1] += int(lengths.sum())
 
     def uses(self) -> Iterator[Space]:
         """Return the space of each owner, in the order in which they were begun."""
-        frees, alone = np.zeros(len(self._totals), np.int64), (self.last != _NOBODY) & ~self._shared
-        np.add.at(frees, self.last[alone], self._lengths[alone])
-        return (Space(size, stored, int(own)) for (size, stored), own in zip(self._totals, frees, strict=True))
+        frees = self._frees[1:].tolist()
+        return (Space(size, stored, own) for (size, stored), own in zip(self._totals, frees, strict=True))
 
 
 def usage(view: View) -> Usage:
@@ -112,8 +104,7 @@ def usage(view: View) -> Usage:
     external = sum(file.content.size for file in unclaimed.values() if is_external(file))
     hidden = sum(mark.file.content.size for mark in hidden_objects(store, store.log.state))
     contents = (each for file in (*unclaimed.values(), *retired) for each in contents_of(file))
-    table = _ChunkTable(store, {each.id: each.size for each in contents if each.key})
-    by_step, by_model = _Owners(table.lengths), _Owners(table.lengths)
+    needs = _Needs(store, {each.id: each.size for each in contents if each.key})
 
     def claim(paths: Iterable[Path]) -> list[File]:
         tops = ((path, find(view.runs, path)) for path in paths)
@@ -123,17 +114,21 @@ def usage(view: View) -> Usage:
     steps = {model: view.models.steps(view.runs, model) for model in view.models.names(view.runs)}
     # The last of each is the files of no step.
     owners = [*([claim(step.paths) for step in each] for each in steps.values()), [list(unclaimed.values())]]
-    needed = _rows(table, itertools.chain(*itertools.chain(*owners), retired))
+    by_step, by_model = _Owners(needs, sum(map(len, owners))), _Owners(needs, len(owners))
+    # Long lists of chunks have to be fetched, so several are read in parallel.
+    files = itertools.chain(*itertools.chain(*owners), retired)
+    needed, current, history = map_ahead(needs.of, files, lambda file: file.content.indirect), 0, 0
     for model in owners:
         by_model.begin()
-        for files in model:
+        for of_step in model:
             by_step.begin()
-            for file, rows in zip(files, needed, strict=False):
+            for file, rows in zip(of_step, needed, strict=False):
+                current += int(needs.lengths(rows[by_step.last[rows] == 0]).sum())
                 by_step.add(file.content.size, rows)
                 by_model.add(file.content.size, rows)
-    current, earlier = by_step.last != _NOBODY, np.zeros(len(table.lengths), bool)
     for rows in needed:
-        earlier[rows] = True
+        history += int(needs.lengths(rows[by_step.last[rows] == 0]).sum())
+        by_step.last[rows] = -1
     of_steps, of_models = by_step.uses(), by_model.uses()
     return Usage(
         steps={model: {step.name: next(of_steps) for step in each} for model, each in steps.items()},
@@ -141,15 +136,8 @@ def usage(view: View) -> Usage:
         other=next(of_models),
         size=total,
         stored=sum(store.log.index.pack_sizes().values()) + external + hidden,
-        current=int(table.lengths[current].sum()),
-        history=int(table.lengths[earlier & ~current].sum()),
+        current=current,
+        history=history,
         external=external,
         hidden=hidden,
     )
-
-
-def _rows(table: _ChunkTable, files: Iterator[File]) -> Iterator[_Rows]:
-    """Yield the rows of each file. Long lists of chunks have to be fetched, so several are read in parallel."""
-    with ThreadPoolExecutor(8) as pool:
-        while batch := list(itertools.islice(files, _BATCH)):
-            yield from (pool.map if any(file.content.indirect for file in batch) else map)(table.of, batch)

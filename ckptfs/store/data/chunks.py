@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from ckptfs.errors import Damaged
@@ -18,6 +19,7 @@ from ckptfs.store.log.chunk_index import PACKS, Location
 from ckptfs.store.log.commit_log import CommitLog
 from ckptfs.store.log.records import READ_ATTEMPTS, digest_of
 from ckptfs.system.cores import CORES
+from ckptfs.system.threads import map_ahead
 
 _MAX_RUN = 12 << 20
 _BASE_DOWNLOADS = 16
@@ -46,6 +48,13 @@ def neighbours(
         yield run
 
 
+class _Place(NamedTuple):
+    """The copy of a chunk that a read fetches, and how much it fetches for its base."""
+
+    location: Location
+    base_length: int
+
+
 @dataclass
 class _BaseDownload:
     """The request that is fetching a delta's base, and the base's position in its result."""
@@ -64,6 +73,7 @@ class ChunkLoader:
         self._fetches = fetches
         self._decoding = threading.Semaphore(CORES)
         self._base_downloads = ThreadPoolExecutor(_BASE_DOWNLOADS, "base")
+        self._lookups = ThreadPoolExecutor(1, "lookup")
         self._lock = threading.Lock()
         self._bases_in_flight = WeakValueDictionary[bytes, _BaseDownload]()
         self.is_cached = cache.__contains__
@@ -73,19 +83,20 @@ class ChunkLoader:
         return self._fetches.get(digest, lambda: self._load(digest, caching=caching))
 
     def prefetch(self, digests: Iterable[bytes], caching: bool = True) -> None:
-        """Start to bring chunks into memory, about in this order."""
+        """Start to bring chunks into memory, about in this order. This never waits for the store."""
 
-        def plan(wanted: list[bytes]) -> Iterator[Request]:
-            remote = []
-            for digest in wanted:
-                if digest in self._cache:
-                    yield Request([digest], functools.partial(self._load, digest))
-                else:
-                    remote += self._log.index.copies(digest)[:1]
-            for run in neighbours(remote, lambda location: sum(base.length for base in self._bases([location]))):
-                yield Request([location.digest for location in run], functools.partial(self._load_run, run, caching))
+        def start(keys: Iterable[bytes], find: Callable[[bytes], _Place | None]) -> None:
+            self._fetches.start(keys, functools.partial(self._requests, find, caching))
 
-        self._fetches.start(digests, plan)
+        def look_up_and_start(keys: list[bytes]) -> None:
+            # The requests are planned under a lock that the event loop takes, so all lookups come first.
+            remote = [digest for digest in keys if not (digest in self._cache or self._fetches.ready(digest))]
+            start(keys, dict(zip(remote, map_ahead(self._place, remote), strict=True)).get)
+
+        if self._log.index.is_in_memory:
+            start(digests, self._place)
+        else:
+            self._lookups.submit(look_up_and_start, list(digests))
 
     def fetch(self, run: Sequence[Location]) -> list[Bytes]:
         """Download a run from `neighbours`, and return each chunk still encoded.
@@ -118,8 +129,27 @@ class ChunkLoader:
         """Put a chunk in memory and in the cache, so that it can be read before the log lists it."""
         self._keep({digest: data}, caching=True)
 
+    def forget(self, digests: Iterable[bytes]) -> None:
+        """Free the memory of chunks that will not be read again."""
+        self._fetches.drop(digests)
+
     def close(self) -> None:
+        self._lookups.shutdown(wait=False, cancel_futures=True)
         self._base_downloads.shutdown(wait=False)
+
+    def _place(self, digest: bytes) -> _Place | None:
+        copies = self._log.index.copies(digest)[:1]
+        return _Place(copies[0], sum(base.length for base in self._bases(copies))) if copies else None
+
+    def _requests(self, find: Callable[[bytes], _Place | None], caching: bool, keys: list[bytes]) -> Iterator[Request]:
+        remote: dict[Location, int] = {}
+        for digest in keys:
+            if digest in self._cache:
+                yield Request([digest], functools.partial(self._load, digest))
+            elif place := find(digest):
+                remote[place.location] = place.base_length
+        for run in neighbours(remote, remote.__getitem__):
+            yield Request([location.digest for location in run], functools.partial(self._load_run, run, caching))
 
     def _checked(self, digest: bytes, stored: Bytes, base: Bytes | None) -> Bytes | None:
         with suppress(ValueError), self._decoding if len(stored) >= SMALL else nullcontext():

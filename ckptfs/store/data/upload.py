@@ -102,6 +102,7 @@ class Upload:
         if measure:
             key, find = (digest, width), functools.partial(peaks_of, data, width)
             self.peaks[key] = find() if len(data) < SMALL else self._sender.peaks.get(key, find, lambda _: 1)
+        self._index.look_ahead(digest)
         with self._lock:
             if is_new := not self.reuse(digest):
                 self._added.add(digest)

@@ -23,10 +23,11 @@ from urllib.parse import quote
 
 from msgspec.structs import replace
 
-from ckptfs.errors import BrokenLog, Refused, StoreError, Unavailable
+from ckptfs.errors import BrokenLog, Damaged, Refused, StoreError, Unavailable
 from ckptfs.store.backends.interface import SCRATCH, Backend
 from ckptfs.store.log import proposals, records, server_check
 from ckptfs.store.log.follower import LogFollower
+from ckptfs.store.log.index.segments import BlockCache
 from ckptfs.store.log.proposals import Inbox, Proposal
 from ckptfs.store.log.replay import ARRIVALS, Head, Replay, fetch_commit, key_of, read_of
 from ckptfs.store.log.settings import GRACE
@@ -49,8 +50,8 @@ _jitter = random.Random()  # not the global one, which a training job may have s
 
 
 class CommitLog(LogFollower):
-    def __init__(self, backend: Backend) -> None:
-        super().__init__(backend)
+    def __init__(self, backend: Backend, cache: BlockCache | None = None) -> None:
+        super().__init__(backend, cache)
         self._writing = threading.Lock()
         self._snapshotter: threading.Thread | None = None
         self._next_snapshot = 0.0
@@ -106,7 +107,7 @@ class CommitLog(LogFollower):
         """Leave the store quick to open, and with no proposal of ours."""
         for thread in filter(None, (self._snapshotter, self._cleanup)):
             thread.join()
-        if self._owes_snapshot:
+        if self._owes_snapshot or (self._snapshotter and self.index.needs_snapshot):
             self._owes_snapshot = False
             self._snapshot()
 
@@ -244,10 +245,14 @@ class CommitLog(LogFollower):
         return read.head.digest if read else state.digest
 
     def _snapshot_if_due(self, own: int) -> None:
-        """The maker of each 128th commit makes the snapshot, so that writers need not agree on one."""
+        """The maker of each 128th commit makes the snapshot, so that writers need not agree on one.
+
+        So does the maker of a commit that leaves too many chunks outside the snapshot's index.
+        """
         busy = self._snapshotter and self._snapshotter.is_alive()
         self._owes_snapshot |= own % SNAPSHOT_EVERY == 0 and self.state.is_chained
-        if self._owes_snapshot and not busy and time.monotonic() >= self._next_snapshot:
+        is_due = self._owes_snapshot and time.monotonic() >= self._next_snapshot
+        if not busy and (is_due or (self.index.needs_snapshot and self.state.is_chained)):
             self._owes_snapshot = False
             self._snapshotter = threading.Thread(target=self._snapshot, name="snapshot")
             self._snapshotter.start()
@@ -257,7 +262,7 @@ class CommitLog(LogFollower):
         try:
             if not self.problem:
                 self._snapshot_at = replay.write_snapshot(self._backend)
-        except StoreError as error:
+        except (StoreError, Damaged) as error:
             log.info("no snapshot was written: %s", error)
         # A large store's snapshots are spaced out, so that they take a small share of a busy writer's time.
         self._next_snapshot = began + 20 * (time.monotonic() - began)

@@ -12,6 +12,7 @@ from ckptfs.errors import BrokenLog, Unavailable
 from ckptfs.store.backends.interface import Backend
 from ckptfs.store.log import snapshots
 from ckptfs.store.log.chunk_index import ChunkIndex
+from ckptfs.store.log.index.segments import BlockCache
 from ckptfs.store.log.replay import (
     MAX_READ_AHEAD,
     Head,
@@ -43,8 +44,9 @@ class LogFollower:
     _probed: Head  # the head when what was read before was last found to be there
     _snapshot_at: int
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, cache: BlockCache | None = None) -> None:
         self._backend = backend
+        self._cache = cache
         self._reading = threading.Lock()
         self._looked = self._listed = self._audited = time.monotonic()  # when the last that succeeded began
         self._listing_seconds = 0.0
@@ -53,7 +55,7 @@ class LogFollower:
         self._rollback = ""
         self._found = 0  # how many commits the last look brought
         self._withdrawn: set[Head] = set()
-        self._adopt(load(backend))
+        self._adopt(load(backend, cache))
         self._load_seconds = time.monotonic() - self._looked
         self._tell_of_breaks()
 
@@ -230,7 +232,7 @@ class LogFollower:
 
     def _read_anew(self, known: set[Head]) -> None:
         """Take the store as a new process finds it, unless it has lost commits that this one has seen."""
-        fresh = load(self._backend)
+        fresh = load(self._backend, self._cache)
         lost = [head.number for head in known - self._withdrawn if not self.keeps(head, fresh)]
         if lost and fresh.state.repaired <= self.state.repaired:
             self._rollback = (

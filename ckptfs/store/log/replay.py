@@ -5,12 +5,14 @@ import threading
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from ckptfs.errors import Damaged
 from ckptfs.store.backends.interface import ROOT, Backend
 from ckptfs.store.log import records, snapshots
-from ckptfs.store.log.chunk_index import ChunkIndex
+from ckptfs.store.log.chunk_index import ChunkIndex, IndexImage, Pack
+from ckptfs.store.log.index.segments import BlockCache, StoredSegments
 from ckptfs.store.log.state import Commit, Outline, State, advance
 
 LOG = f"{ROOT}log/"
@@ -117,13 +119,35 @@ class Chain:
         return bool(read.commit and read.commit.parent and self.head.digest not in (b"", read.commit.parent))
 
 
+def _packs_of(commit: Commit) -> Iterator[Pack]:
+    return (pack for each in (commit, *commit.parts) for pack in each.packs)
+
+
+class _IndexOrigin:
+    """The snapshots and the log, as the chunk index reads them."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def newest_image(self) -> tuple[int, IndexImage] | None:
+        for number in reversed(snapshots.numbers(self._backend)):
+            with suppress(Damaged):
+                if found := snapshots.read_index(self._backend, snapshots.key_of(number)):
+                    return found
+        return None
+
+    def packs_back_from(self, commit: int) -> Iterator[Pack]:
+        for read in fetch_commits(self._backend, range(commit, 0, -1)):
+            yield from _packs_of(read.commit) if read and read.commit else ()
+
+
 class Replay:
     """A store's state and chunk index, from its newest sound snapshot on."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, cache: BlockCache | None = None) -> None:
         self._lock = threading.Lock()
         self.state, image = snapshots.read_newest(backend)
-        self.index = ChunkIndex(image)
+        self.index = ChunkIndex(self.state.number, image, StoredSegments(backend, cache), _IndexOrigin(backend))
         self.snapshot = self.state.number
         self._chain = Chain(Head(self.state.number, self.state.digest), self.state.is_chained)
         # What proposals are judged by. States share nearly all of their trees, so these cost little.
@@ -159,12 +183,7 @@ class Replay:
     def apply(self, read: Read) -> None:
         commit = read.commit or Commit(read.head.number, self.state.time)
         with self._lock:
-            for pack in (pack for each in (commit, *commit.parts) for pack in each.packs):
-                self.index.add(pack)
-            if commit.dropped_packs:
-                self.index.drop(commit.dropped_packs)
-            if commit.damaged is not None:
-                self.index.damaged = commit.damaged
+            self.index.apply(commit.number, _packs_of(commit), commit.dropped_packs, commit.damaged)
             self._chain.add(read)
             state = advance(self.state, commit, read.head.digest)
             self._note(commit, state)
@@ -182,9 +201,18 @@ class Replay:
 
     def write_snapshot(self, backend: Backend) -> int:
         """Gives the number of its commit."""
+        index = self.index
+        before = None if index.is_small else index.catch_up()  # so that only what is new is written
         with self._lock:
-            state, image = self.state, self.index.image()
-        snapshots.write(backend, state, image)
+            state, frozen = self.state, index.freeze()
+        if frozen.commit > state.number:  # the index has come from a later snapshot
+            return state.number
+        image = index.image(frozen)
+        left = snapshots.write(backend, state, image)
+        if image.levels or frozen.levels:
+            index.adopt(state.number, image)
+        if before and left == [before[0], state.number]:
+            index.segments.delete_unnamed(before[0], before[1].segments | image.segments)
         return state.number
 
 
@@ -202,12 +230,12 @@ def read_log(backend: Backend, after: int) -> Iterator[Read]:
         yield later
 
 
-def load(backend: Backend, skipped: Collection[int] = ()) -> Replay:
+def load(backend: Backend, cache: BlockCache | None = None, skipped: Collection[int] = ()) -> Replay:
     """Replay every commit that can be read, past any break."""
-    replay = Replay(backend)
+    replay = Replay(backend, cache)
     for read in read_log(backend, replay.snapshot):
         if late := replay.wrongly_applied(read):
-            return load(backend, {*skipped, *late})
+            return load(backend, cache, {*skipped, *late})
         replay.apply(Read(Head(read.head.number)) if read.head.number in skipped else read)
     replay.arrivals.clear()  # they may be this very program's, of a moment ago
     return replay

@@ -50,6 +50,11 @@ class _Snapshot(Struct, forbid_unknown_fields=True):
     holds: list[Hold] = []
 
 
+class _IndexOnly(Struct):
+    number: int
+    index: IndexImage
+
+
 def key_of(number: int) -> str:
     return f"{SNAPSHOTS}{number:012}"
 
@@ -75,14 +80,23 @@ def read_newest(backend: Backend) -> tuple[State, IndexImage]:
     return State(), IndexImage()
 
 
-def write(backend: Backend, state: State, index: IndexImage) -> None:
+def read_index(backend: Backend, key: str) -> tuple[int, IndexImage] | None:
+    """The number and the index of a snapshot, without the cost of its tree. Raises Damaged."""
+    found = records.fetch(backend, key, _IndexOnly)
+    return (found.number, found.index) if found else None
+
+
+def write(backend: Backend, state: State, index: IndexImage) -> list[int]:
+    """Returns the numbers of the snapshots that are left."""
     folders, history, writers = _flatten(state.root), list(state.history), dict(state.writers.items())
     same, marks = {name: getattr(state, name) for name in _COPIED}, list(state.marks.all())
     same["holds"] = list(state.holds.values())
     snapshot = _Snapshot(folders=folders, history=history, writers=writers, index=index, marks=marks, **same)
     backend.put(key_of(state.number), [records.seal(snapshot)])
-    for number in numbers(backend)[:-_KEPT]:
+    listed = numbers(backend)
+    for number in listed[:-_KEPT]:
         backend.delete(key_of(number))
+    return listed[-_KEPT:]
 
 
 def _flatten(root: Directory) -> list[_FolderRecord]:

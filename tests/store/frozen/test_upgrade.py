@@ -9,8 +9,8 @@ import tarfile
 
 import pytest
 
-from ckptfs.store.collector import UnattendedCollector
 from ckptfs.store.log.chunk_index import PACKS
+from ckptfs.store.unattended import UnattendedCollector
 from ckptfs.store.verification import verify
 from tests.mount.test_faults import fails_with_eio
 from tests.mounting import ckptfs

@@ -1,14 +1,11 @@
 import json
 import os
-import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from ckptfs.adapters.sources import BytesSource
 from ckptfs.errors import Refused
-from ckptfs.store.log import chunk_index
-from ckptfs.store.log.chunk_index import ChunkIndex, IndexImage, Pack, PackedChunk
 from ckptfs.store.log.commit_log import SNAPSHOT_EVERY
 from ckptfs.store.log.edits import MakeDirectory, Put
 from ckptfs.store.log.entries import Directory, Symlink, walk
@@ -70,25 +67,6 @@ def test_an_unknown_format_or_feature_is_refused(connect, tmp_path, marker):
     (tmp_path / "store/.ckptfs/format.json").write_text(json.dumps(marker))
     with pytest.raises(Refused, match="upgrade"):
         connect(str(tmp_path / "store"))
-
-
-def test_the_chunk_index_agrees_with_a_dict_through_merges_drops_and_snapshots(monkeypatch):
-    monkeypatch.setattr(chunk_index, "_MAX_RECENT", 20)
-    rng, index, expected = random.Random(0), ChunkIndex(IndexImage()), {}
-    # Many share their first eight bytes, and end in zeros.
-    digests = [bytes([rng.choice([0, 1, 255])]) * 8 + rng.randbytes(20) + bytes(4) for _ in range(150)]
-    for number in range(120):
-        expected[f"0-{number}"] = rng.sample(digests, 5)
-        index.add(Pack(f"0-{number}", tuple(PackedChunk(digest, 10) for digest in expected[f"0-{number}"])))
-        if rng.random() < 0.2:
-            dropped = rng.choice(list(expected))
-            del expected[dropped]
-            index.drop([dropped])
-        if rng.random() < 0.1:
-            index = ChunkIndex(index.image())
-        for digest in rng.sample(digests, 20):
-            places = [(pack, 10 * held.index(digest)) for pack, held in expected.items() if digest in held]
-            assert [(copy.pack, copy.offset) for copy in index.copies(digest)] == places[::-1]
 
 
 def test_a_save_that_is_overtaken_while_it_uploads_is_planned_again(connect, proxy):
