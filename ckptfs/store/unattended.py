@@ -5,6 +5,7 @@ Run as a module, this is the process that collects a large store.
 
 import json
 import logging
+import math
 import os
 import subprocess
 import sys
@@ -32,22 +33,27 @@ class UnattendedCollector:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._last = float("-inf")
+        self._last = -math.inf
 
     def __call__(self) -> None:
         store = self._store
         now, state = store.backend.now(), store.log.state
         period = min(max(grace_of(state.settings), _MIN_PERIOD), _MAX_PERIOD)
-        if store.prepared and state.is_chained and now - max(self._last, state.collected) >= period:
-            self._last = now
-            if self._wins(int(now - now % period)):
-                is_small = store.log.index.is_small
-                if freed := collect(store, orphan_age=_ORPHAN_AGE).freed_bytes if is_small else _collect_apart(store):
-                    log.info("collected %d bytes", freed)
+        if not (store.prepared and state.is_chained) or now - max(self._last, state.collected) < period:
+            return
+        can_wait = self._last == -math.inf and not (state.history or state.holds)  # as for a new job's many writers
+        self._last = now
+        if not can_wait and self._wins(int(now - now % period)):
+            is_small = store.log.index.is_small
+            if freed := collect(store, orphan_age=_ORPHAN_AGE).freed_bytes if is_small else _collect_apart(store):
+                log.info("collected %d bytes", freed)
 
     def _wins(self, period_start: int) -> bool:
         """Whoever creates the period's object collects. Safety does not rest on it: collectors may overlap."""
         backend, key = self._store.backend, f"{ELECTIONS}{period_start:012}"
+        if backend.get(key) is not None:
+            return False
+        self._store.start_preparing().result()  # nothing is written to a store that was emptied
         if won := backend.create(key, b""):
             for earlier in [item.key for item in backend.list(ELECTIONS) if item.key < key]:
                 backend.delete(earlier)

@@ -276,15 +276,17 @@ def test_one_of_many_collects_in_a_period_and_a_large_store_in_another_process(c
     remove(stores[0], "step-0")
     del files["step-0"]
     before, now = test_collector.packed_bytes(stores[0]), stores[0].backend.now()
+    for store in stores:
+        store.prepare_to_write()
+        store.log.refresh()
     for period in (1, 2):
         made = []
         for store in stores:
-            store.prepare_to_write()
             monkeypatch.setattr(store.backend, "now", lambda period=period: now + 100 * period)
             made.append(requests_of(store))
             UnattendedCollector(store)()
         own = threading.current_thread().name
-        assert [sum(thread == own for *_, thread in each) for each in made] == [1 + period, 1, 1, 1, 1, 1]
+        assert [sum(thread == own for *_, thread in each) for each in made] == [2 + period, 1, 1, 1, 1, 1]
         assert len(list(stores[0].backend.list(ELECTIONS))) == 1
     assert test_collector.packed_bytes(stores[0]) < before
     assert read_all(connect(where)) == files
