@@ -8,7 +8,6 @@ import functools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
 
 from ckptfs.catalog import file_names
 from ckptfs.catalog.groups import is_training_state
@@ -43,7 +42,7 @@ def latest_step(reader: Reader, runs: Directory, model: str, scan: Scan) -> Step
 
 def choose(timeline: Timeline, numbered_only: bool = False) -> Choice:
     obstacle, choice = functools.cache(timeline.obstacle), Choice()
-    series = [each for each in _contenders(timeline) if each[0].number is not None or not numbered_only]
+    series = {name: each for name, each in _contenders(timeline) if each[0].number is not None or not numbered_only}
 
     def furthest(tolerated: str) -> tuple[Step | None, str]:
         def first_usable(listings: Iterable[Listing]) -> Listing | None:
@@ -54,11 +53,10 @@ def choose(timeline: Timeline, numbered_only: bool = False) -> Choice:
             return None
 
         heads, reason = {}, "it is the last usable step of its series"
-        for members in series:
+        for name, members in series.items():
             if head := first_usable(reversed(members)):
                 # Names that go round, as ckpt_0, ckpt_1, ckpt_0 do, show in the order of writing.
-                newer = (each for each in members if each.written_ns > head.written_ns)
-                newest = first_usable(sorted(newer, key=attrgetter("written_ns"), reverse=True))
+                newest = first_usable(timeline.written_after(head, name))
                 if newest and _by_record(progress(timeline.step(newest)), progress(timeline.step(head))) > 0:
                     head, reason = newest, "its files record the most progress"
                 heads[head] = timeline.step(head)
@@ -94,12 +92,12 @@ def is_later(timeline: Timeline, step: Step, other: Step) -> bool:
     return was_written_later and (_is_counted(timeline, step.listing) or _may_follow(step.listing, other.listing))
 
 
-def _contenders(timeline: Timeline) -> list[Sequence[Listing]]:
+def _contenders(timeline: Timeline) -> Iterable[tuple[str, Sequence[Listing]]]:
     """An optimizer or a discriminator that is saved beside the model is not what a job resumes from."""
     series = timeline.series
     for is_minor in (is_training_state, file_names.is_aide):
         series = {name: members for name, members in series.items() if not is_minor(name)} or series
-    return list(series.values())
+    return series.items()
 
 
 def _compare(timeline: Timeline, later: Step, earlier: Step) -> tuple[bool, str]:

@@ -28,9 +28,10 @@ _COUNTERS = ("global_step", "step", "iteration", "iter", "epoch")  # best first
 _BEFORE_NUMBER = re.compile(r"(?<=[A-Za-z])[-_=. ]?(?=[0-9])")
 
 
-def is_matorage(external: Directory) -> bool:
-    """Whether the names at the top are those of a bucket, or of a directory of buckets."""
-    return _has_saves(external) or any(map(_BUCKET.fullmatch, external.children))
+def is_matorage(external: Directory, earlier: Directory | None = None) -> bool:
+    """Whether the names at the top are those of a bucket, or of a directory of buckets. `earlier` was neither."""
+    names = filter(external.children.__contains__, external.changed_since(earlier)) if earlier else external.children
+    return _has_saves(external) or any(map(_BUCKET.fullmatch, names))
 
 
 def arrange(external: Directory, contents: Contents) -> Directory:

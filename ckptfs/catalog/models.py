@@ -26,6 +26,7 @@ class Models:
         self._reader = Reader(contents)
         self._scan: scanning.Scan | None = None
         self._scanned: Directory | None = None
+        self._is_matorage = False
         self._root: tuple[scanning.Scan, Folder] | None = None
         self._lock = threading.Lock()
 
@@ -119,7 +120,8 @@ class Models:
         patterns = contents.step_patterns()
         with self._lock:
             if self._scan is None or self._scanned is not runs or self._scan.patterns != patterns:
-                arranged = matorage_buckets.arrange(runs, contents) if matorage_buckets.is_matorage(runs) else runs
+                self._is_matorage = matorage_buckets.is_matorage(runs, None if self._is_matorage else self._scanned)
+                arranged = matorage_buckets.arrange(runs, contents) if self._is_matorage else runs
                 self._scanned, self._scan = runs, scanning.scan(arranged, self._scan, patterns)
             return self._scan
 

@@ -16,6 +16,7 @@ from ckptfs.catalog import file_names
 from ckptfs.catalog.groups import LAYERS, Grouping, is_model_name, is_training_state
 from ckptfs.catalog.scanning import Listing
 from ckptfs.store.log.entries import Directory, File, find
+from ckptfs.system.memo import Memo
 
 _COPY_SECONDS, _COPY_BYTES_A_SECOND = 2.0, 10e6  # the slowest copy that is allowed for
 _RANK = re.compile(r"(?i)(?:(?<![a-z])(?<!lora.)(?:rank|shard|[tp]p)[-_=]?|consolidated\.)[0-9]+|[0-9]+(?=-of-[0-9])")
@@ -86,18 +87,28 @@ def mixed(peers: Peers, files: Mapping[str, File]) -> str:
     return next(filter(None, found), "")
 
 
-def apart_from_optimizer(runs: Directory, listing: Listing) -> str:
+class _OptimizerNames:
+    """Those in one directory, kept up with its changes so that a large one is not gone through each time."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Directory, set[str]] = Directory(), set()
+
+    def of(self, directory: Directory) -> set[str]:
+        earlier, names = self._last
+        changed = (name for name in directory.changed_since(earlier) if name.startswith("opt"))
+        names = names.union(name for name in changed if optimizers.FILE_STEM.fullmatch(file_names.stem(name)))
+        self._last = directory, names
+        return names
+
+
+def apart_from_optimizer(runs: Directory, listing: Listing, memo: Memo) -> str:
     """As `mixed`, for a `model.pt` with an `optimizer.pt` beside it. Without a number, each is a step of its own."""
     weights = {name: file for name, file in listing.entries if isinstance(file, File) and is_model_name(name)}
     directory = find(runs, listing.directory)
     if not (weights and isinstance(directory, Directory)):
         return ""
-    beside = ((name, file) for name, file in directory.children.items() if name.startswith("opt"))
-    optimizer = {
-        name: file
-        for name, file in beside
-        if isinstance(file, File) and optimizers.FILE_STEM.fullmatch(file_names.stem(name))
-    }
+    names = memo.get((_OptimizerNames, listing.directory), _OptimizerNames, lambda _: 10_000).of(directory)
+    optimizer = {name: file for name in sorted(names) if isinstance(file := directory.children.get(name), File)}
     files = weights | optimizer
     return _ahead(weights, optimizer, files) or _ahead(optimizer, weights, files)
 

@@ -200,7 +200,9 @@ class Step:
     @property
     def mixed(self) -> str:
         """Why the step seems to hold files of two saves, or "". It is still complete: a user may have edited one."""
-        if self.number is None and (reason := overwrites.apart_from_optimizer(self.runs, self.listing)):
+        if self.number is None and (
+            reason := overwrites.apart_from_optimizer(self.runs, self.listing, self.reader.facts)
+        ):
             return reason
         return "" if len(self.files) < 2 else overwrites.mixed(self._facts().peers, self.files)
 

@@ -4,13 +4,13 @@
 """
 
 import bisect
+import functools
+import itertools
 import posixpath
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from operator import attrgetter
 from typing import Literal, NamedTuple
-from weakref import WeakKeyDictionary
 
 from ckptfs.catalog import file_names, matorage_layers
 from ckptfs.catalog.scanning import Listing, Scan
@@ -20,8 +20,6 @@ from ckptfs.store.log.entries import Directory
 _NUMBER = re.compile(r"(?:(?<=[-_=])-)?[0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+|k(?![a-z]))?|(?<![a-z])(?:nan|inf)(?![a-z])")
 
 Kind = Literal["incomplete", "damaged", "mixed", "lacking", "diverged"]
-
-_series_of: WeakKeyDictionary[Scan, dict[str, list[Listing]]] = WeakKeyDictionary()
 
 
 class Obstacle(NamedTuple):
@@ -49,16 +47,10 @@ class Timeline:
         self._divergences: dict[Listing, Divergence | None] = {}
         self.saw_damage = False  # so an answer may change although the tree does not
 
-    @property
+    @functools.cached_property
     def series(self) -> Mapping[str, Sequence[Listing]]:
         """Each in the order of its counters. A step of several files is in the series of each."""
-        if (found := _series_of.get(self.scan)) is None:
-            found = defaultdict(list)
-            for listing in self.scan.steps.values():
-                for name in {place.series for place in listing.places}:
-                    found[name].append(listing)
-            found = _series_of[self.scan] = {name: sorted(found[name], key=_order(name)) for name in sorted(found)}
-        return found
+        return {name: each.by_counters for name, each in self.scan.steps.series.items()}
 
     @property
     def is_lasting(self) -> bool:
@@ -98,7 +90,7 @@ class Timeline:
         for place in step.listing.places:
             later = own
             for listing in () if file_names.is_called_best(place.series) else self._before(step.listing, place.series):
-                before = _kinds(self.step(listing))
+                before = self._kinds_of(listing)
                 if missing := before - own:
                     files = self.step(listing).files
                     return [name for name in files if _kind(name) in missing][: -missing.total() - 1 : -1][::-1]
@@ -134,6 +126,20 @@ class Timeline:
                 return True
         return False
 
+    def written_after(self, listing: Listing, series: str) -> Iterator[Listing]:
+        """The steps of a series that were written later than this one, newest first."""
+        newest_first = self.scan.steps.series[series].newest_first
+        return itertools.takewhile(lambda each: each.written_ns > listing.written_ns, newest_first)
+
+    def _kinds_of(self, listing: Listing) -> Counter[str]:
+        """As `_kinds`, without gathering the files of a large step again. Only links make them depend on the tree."""
+
+        def lasting() -> Counter[str] | None:
+            return None if self.step(listing).collected.links else _kinds(self.step(listing))
+
+        found = self.reader.facts.get(("kinds", listing), lasting, lambda found: 2000 + 200 * len(found or ()))
+        return _kinds(self.step(listing)) if found is None else found
+
     def _before(self, listing: Listing, series: str) -> Iterator[Listing]:
         """The steps before this one in a series, nearest first."""
         members, order = self.series.get(series, ()), _order(series)
@@ -142,19 +148,20 @@ class Timeline:
     def _earlier(self, listing: Listing) -> Iterator[Listing]:
         """As `_before`. A step with no counter, such as `last.pt`, comes after all that was written before it."""
         if listing.counters:
-            return self._before(listing, listing.places[0].series)
-        others = (each for each in self.scan.steps.values() if each.written_ns < listing.written_ns)
-        return iter(sorted(others, key=attrgetter("written_ns"), reverse=True))
+            yield from self._before(listing, listing.places[0].series)
+        else:
+            yield from self.scan.steps.newest_first.starting_at((1 - listing.written_ns,))
 
     def _has_later_twin(self, listing: Listing) -> bool:
         series, own = listing.places[0].series, _kinds(self.step(listing))
         members = self.series[series]
-        later = map(self.step, members[bisect.bisect_right(members, listing.counters, key=_order(series)) :])
+        first = bisect.bisect_right(members, listing.counters, key=_order(series))
+        later = (self.step(members[index]) for index in range(first, len(members)))
         return any(_kinds(step) == own and step.complete for step in later)
 
 
 def _order(series: str) -> Callable[[Listing], tuple[int, ...]]:
-    return lambda listing: next(place.counters for place in listing.places if place.series == series)
+    return lambda listing: listing.counters_in(series)
 
 
 def progress(step: Step) -> dict[str, float]:

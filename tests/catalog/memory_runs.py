@@ -88,9 +88,9 @@ class Runs:
         entry = Symlink(os.fsencode(data), 0) if isinstance(data, str) else entry
 
         def insert(directory, name, *rest):
-            child = insert(directory.children.get(name, Directory()), *rest) if rest else entry
-            children = directory.children.discard(name) if child is None else directory.children.insert(name, child)
-            return Directory(children=children)
+            directory = directory if isinstance(directory, Directory) else Directory()
+            child = insert(directory.children.get(name), *rest) if rest else entry
+            return directory.edited({name: child}, directory.mode, 0)
 
         self.tree = insert(self.tree, *path.split("/"))
         return entry

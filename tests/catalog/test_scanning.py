@@ -1,3 +1,6 @@
+import cProfile
+import dataclasses
+import pstats
 import random
 
 import pytest
@@ -5,7 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ckptfs.catalog import file_names, scanning
+from ckptfs.catalog.latest import choose
+from ckptfs.catalog.timeline import Timeline
+from ckptfs.store.log import entries
 from tests.catalog.memory_runs import Runs, saved
+from tests.storing import SOAK
 
 PT = saved()
 TRAINER = "team/bert/checkpoint-500/"
@@ -161,23 +168,62 @@ def test_arrival_order_changes_no_name_and_every_tensor_is_reachable(paths, rng)
     assert sorted(views[0].values()) == list(range(len(paths)))
 
 
-def test_a_rescan_finds_what_a_first_scan_does():
-    names = ["step-1.pt", "step-1.json", "step-01.pt", "step-2.pt", "1.pt", "1/x.pt", "1/step-3.pt", "best.pt"]
-    names += ["net-0001.params", "net-0001.states", "net-0002.params", "net-symbol.json", "last.pt", "latest"]
-    names += ["cp.weights.json", "cp_00001.weights.h5", "cp_00002.weights.h5", "checkpoint-2/config.json", "2"]
-    names += ["checkpoint-5/x.pt", "checkpoint-6/trainer_state.json", "cp-4.index", "cp-4.data-00000-of-00001"]
+RESCANNED = """
+    step-1.pt step-1.json step-01.pt step-2.pt 1.pt 1/x.pt 1/step-3.pt best.pt best.json net-0001.params net-0001.states
+    net-0002.params net-symbol.json last.pt latest cp.weights.json cp_00001.weights.h5 cp_00002.weights.h5 2
+    checkpoint-2/config.json checkpoint-5/x.pt checkpoint-6/trainer_state.json cp-4.index cp-4.data-00000-of-00001
+    step-7.pt step-7.json step-7.png step-8.pt step-9.pt step-9.pt.tmp G_7.pt D_7.pt optimizer_8.pt epoch_0_step_9.pt
+    epoch_1_step_9.pt step-8-v1.pt model_3.safetensors model_3.txt model_2k.pt step-2000.pt model.safetensors
+    model.safetensors.index.json model_4.safetensors.index.json vocab.txt tokenizer/vocab.txt ckpt_20240115.pt
+    ckpt_20240116.pt a.npy b.npy 7/best.pt latest/x.pt sub/step-1.pt layers/a.npy saved_model.pb __0_0.distcp
+    state.v7 state.v8 state.json config.json
+""".split()  # noqa: SIM905
 
-    def described(scan):
-        listings = [(it.name, it.unit, it.entries, it.shared, it.by_trainer) for it in scan.steps.values()]
-        return listings, dict(scan.aliases), {name: described(model) for name, model in scan.models.items()}
 
-    rng, runs, scan = random.Random(0), Runs(), None
-    choices = [None, None, None, runs.file(PT), runs.file(PT), runs.file(b"{}"), "step-2.pt", "best.pt"]
-    for _ in range(2000):
+def described(runs, scan):
+    def names(listings):
+        return [each.name for each in listings]
+
+    listings = [[getattr(each, field.name) for field in dataclasses.fields(each)] for each in scan.steps.values()]
+    series = [(name, *map(names, orders)) for name, orders in scan.steps.series.items()]
+    flags = scan.holds_checkpoint, scan.holds_worded_step, scan.is_checkpoint, sorted(scan.temporary)
+    choice = choose(Timeline(runs.models._reader, runs.tree, "m", scan))
+    latest = choice.step and choice.step.name, choice.reason, names(choice.passed_over)
+    below = {name: described(runs, each) for name, each in scan.below.items()}
+    models = [(name, model.directory) for name, model in scan.models.items()]
+    return listings, series, names(scan.steps.newest_first), flags, latest, dict(scan.aliases), models, below
+
+
+@pytest.mark.parametrize("seed", range(6 * SOAK))
+def test_a_rescan_finds_what_a_first_scan_does(monkeypatch, seed):
+    monkeypatch.setattr(scanning, "_SMALL", 4)
+    monkeypatch.setattr(entries, "_LARGE", 8)
+    rng, runs, scan = random.Random(seed), Runs(), None
+    names, patterns = rng.sample(RESCANNED, rng.choice([15, 30, 50])), rng.choice([{}, {}, {"m": "state.v{step}"}])
+    directory = rng.choice(["m/", "m/", "m/", "seeds/", "m/inner/", ""])
+    for turn in range(150):
         for name in rng.sample(names, rng.randint(1, 2)):
-            runs.put(f"{rng.choice(['m', 'seeds'])}/{name}", rng.choice(choices))
-        scan = scanning.scan(runs.tree, scan)
-        assert described(scan) == described(scanning.scan(runs.tree))
+            data = rng.choice([*[None, saved(w=turn)] * 3, *[b"[%d]" % turn] * 2, rng.choice(names)])
+            runs.put(directory + name, data)
+        scan = scanning.scan(runs.tree, scan, patterns)
+        assert described(runs, scan) == described(runs, scanning.scan(runs.tree, None, patterns))
+
+
+@pytest.mark.parametrize("layout", ["step-{}.pt", "sample-{}.json", "step-{}/model.pt", "data-{}/sample.json"])
+def test_one_more_file_costs_latest_no_more_calls_in_a_larger_directory(layout):
+    def calls(count):
+        runs = Runs({"m/best.pt": PT, "m/last": "best.pt", "m/model.pt": PT})
+        files = {False: runs.file(b"{}"), True: runs.file(PT)}
+        step = layout if layout.endswith(".pt") else "step-{}.pt"
+        for name in (*map(layout.format, range(count)), step.format(1), step.format(2)):
+            runs.put(f"m/{name}", files[name.endswith(".pt")])
+        runs.latest("m")
+        runs.put("m/" + step.format(9999), PT)
+        with cProfile.Profile() as profile:
+            assert runs.latest("m") == "m/" + step.format(9999)
+        return pstats.Stats(profile).total_calls
+
+    assert calls(2000) < calls(200) + 1000
 
 
 def test_a_rescan_parses_only_the_names_that_a_change_can_bear_on(monkeypatch):

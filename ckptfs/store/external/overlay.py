@@ -51,14 +51,13 @@ def _merge(committed: Directory | None, folder: ExternalFolder, marks: Marks, la
     marker = folder.objects.get(MARKER)
     result = committed
     if shown or inner or not folder.listed or (marker and _marked(marker, marks)):
-        children = shown.update(own, inner) if len(shown) > len(own) else _under(own, shown).update(inner)
         mode, mtime_ns = (committed.mode, committed.mtime_ns) if committed else (0o755, 0)
-        result = Directory(mode, mtime_ns or folder.mtime_ns, children)
+        if committed and len(shown) <= len(own):
+            uncovered = {name: entry for name, entry in shown.items() if name not in own}
+            result = committed.edited({**uncovered, **inner}, mode, mtime_ns or folder.mtime_ns)
+        else:
+            result = Directory(mode, mtime_ns or folder.mtime_ns, shown.update(own, inner))
     return _Merged(committed, folder, marks, shown, below, result)
-
-
-def _under(own: "HashTrieMap[str, Entry]", shown: "HashTrieMap[str, Entry]") -> "HashTrieMap[str, Entry]":
-    return own.update({name: entry for name, entry in shown.items() if name not in own})
 
 
 def _shown(folder: ExternalFolder, marks: Marks, last: _Merged | None) -> "HashTrieMap[str, Entry]":

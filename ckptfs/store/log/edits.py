@@ -104,7 +104,7 @@ def with_attributes(entry: Entry, edit: SetAttributes) -> Entry:
         return replace(entry, mtime_ns=mtime_ns)
     mode = entry.mode if edit.mode is None else edit.mode
     if isinstance(entry, Directory):
-        return Directory(mode, mtime_ns, entry.children)
+        return entry.edited({}, mode, mtime_ns)
     return replace(entry, mode=mode, mtime_ns=mtime_ns, pinned=entry.pinned if edit.pinned is None else edit.pinned)
 
 
@@ -116,6 +116,5 @@ def _place(root: Directory, path: Path, entry: Entry | None, at_ns: int, touch: 
         parents.append(child if isinstance(child, Directory) else Directory(mtime_ns=at_ns))
     for parent, name in zip(reversed(parents), reversed(path), strict=False):
         touch |= entry is None or name not in parent.children
-        children = parent.children.discard(name) if entry is None else parent.children.insert(name, entry)
-        entry, touch = Directory(parent.mode, at_ns if touch else parent.mtime_ns, children), False
+        entry, touch = parent.edited({name: entry}, parent.mode, at_ns if touch else parent.mtime_ns), False
     return entry if isinstance(entry, Directory) else root

@@ -3,8 +3,9 @@
 An edit makes a new tree that shares all that it left alone, so `is` tells whether a directory has changed.
 """
 
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from msgspec import Struct
@@ -13,6 +14,9 @@ from rpds import HashTrieMap
 Path = tuple[str, ...]  # below runs/
 
 NAME_MAX = 255
+
+_LARGE = 128  # a directory with this many entries keeps track of its latest changes
+_MAX_CHANGES = 1024
 
 
 class Piece(Struct, frozen=True, array_like=True, gc=False):
@@ -66,11 +70,47 @@ class Symlink(Struct, frozen=True, array_like=True, gc=False, tag=1):
     mtime_ns: int
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class _Change:
+    """The names that one edit changed. The object itself stands for the directory's entries after that edit."""
+
+    names: tuple[str, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Directory:
     mode: int = 0o755
     mtime_ns: int = 0
     children: "HashTrieMap[str, Entry]" = field(default_factory=HashTrieMap)
+    _changes: tuple[_Change, ...] = field(default=(), init=False, repr=False)  # the latest, oldest first
+
+    def edited(self, entries: Mapping[str, "Entry | None"], mode: int, mtime_ns: int) -> "Directory":
+        """A copy with these entries, and without those that are None."""
+        children = self.children
+        for name, entry in entries.items():
+            children = children.discard(name) if entry is None else children.insert(name, entry)
+        copy = Directory(mode, mtime_ns, children)
+        if len(children) >= _LARGE:
+            earlier = vars(self).setdefault("_changes", (_Change(()),))  # a first edit marks where it starts from
+            vars(copy)["_changes"] = (*earlier[1 - _MAX_CHANGES :], _Change(tuple(entries)))
+        return copy
+
+    def changed_since(self, earlier: "Directory") -> Collection[str]:
+        """The names whose entries are not those of `earlier`.
+
+        This takes a pass over both, unless they are large and few edits lead to each from one directory.
+        """
+        own, other = self._changes, earlier._changes
+        names: Collection[str]
+        if common := set(own).intersection(other):
+            names = {name for each in (own, other) for change in _after(each, common) for name in change.names}
+        else:
+            names = {*self.children, *earlier.children}
+        return [name for name in names if self.children.get(name) is not earlier.children.get(name)]
+
+
+def _after(changes: tuple[_Change, ...], common: set[_Change]) -> Iterator[_Change]:
+    return itertools.takewhile(lambda change: change not in common, reversed(changes))
 
 
 Entry = File | Symlink | Directory
