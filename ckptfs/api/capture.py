@@ -2,16 +2,17 @@
 
 import operator
 import re
-import time
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ckptfs.adapters.layout import MAX_HEADER_BYTES, MODEL, Array
+from ckptfs.adapters.layout import MAX_HEADER_BYTES, MODEL
 from ckptfs.api import object_kinds as live
+from ckptfs.api import teams
 from ckptfs.api.connection import Connection
 from ckptfs.api.state import tensors
+from ckptfs.api.state.buffers import Buffer
 from ckptfs.api.state.encoding import Encoder
 from ckptfs.api.state.frameworks import is_a, is_sharded, shards
 from ckptfs.api.state.tensor_fetch import StoredTensor, TensorFetch
@@ -22,12 +23,12 @@ from ckptfs.catalog import file_names
 from ckptfs.errors import Damaged, NotFound, UsageError
 from ckptfs.operations.pruning import has_pin
 from ckptfs.store.log.entries import Directory, Path, find
+from ckptfs.store.store import ALREADY_LISTED
 from ckptfs.writing.saver import NewFile
-from ckptfs.writing.transaction import Transaction, commit
+from ckptfs.writing.transaction import Transaction
 
 _OBJECT_NAME = re.compile(r"\w[\w-]{0,63}")
 _RESERVED = (file_layout.RANKS, "step", "mapping")  # the last two are keywords of `Run.load`
-_ABANDONED_NS = 86400 * 10**9
 
 
 @dataclass(frozen=True)
@@ -67,28 +68,21 @@ class Capture:
     about: Mapping[str, Any]
     files: Mapping[str, NewFile]
     tables: Mapping[str, Mapping[str, row_log.Column]] = field(default_factory=dict)  # by file
-    world: int = 1
-    token: str = ""
+    team: "teams.Team | None" = None
 
-    def store(self) -> bool:
-        """Uploads this rank's files, and tells whether the step is in place. The last rank to finish puts it there."""
-        files = {**self.files, **{name: self._table_file(name) for name in self.tables}}
-        if self.world == 1:
-            self.target.save(files)
-            return True
-        saver, path = self.target.connection.saver, self.target.path
-        gathering = (*path[:-1], f"{path[-1]}.tmp-{self.token}")
+    def store(self, before: Callable[[], object] = lambda: None) -> None:
+        """Calls `before`, uploads this rank's files, and returns when one commit has stored those of all ranks."""
+        if not self.team:
+            before()
+            return self.target.save(self._all_files())
+        target, channel = self.target, self.team.uploads
+        with channel.together():
+            before()
+            files, scope = _below(target.path, self._all_files()), ALREADY_LISTED if channel.rank else target.model
+            target.connection.saver.save(files, target.clear, scope, gather=channel.ask)
 
-        def place(transaction: Transaction) -> bool:
-            if not all(find(transaction.root, (*gathering, file_layout.objects_file(at))) for at in range(self.world)):
-                return False
-            self.target.clear(transaction)
-            transaction.move(gathering, path)
-            transaction.remove(*_abandoned(transaction.root, gathering))
-            return True
-
-        saver.save(_below(gathering, files))
-        return commit(saver.store, place, scope=self.target.model)
+    def _all_files(self) -> dict[str, NewFile]:
+        return {**self.files, **{name: self._table_file(name) for name in self.tables}}
 
     def _table_file(self, name: str) -> NewFile:
         def build(earlier: Mapping[str, StoredTensor]) -> NewFile:
@@ -108,69 +102,60 @@ def capture(
     target: Target,
     objects: Mapping[str, Any],
     metadata: Mapping[str, Any] | None,
-    ranks: tuple[int, int],
-    buffers: tensors.Buffers | None = None,
+    team: "teams.Team | None",
+    buffer: Buffer | None = None,
 ) -> Capture:
-    """With `buffers`, the objects may change as soon as this returns. Without, not until the capture is stored."""
-    rank, world = ranks
-    stage = buffers.copy if buffers else tensors.borrow
-    with together(world):
-        check_names(objects)
-        given = file_layout.json_metadata(metadata)
-        encoders = {name: Encoder(name, lambda value: live.state_of(value, objects)) for name in objects}
-        trees, tables = {}, {}
-        for name, value in objects.items():
-            if not isinstance(value, table.Table):
-                trees[name] = encoders[name].encode(value)
-                _prepare_tensors(encoders[name], world)
-                continue
-            if value.workers > 1 and (value.worker, value.workers) != ranks:
-                raise UsageError(
-                    f"cannot save {name!r}: one worker's part of a table needs that rank of torch.distributed"
-                )
-            trees[name] = {"table": value.workers}
-            if rank < value.workers:
-                tables[file_layout.tensors_file(name, rank)] = table.export(value, name, copy=bool(buffers))
-        description = file_layout.json_file(
-            {"version": file_layout.VERSION, "world": world, "rank": rank, "objects": trees}
-        )
-        if description.source.size > MAX_HEADER_BYTES:
-            raise UsageError(f"cannot save more than {MAX_HEADER_BYTES >> 20} MiB of plain values: put them in arrays")
-        if world > 1:
-            from ckptfs.api.torch import distributed, replicas
+    """With `buffer`, the objects may change as soon as this returns. Without, not until the capture is stored.
 
-            fingerprints = replicas.fingerprints(encoders)
-            whole = {name: it for name, it in objects.items() if isinstance(it, table.Table) and it.workers == 1}
-            copies = {name: table.fingerprint(it, name) for name, it in whole.items()}
+    The ranks of a team call it inside `teams.together`.
+    """
+    rank, world = (team.rank, team.world) if team else (0, 1)
+    stage = buffer.copy if buffer else tensors.borrow_all
+    check_names(objects)
+    given = file_layout.json_metadata(metadata)
+    encoders = {name: Encoder(name, lambda value: live.state_of(value, objects)) for name in objects}
+    trees, tables = {}, {}
+    for name, value in objects.items():
+        if not isinstance(value, table.Table):
+            trees[name] = encoders[name].encode(value)
+            _prepare_tensors(encoders[name], world)
+            continue
+        if value.workers > 1 and (value.worker, value.workers) != (rank, world):
+            raise UsageError(f"cannot save {name!r}: one worker's part of a table needs that rank of torch.distributed")
+        trees[name] = {"table": value.workers}
+        if rank < value.workers:
+            tables[file_layout.tensors_file(name, rank)] = table.export(value, name, copy=bool(buffer))
+    description = file_layout.json_file(
+        {"version": file_layout.VERSION, "world": world, "rank": rank, "objects": trees}
+    )
+    if description.source.size > MAX_HEADER_BYTES:
+        raise UsageError(f"cannot save more than {MAX_HEADER_BYTES >> 20} MiB of plain values: put them in arrays")
     about = file_layout.summary(target.step, given)
     files = {file_layout.objects_file(rank): description}
     if not rank:
         files[file_layout.METADATA] = file_layout.json_file(given)
-    if world > 1:
-        if any(isinstance(value, table.Table) for value in objects.values()):
-            _check_copies(distributed.gather(copies))
-        written = distributed.shards(replicas.state(encoders, fingerprints), stage, target.step)
+    if team:
+        from ckptfs.api.torch import distributed, replicas
+
+        fingerprints = replicas.fingerprints(encoders)
+        whole = {name: it for name, it in objects.items() if isinstance(it, table.Table) and it.workers == 1}
+        copies = {name: table.fingerprint(it, name) for name, it in whole.items()}
+        team.main.ask((f"{'/'.join(target.model)}/{target.step}", copies), _check_agreement)
+        written = distributed.shards(replicas.state(encoders, fingerprints, team.main), stage, team.main)
         # Beside tables, it takes this name for models/ to tell which of them all is the model.
         place = f"{MODEL}/" * any(isinstance(value, table.Table) for value in objects.values())
-        files |= {place + name: NewFile(source) for name, source in written.files.items()}
+        files |= {place + name: NewFile(source) for name, source in written.items()}
         if not rank:  # the format has no place for metadata
             files[file_layout.SUMMARY] = file_layout.safetensors_file([], about)
-        return Capture(target, about, files, tables, world, written.token)
+        return Capture(target, about, files, tables, team)
+    distinct = {id(tensor): tensor for encoder in encoders.values() for tensor in encoder.tensors.values()}
+    staged = dict(zip(distinct, stage(list(distinct.values())), strict=True))  # tied weights are copied once
     holders = [name for name, encoder in encoders.items() if encoder.tensors]
     # A directory with no checkpoint in it would be no step.
     for name in holders if holders or tables else list(encoders)[:1]:
-        files[file_layout.tensors_file(name)] = file_layout.safetensors_file(
-            _staged(encoders[name].tensors, stage), about
-        )
+        arrays = [replace(staged[id(tensor)], name=key) for key, tensor in encoders[name].tensors.items()]
+        files[file_layout.tensors_file(name)] = file_layout.safetensors_file(arrays, about)
     return Capture(target, about, files, tables)
-
-
-def together(world: int, what: str = "save") -> AbstractContextManager[None]:
-    if world == 1:
-        return nullcontext()
-    from ckptfs.api.torch import distributed
-
-    return distributed.together(what)
 
 
 def step_number(step: Any) -> int:
@@ -191,22 +176,17 @@ def check_names(objects: Mapping[str, Any]) -> None:
             )
 
 
-def _check_copies(ranks: Sequence[Mapping[str, object]]) -> None:
-    """Of a table that is not split among workers, only rank 0's is stored, so no other rank may hold anything else."""
-    for rank, copies in enumerate(ranks):
+def _check_agreement(ranks: Sequence[tuple[str, Mapping[str, object]]]) -> None:
+    """Checks each rank's step, and its fingerprints of the tables that are not split: only rank 0's are stored."""
+    if len(steps := list(dict.fromkeys(step for step, _ in ranks))) > 1:
+        raise UsageError(f"the ranks are saving different steps: {steps[:16]}")
+    for rank, (_, copies) in enumerate(ranks):
         for name, fingerprint in copies.items():
-            if fingerprint not in (None, ranks[0].get(name)):
+            if fingerprint not in (None, ranks[0][1].get(name)):
                 raise UsageError(
                     f"cannot save {name!r}: rank {rank} has other entries than rank 0; "
                     "give each rank's part as Table(..., worker=rank, workers=world_size)"
                 )
-
-
-def _staged(found: Mapping[str, Any], stage: tensors.Stage) -> list[Array]:
-    """The tensors as Arrays. Tied weights are copied once."""
-    distinct = {id(tensor): tensor for tensor in found.values()}
-    arrays = {key: stage("", tensor) for key, tensor in distinct.items()}
-    return [replace(arrays[id(tensor)], name=name) for name, tensor in found.items()]
 
 
 def _prepare_tensors(encoder: Encoder, world: int) -> None:
@@ -219,16 +199,6 @@ def _prepare_tensors(encoder: Encoder, world: int) -> None:
             encoder.tensors[name] = whole[0]
         elif world > 1 and not is_a(tensor, "torch", "Tensor"):
             encoder.tensors[name] = tensors.as_torch(tensor)
-
-
-def _abandoned(root: Directory, gathering: Path) -> list[Path]:
-    """The parts that the ranks of killed jobs left."""
-    parent, now = find(root, gathering[:-1]), time.time_ns()
-    return [
-        (*gathering[:-1], name)
-        for name, entry in (parent.children.items() if isinstance(parent, Directory) else ())
-        if re.fullmatch(r"step-\d+\.tmp-[0-9a-f]{16}", name) and now - entry.mtime_ns > _ABANDONED_NS
-    ]
 
 
 def _below(directory: Path, files: Mapping[str, NewFile]) -> dict[Path, NewFile]:

@@ -7,14 +7,15 @@ import os
 import signal
 import time
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from types import TracebackType
 from typing import Any, Literal
 
-from ckptfs.api import capture, loads, serving
+from ckptfs.api import capture, loads, serving, teams
 from ckptfs.api.background import Background
 from ckptfs.api.run import Run, is_restorable
 from ckptfs.api.sigterm import Sigterm
-from ckptfs.api.state.tensors import Buffers
+from ckptfs.api.state.buffers import Buffer
 from ckptfs.catalog.latest import choose
 from ckptfs.catalog.resuming import one_line
 from ckptfs.catalog.step import Step
@@ -78,7 +79,9 @@ class Checkpointer:
         self.next_step = 0  # the one after the restored step
         self.metadata: dict[str, Any] = {}  # of the restored step
         self._last_step = 0
-        self._buffers = Buffers()
+        self._buffer = Buffer()
+        self._block = ExitStack()
+        self._team: teams.Team | None = None
         self._upload = Background()
         self.sigterm = Sigterm()
         self._warn = functools.cache(lambda message: log.warning("%s", message))  # each once
@@ -88,10 +91,13 @@ class Checkpointer:
 
     def __enter__(self) -> "Checkpointer":
         if self.enabled:
-            step = step_to_resume(self.run, self._resume_from)
-            if step is not None:
-                self.run.load(step, **self.objects)
-                self._last_step, self.next_step, self.metadata = step, step + 1, self.run.metadata(step)
+            with ExitStack() as block:
+                team = block.enter_context(self.run.join())
+                if (step := step_to_resume(self.run, self._resume_from, team)) is not None:
+                    with teams.together(team, "load"):
+                        self.run.load_with(team, step, self.objects)
+                        self._last_step, self.next_step, self.metadata = step, step + 1, self.run.metadata(step)
+                self._team, self._block = team, block.pop_all()
             connection = self.run.connection
             self._upkeep = Upkeep(connection.saver.store, connection.models, self.run.model, self.policy)
             self._loads = loads.Loads(connection.saver.store.backend.url, self.run.model, self.objects, self._loaded)
@@ -110,7 +116,8 @@ class Checkpointer:
             # Other ranks may not get here if this one has failed.
             (self._upload.wait if kind else self.wait)()
         finally:
-            self._pid, self._buffers, self._loads = 0, Buffers(), None
+            self._pid, self._buffer, self._loads, self._team = 0, Buffer(), None, None
+            self._block.close()
             self.sigterm.release()
         if self.sigterm.received and kind is None:
             raise SystemExit(_TERMINATED)
@@ -124,13 +131,11 @@ class Checkpointer:
             return False
         if self._pid != os.getpid():
             raise UsageError("a Checkpointer saves only inside its `with` block, and in the process that entered it")
-        step, (rank, world) = capture.step_number(step), self.run.ranks
+        step, rank = capture.step_number(step), self.run.ranks[0]
         is_round = self._every_steps is not None and step // self._every_steps > self._last_step // self._every_steps
         flags = [force or is_round or self._saves.due, self._exports.due, self.sigterm.received, self._upload.failed]
-        if world > 1:  # clocks, signals and errors differ among ranks, and all must do the same
-            from ckptfs.api.torch.distributed import any_rank
-
-            flags = any_rank(flags)
+        if self._team:  # clocks, signals and errors differ among ranks, and all must do the same
+            flags = self._team.any_rank(flags)
         due, exporting, stopping, failed = flags
         try:
             if due or exporting or stopping or failed:
@@ -143,15 +148,14 @@ class Checkpointer:
         if not (due or exporting or stopping):
             return False
         jobs: list[Callable[[], object]] = []
-        if not rank and self._loads and (loaded := self._loads.earliest()):
-            # No step is in place before rank 0 has stored its part, so the other ranks need not wait for this.
-            jobs.append(functools.partial(self._make_way, loaded, step, self._loads.mark()))
+        make_way = self._plan_way(step)
         if due or stopping:
-            self._buffers.begin()
-            captured = capture.capture(self.run.target(step), self.objects, metadata, (rank, world), self._buffers)
-            self._buffers.end()
+            with teams.together(self._team):
+                captured = capture.capture(self.run.target(step), self.objects, metadata, self._team, self._buffer)
             self._saves.restart()
-            jobs.append(lambda: self._store(captured))
+            jobs.append(lambda: self._store(captured, make_way))
+        else:
+            jobs.append(make_way)
         try:
             if exporting and not stopping:
                 self._exports.restart()
@@ -167,12 +171,18 @@ class Checkpointer:
 
     def wait(self) -> None:
         """Returns when the last save is stored, or raises its error. Under torch.distributed, all ranks call it."""
-        with capture.together(self.run.ranks[1] if self.enabled else 1):
+        with teams.together(self._team):
             self._upload.wait()
 
     def _loaded(self, step: Step) -> None:
         if step.number is not None:
             self._last_step = min(self._last_step, step.number)
+
+    def _plan_way(self, step: int) -> Callable[[], None]:
+        """Rank 0 commits the step, so the other ranks need not wait for it to make way."""
+        if not self.run.ranks[0] and self._loads and (loaded := self._loads.earliest()):
+            return functools.partial(self._make_way, loaded, step, self._loads.mark())
+        return lambda: None
 
     def _make_way(self, loaded: Step, step: int, settle: Callable[[], None]) -> None:
         """Set the old line aside, if the job has gone back to `loaded` and now saves among the steps after it."""
@@ -184,8 +194,9 @@ class Checkpointer:
             self._warn(f"the steps after {loaded.name} were not set aside: {error}")
         settle()
 
-    def _store(self, captured: capture.Capture) -> None:
-        if captured.store():
+    def _store(self, captured: capture.Capture, before: Callable[[], None]) -> None:
+        captured.store(before)
+        if not (captured.team and captured.team.rank):
             self._upkeep.step_stored()
             if self._leads(captured.target):
                 self._upkeep.prune()
@@ -212,25 +223,23 @@ class Checkpointer:
         return True
 
 
-def step_to_resume(run: Run, resume_from: int | None) -> int | None:
+def step_to_resume(run: Run, resume_from: int | None, team: "teams.Team | None") -> int | None:
     """The step that a job starts from, after any rewind that it asks for. All ranks call it, and get the same."""
-    connection, (rank, world) = run.connection, run.ranks
+    connection, rank = run.connection, run.ranks[0]
     connection.require_writable()
     if resume_from is not None:
-        with capture.together(world, "rewind"):
+        with teams.together(team, "rewind"):
             if not rank:
                 number = capture.step_number(resume_from)
                 _report(rewinding.rewind_once(connection.saver.store, connection.models, run.model, number))
-    with capture.together(world, "resume"):
+    with teams.together(team, "resume"):
         step = run.latest()
         if step is None and resume_from is not None:
             raise CannotResume(f"{run.model!r} has no step left to resume from: to start anew, leave out resume_from")
         if step is None and not rank:
             rewinding.forget_rewind(connection.saver.store, run.model)
-    if world > 1:  # the job before may store its last step between two ranks' looks
-        from ckptfs.api.torch.distributed import gather
-
-        step = max(gather(step), key=lambda found: -1 if found is None else found)
+    if team:  # the job before may store its last step between two ranks' looks
+        step = team.main.ask(step, lambda steps: max(steps, key=lambda found: -1 if found is None else found))
     return step
 
 

@@ -55,6 +55,10 @@ class Connection:
     def models(self) -> Models:
         return self._open()[1]
 
+    @property
+    def deadline(self) -> float:
+        return self._address.deadline
+
     def runs(self, below: Path) -> Directory:
         """The newest tree, with the external objects `below`."""
         return self.saver.store.runs(below, newest=True)

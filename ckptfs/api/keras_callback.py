@@ -93,7 +93,10 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def _check_compiled(self, optimizers: dict[str, Any]) -> dict[str, dict[str, Any]]:
         """The settings that each optimizer began the run with. A resume would undo a `compile` with others."""
         is_enabled = self._options.get("enabled", True)
-        step = step_to_resume(self._run, self._options.get("resume_from")) if is_enabled else None
+        step = None
+        if is_enabled:
+            with self._run.join() as team:
+                step = step_to_resume(self._run, self._options.get("resume_from"), team)
         saved = {} if step is None else self._run.metadata(step)
         # Steps of the first release record only the rate.
         began = saved.get(_COMPILED) or {"optimizer": {"learning_rate": saved.get("compiled_learning_rate")}}

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from numpy.typing import NDArray
 
 from ckptfs.adapters.layout import MODEL
 from ckptfs.adapters.translation.map_file import parse
-from ckptfs.api import capture, loads, serving
+from ckptfs.api import capture, loads, serving, teams
 from ckptfs.api import object_kinds as live
 from ckptfs.api.connection import Address, Connection, split_path
 from ckptfs.api.state.encoding import ORIGIN
@@ -44,37 +45,48 @@ def open(
     cache_size: int = DEFAULT_CACHE_SIZE,
     deadline: float = DEFAULT_DEADLINE,
     distributed: bool = True,
+    share_loads: bool = False,
 ) -> "Run":
     """The steps of `model` in `s3://bucket/prefix`, a directory, or the store that is mounted at a mountpoint.
 
-    Under torch.distributed all ranks save together, unless `distributed` is false.
+    Under torch.distributed all ranks save together, unless `distributed` is false. With `share_loads` they all load
+    together too, and what all of them need is fetched once.
     """
     cache = None if cache_dir is None else os.fspath(cache_dir)
-    return Run(Connection(Address(os.fspath(store), endpoint_url, cache, cache_size, deadline)), model, distributed)
+    address = Address(os.fspath(store), endpoint_url, cache, cache_size, deadline)
+    return Run(Connection(address), model, distributed, share_loads)
 
 
 class Run:
     """Made by `ckptfs.open`. It can be used from threads, and passed to other processes."""
 
-    def __init__(self, connection: Connection, model: str, distributed: bool = True) -> None:
+    def __init__(self, connection: Connection, model: str, distributed: bool = True, share_loads: bool = False) -> None:
         self._path = split_path(model)
         check_name(self._path)
         self.model = "/".join(self._path)
         self.connection = connection
         self._distributed = distributed
+        self._share_loads = share_loads
 
     def __repr__(self) -> str:
         return f"<ckptfs.Run {self.model!r} in {self.connection.saver.store.backend.url}>"
 
     def save(self, step: int, *, metadata: Mapping[str, Any] | None = None, **objects: Any) -> None:
         """Stores the objects as a step, in one commit that replaces all that had its number."""
-        rank, world = self.ranks
-        captured = capture.capture(self.target(step), objects, metadata, (rank, world))
-        with capture.together(world):
+        with self.join() as team:
+            with teams.together(team):
+                captured = capture.capture(self.target(step), objects, metadata, team)
             captured.store()
 
     def load(self, step: Which = None, *, mapping: str = "", **objects: Any) -> int | str:
         """Restores the objects in place, and gives the step. `mapping` is the text of a `convert --map` file."""
+        with self.join() if self._share_loads else nullcontext() as team, teams.together(team, "load"):
+            return self.load_with(team, step, objects, mapping)
+
+    def load_with(
+        self, team: "teams.Team | None", step: Which, objects: Mapping[str, Any], mapping: str = ""
+    ) -> int | str:
+        """Loads as `load` does. The ranks of a team call it inside `teams.together`, and share what they fetch."""
         capture.check_names(objects)
         saved = self._saved(step)
         for name in (file_layout.objects_file(), *map(file_layout.tensors_file, objects)):
@@ -94,6 +106,10 @@ class Run:
             if saved.is_flattened:
                 state = live.unflattened(value, state)
             planned.append((table.restore if is_table else live.restore)(value, state, name, loading))
+        if team:
+            from ckptfs.api.torch.shared_load import load_common
+
+            load_common(loading.fetch, self.connection.saver.store, team.main, loading.targets)
         loading.run()
         for finish in planned:
             finish()
@@ -167,7 +183,7 @@ class Run:
 
     def fork(self, step: int | str, model: str) -> "Run":
         """Starts a new model at a step of this one, and gives its Run. No data moves."""
-        forked = Run(self.connection, model, self._distributed)
+        forked = Run(self.connection, model, self._distributed, self._share_loads)
         forking.fork(*self._to_change(), _name_or_number(step), forked._path)
         return forked
 
@@ -200,6 +216,10 @@ class Run:
     def ranks(self) -> tuple[int, int]:
         """This process's rank among those that save together, and their number."""
         return ranks() if self._distributed else (0, 1)
+
+    def join(self) -> "AbstractContextManager[teams.Team | None]":
+        """All ranks that save together call it, and enter the block."""
+        return teams.join(self.ranks[1], self.connection.deadline)
 
     def target(self, step: int, for_serving: bool = False) -> capture.Target:
         self.connection.require_writable()

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -20,6 +20,7 @@ from ckptfs.writing.conflicts import Change, resolve
 from ckptfs.writing.cutting import Known, ingest, new_content, nothing_known
 from ckptfs.writing.delta_bases import Lineage, may_become_base
 from ckptfs.writing.examination import Evidence, OpenFile, examined, open_stored
+from ckptfs.writing.joint_commit import Gather, commit_jointly
 from ckptfs.writing.transaction import Transaction, commit
 
 
@@ -51,21 +52,23 @@ class Saver:
         files: Mapping[Path, NewFile],
         first: Callable[[Transaction], object] = lambda transaction: None,
         scope: Path | Scope = ALREADY_LISTED,
+        gather: Gather | None = None,
     ) -> None:
         """Store `files` in one commit, after whatever `first` adds to its transaction.
 
         `first` runs when all bytes have been read, and again after each lost race. It may raise to call the save off.
         `scope` is the part of runs/ that it looks at.
+        With `gather`, several processes call this, and one of them runs `first` and commits the files of all.
         """
         store = self.store
         preparing, refreshing = store.start_preparing(), run_in_thread(store.log.refresh)
         layouts = {path: file.layout or registry.inspect(file.source) for path, file in files.items()}
         contents = {path: new_content(file.source.size, layouts[path]) for path, file in files.items()}
 
-        def build(transaction: Transaction) -> None:
+        def build(transaction: Transaction, puts: Sequence[Put]) -> None:
             first(transaction)
-            for path, file in files.items():
-                if put := resolve(transaction.root, Change(_put(path, file, contents[path])), delayed=False):
+            for wanted in puts:
+                if put := resolve(transaction.root, Change(wanted), delayed=False):
                     transaction.add(put)
 
         def open_file(path: Path) -> Source | None:
@@ -82,8 +85,12 @@ class Saver:
                 contents[path] = self._send(upload, path, file, layouts[path], contents[path], open_file)
             upload.finish()
             preparing.result()
+            puts = [_put(path, file, contents[path]) for path, file in files.items()]
             try:
-                commit(store, build, uploads=[upload])
+                if gather:
+                    commit_jointly(store, gather, upload, puts, build, scope)
+                else:
+                    commit(store, functools.partial(build, puts=puts), uploads=[upload])
                 break
             except Stale:
                 store.log.refresh()

@@ -39,6 +39,11 @@ class LoadPlan:
         elif not _is_same(first[1], stored):
             raise UsageError(f"{first[0]!r} and {path!r} are one tensor here, and differ in the checkpoint: copy one")
 
+    @property
+    def targets(self) -> list[Any]:
+        """The tensors that are loaded in place."""
+        return [tensor for _, _, tensor in self._filled.values()]
+
     def run(self) -> None:
         """Reads the tensors. Those that overlap in memory are read again, which changes none if they agree."""
         self.fetch.run()

@@ -4,7 +4,7 @@ import bisect
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -89,7 +89,7 @@ def raw_bytes(values: NDArray[Any]) -> NDArray[np.uint8]:
     return values.reshape(-1).view(np.uint8)
 
 
-class _Job(NamedTuple):
+class Job(NamedTuple):
     stored: StoredTensor
     out: NDArray[Any] | None
     deliver: Callable[[NDArray[Any]], object] | None
@@ -100,15 +100,15 @@ class TensorFetch:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._jobs: list[_Job] = []
+        self._jobs: list[Job] = []
 
     def into(self, stored: StoredTensor, out: NDArray[Any]) -> None:
         """Has `run` read into `out`, which is C-contiguous and has as many bytes as `stored`."""
-        self._jobs.append(_Job(stored, out, None))
+        self._jobs.append(Job(stored, out, None))
 
     def then(self, stored: StoredTensor, deliver: Callable[[NDArray[Any]], object]) -> None:
         """Has `run` pass the values to `deliver`, so that only one tensor is held at a time."""
-        self._jobs.append(_Job(stored, None, deliver))
+        self._jobs.append(Job(stored, None, deliver))
 
     def array(self, stored: StoredTensor) -> NDArray[Any]:
         """An array that `run` will fill."""
@@ -136,15 +136,24 @@ class TensorFetch:
         low, high = sorted((rows[0], rows[-1])) if rows else (0, -1)
         return self.now(stored.rows(low, high + 1))[:: rows.step]
 
+    @property
+    def jobs(self) -> list[Job]:
+        """Those that have not run, in the order of their files."""
+        return sorted(self._jobs, key=lambda job: [(it.content.id, it.offset) for it in job.stored.extents[:1]])
+
     def run(self) -> None:
-        jobs, self._jobs = self._jobs, []
-        jobs.sort(key=lambda job: [(first.content.id, first.offset) for first in job.stored.extents[:1]])
-        reading = _SequentialRead(self._store, [extent for job in jobs for extent in job.stored.extents])
+        jobs = self.jobs
+        self.run_from(jobs, _SequentialRead(self._store, [it for job in jobs for it in job.stored.extents]).read)
+
+    def run_from(self, jobs: Sequence[Job], read: Callable[[tuple[Extent, ...]], Iterator[Bytes]]) -> None:
+        """Runs some of the jobs, in this order, with the bytes that `read` gives."""
+        taken = set(map(id, jobs))
+        self._jobs = [job for job in self._jobs if id(job) not in taken]
         for stored, given, deliver in jobs:
             out = _empty(stored) if given is None else given
             memory, done = raw_bytes(out), 0
             if memory.size:
-                for data in reading.read(stored.extents) if stored.extents else blocks(stored.array.open()):
+                for data in read(stored.extents) if stored.extents else blocks(stored.array.open()):
                     memory[done : done + len(data)] = np.frombuffer(data, np.uint8)
                     done += len(data)
             if done != memory.size:

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ckptfs.adapters.arrays import nbytes
 from ckptfs.adapters.dtypes import dtype_name, numpy_dtype
 from ckptfs.adapters.layout import Array, Source
 from ckptfs.api.state.frameworks import is_a, is_sharded, is_variable, shards
 from ckptfs.api.state.tensor_fetch import StoredTensor, TensorFetch, raw_bytes
 from ckptfs.errors import FormatError, UsageError
 
-Stage = Callable[[str, Any], Array]  # gives a tensor's bytes, under a name
+Stage = Callable[[Sequence[Any]], list[Array]]  # gives the bytes of all tensors of a save
 
 
 def kind_of(value: object) -> str:
@@ -85,56 +84,20 @@ def span(tensor: Any) -> tuple[int, int]:
     return start + sum(min(each, 0) for each in reaches), start + sum(max(each, 0) for each in reaches) + size
 
 
+def describe(name: str, tensor: Any) -> Array:
+    """The tensor as an Array, which reads nothing until it is opened."""
+    return Array(name, dtype_of(tensor), tuple(tensor.shape), functools.partial(_open, tensor))
+
+
 def borrow(name: str, tensor: Any) -> Array:
     """The tensor as an Array, without a copy. The tensor must not change until they are stored."""
-    array = Array(name, dtype_of(tensor), tuple(tensor.shape), lambda: _open(tensor, array))
     if getattr(tensor, "is_cuda", False):  # other threads read it, and they are not on the caller's stream
-        _synchronize(tensor.device)
-    return array
+        synchronize(tensor.device)
+    return describe(name, tensor)
 
 
-class Buffers:
-    """Copies tensors into memory that the next round uses again: fresh pages, and pinning them, cost most of a copy."""
-
-    def __init__(self) -> None:
-        self._free: dict[Hashable, list[Any]] = {}
-        self._used: list[tuple[Hashable, Any]] = []
-        self._devices: set[Any] = set()
-
-    def begin(self) -> None:
-        """Starts a round, and frees the buffers of the one before for reuse."""
-        for key, buffer in self._used:
-            self._free.setdefault(key, []).append(buffer)
-        self._used = []
-
-    def copy(self, name: str, tensor: Any) -> Array:
-        if not is_a(tensor, "torch", "Tensor"):
-            values = np.asarray(tensor)
-            dtype = numpy_dtype(dtype_name(values.dtype))
-            buffer = self._take((values.shape, dtype), lambda: np.empty(values.shape, dtype))
-            buffer[...] = values
-            return borrow(name, buffer)
-        import torch
-
-        shape, pinned = tensor.shape, tensor.is_cuda
-        with torch.inference_mode(False):  # or a buffer that was made in that mode could not be written outside it
-            make = functools.partial(torch.empty, shape, dtype=tensor.dtype, device="cpu", pin_memory=pinned)
-            buffer = self._take((shape, tensor.dtype, pinned), make)
-        buffer.copy_(tensor.detach(), non_blocking=pinned)
-        if pinned:
-            self._devices.add(tensor.device)
-        return borrow(name, buffer)
-
-    def end(self) -> None:
-        """Returns when every copy is done."""
-        while self._devices:
-            _synchronize(self._devices.pop())
-        self._free = {}
-
-    def _take(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        buffer = self._free[key].pop() if self._free.get(key) else make()
-        self._used.append((key, buffer))
-        return buffer
+def borrow_all(found: Sequence[Any]) -> list[Array]:
+    return [borrow("", tensor) for tensor in found]
 
 
 def check_fit(tensor: Any, stored: object, path: str) -> StoredTensor:
@@ -230,11 +193,11 @@ class _Memory:
         return self.fetch(slice(offset, offset + length)).tobytes()
 
 
-def _open(tensor: Any, array: Array) -> Source:
+def _open(tensor: Any) -> Source:
     if is_a(tensor, "torch", "Tensor"):
         flat = torch_bytes(tensor)
-        return _Memory(nbytes(array), lambda window: flat[window].cpu().numpy())
-    values = raw_bytes(np.ascontiguousarray(np.asarray(tensor), numpy_dtype(array.dtype)))
+        return _Memory(flat.numel(), lambda window: flat[window].cpu().numpy())
+    values = raw_bytes(np.ascontiguousarray(np.asarray(tensor), numpy_dtype(dtype_of(tensor))))
     return _Memory(values.size, lambda window: values[window])
 
 
@@ -260,7 +223,7 @@ def _to_tensorflow(values: NDArray[Any]) -> Any:
     return tensorflow.convert_to_tensor(values)
 
 
-def _synchronize(device: Any) -> None:
+def synchronize(device: Any) -> None:
     import torch
 
     torch.cuda.current_stream(device).synchronize()

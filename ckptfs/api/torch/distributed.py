@@ -3,124 +3,70 @@
 import functools
 import io
 import pickle
-import secrets
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
-from torch.distributed.checkpoint.storage import WriteResult
 
 from ckptfs.adapters.arrays import nbytes
 from ckptfs.adapters.layout import Source
 from ckptfs.adapters.sources import BytesSource, Concat, Segment
 from ckptfs.api.state.tensors import Stage
+from ckptfs.api.torch.messages import Channel
 from ckptfs.errors import CkptfsError
 
 
-@dataclass(frozen=True)
-class Shards:
-    token: str  # the same on all ranks, and new for each save
-    files: dict[str, Source]
-
-
-def shards(state: Mapping[str, Mapping[str, Any]], stage: Stage, step: int) -> Shards:
-    """This rank's files of a checkpoint of `state`. All ranks must call it."""
-    proposals = gather((step, secrets.token_hex(8)))
-    if len({number for number, _ in proposals}) > 1:
-        raise CkptfsError(f"the ranks are saving different steps: {[number for number, _ in proposals][:16]}")
-    writer = _Writer(stage)
+def shards(state: Mapping[str, Mapping[str, Any]], stage: Stage, channel: Channel) -> dict[str, Source]:
+    """This rank's files of a checkpoint of `state`, laid out as torch's FileSystemWriter would. All ranks call it."""
     # Rank 0's copy of what all ranks have is the one that DDP itself keeps, where buffers differ.
     planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-    try:
-        dcp.save(dict(state), storage_writer=writer, planner=planner, process_group=_group())
-    except dcp.CheckpointException as error:  # not an Exception, so callers would miss it
-        raise CkptfsError(f"cannot save step {step}: {next(iter(error.failures.values()))[0]}") from error
-    return Shards(proposals[0][1], writer.files)
+    planner.set_up_planner(dict(state), is_coordinator=not channel.rank)
+    metadata: Any = None
+
+    def plan_all(plans: list[Any]) -> list[list[tuple[int, Any]]]:
+        """Each rank is told which of its items to write, and their places in the index."""
+        nonlocal metadata
+        try:
+            final, metadata = planner.create_global_plan(plans)
+        except ValueError as error:
+            raise CkptfsError(f"the ranks' tensors do not fit together: {error}") from error
+        numbers = [{item.index: number for number, item in enumerate(plan.items)} for plan in plans]
+        return [[(own[it.index], it.index) for it in plan.items] for own, plan in zip(numbers, final, strict=True)]
+
+    plan = _beyond_first(planner.create_local_plan(), channel)
+    items = [replace(plan.items[number], index=index) for number, index in channel.ask_own(plan, plan_all)]
+    segments: list[Segment] = []
+    places, offset = [], 0
+    for item, array in zip(items, stage([planner.resolve_data(item) for item in items]), strict=True):
+        before, after = _frame(array.dtype, array.shape)
+        places.append((item.index, offset, size := len(before) + nbytes(array) + len(after)))
+        segments += before, (nbytes(array), array.open), after
+        offset += size
+    files: dict[str, Source] = {_file_of(channel.rank): Concat(segments)} if segments else {}
+
+    def finish(ranks: list[list[tuple[Any, int, int]]]) -> None:
+        named = ((_file_of(rank), theirs) for rank, theirs in enumerate(ranks))
+        metadata.storage_data = {at: _StorageInfo(name, *place) for name, theirs in named for at, *place in theirs}
+        files[".metadata"] = BytesSource(pickle.dumps(metadata))  # the format's own index
+
+    channel.ask(places, finish)
+    return files
 
 
-def gather(value: Any) -> list[Any]:
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value, group=_group())
-    return values
-
-
-def any_rank(flags: list[bool]) -> list[bool]:
-    """Whether each flag is set on some rank."""
-    shared = torch.tensor(flags, dtype=torch.uint8, device="cpu")
-    dist.all_reduce(shared, dist.ReduceOp.MAX, group=_group())
-    return [bool(flag) for flag in shared.tolist()]
-
-
-@contextmanager
-def together(what: str = "save") -> Iterator[None]:
-    """Waits for all ranks at the end, and fails on each if it failed on one."""
-    try:
-        yield
-    except Exception as error:
-        gather(str(error) or type(error).__name__)
-        raise
-    for rank, failure in enumerate(gather("")):
-        if failure:
-            raise CkptfsError(f"the {what} failed on rank {rank}: {failure}")
-
-
-def _group() -> Any:
-    return _gloo_beside(dist.group.WORLD)
-
-
-@functools.lru_cache(1)
-def _gloo_beside(world: Any) -> Any:
-    """A group on the CPU, so that agreeing on a flag does not wait for the GPU."""
-    return world if dist.get_backend(world) == "gloo" else dist.new_group(backend="gloo")
-
-
-class _Writer(dcp.StorageWriter):  # type: ignore[misc]
-    """Lays out the files that torch's FileSystemWriter would write."""
-
-    def __init__(self, stage: Stage) -> None:
-        self._stage = stage
-        self.files: dict[str, Source] = {}
-
-    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
-        return [replace(plan, storage_data=f"__{rank}_0.distcp") for rank, plan in enumerate(plans)]
-
-    def write_data(self, plan: Any, planner: Any) -> Any:
-        segments: list[Segment] = []
-        results, offset = [], 0
-        for item in plan.items:
-            array = self._stage(item.index.fqn, planner.resolve_data(item))
-            before, after = _frame(array.dtype, array.shape)
-            size = len(before) + nbytes(array) + len(after)
-            results.append(WriteResult(item.index, size, _StorageInfo(plan.storage_data, offset, size)))
-            segments += before, (nbytes(array), array.open), after
-            offset += size
-        if segments:
-            self.files[plan.storage_data] = Concat(segments)
-        future = torch.futures.Future()
-        future.set_result(results)
-        return future
-
-    def finish(self, metadata: Any, results: list[list[Any]]) -> None:
-        metadata.storage_data = {result.index: result.storage_data for each in results for result in each}
-        self.files[".metadata"] = BytesSource(pickle.dumps(metadata))  # the format's own index
-
-    def prepare_local_plan(self, plan: Any) -> Any:
+def _beyond_first(plan: Any, channel: Channel) -> Any:
+    """Leave out what rank 0 has too, or it would gather a copy of the whole plan from each replica."""
+    indexes, names = channel.from_first(({item.index for item in plan.items}, set(plan.planner_data)))
+    if not channel.rank:
         return plan
+    items = [item for item in plan.items if item.index not in indexes]
+    return replace(plan, items=items, planner_data={k: path for k, path in plan.planner_data.items() if k not in names})
 
-    def reset(self, checkpoint_id: Any = None) -> None:
-        """There is no place to go back to."""
 
-    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        """All ranks do the same."""
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return False
+def _file_of(rank: int) -> str:
+    return f"__{rank}_0.distcp"
 
 
 @functools.lru_cache(1024)

@@ -12,7 +12,7 @@ from ckptfs.api.state import tensors
 from ckptfs.api.state.encoding import Encoder
 from ckptfs.api.state.frameworks import is_sharded, shards
 from ckptfs.api.steps import file_layout
-from ckptfs.api.torch import distributed
+from ckptfs.api.torch.messages import Channel
 from ckptfs.errors import UsageError
 
 _BLOCK = 1 << 16  # words that fit a CPU's cache
@@ -38,16 +38,14 @@ def fingerprints(encoders: Mapping[str, Encoder]) -> Fingerprints:
     return found
 
 
-def state(encoders: Mapping[str, Encoder], ours: Fingerprints) -> dict[str, dict[str, Any]]:
+def state(encoders: Mapping[str, Encoder], ours: Fingerprints, channel: Channel) -> dict[str, dict[str, Any]]:
     """The state dict for torch to save, with a name for each rank where a tensor differs. All ranks must call it.
 
     Rank 0's buffers and other objects keep their names, and so serve any number of ranks. Its part of a weight cannot.
     """
-    seen = defaultdict(set)
-    for theirs in distributed.gather(ours):
-        for place, fingerprint in theirs.items():
-            seen[place].add(fingerprint)
-    differing = {place for place, found in seen.items() if len(found) > 1}
+    first = channel.from_first(ours)
+    news = {place: found for place, found in ours.items() if place not in first or first[place] != found}
+    differing = channel.ask(news if channel.rank else ours, _differing)
     if sharded := min((f"{name}.{key}" for name, key, corner in differing if corner), default=""):
         raise UsageError(
             f"cannot save {sharded!r}: groups of ranks shard different values under that name; "
@@ -62,6 +60,14 @@ def state(encoders: Mapping[str, Encoder], ours: Fingerprints) -> dict[str, dict
             group, key = (file_layout.RANKS, f"{rank}.{name}.{key}") if is_own else (name, key)
             groups[group][key] = tensor
     return groups
+
+
+def _differing(ranks: Sequence[Fingerprints]) -> set[tuple[str, str, tuple[int, ...]]]:
+    seen = defaultdict(set)
+    for theirs in ranks:
+        for place, fingerprint in theirs.items():
+            seen[place].add(fingerprint)
+    return {place for place, found in seen.items() if len(found) > 1}
 
 
 def _trained(holders: Sequence[Any]) -> Iterator[tuple[Any, Any]]:

@@ -57,6 +57,15 @@ class Sender:
     outage: tuple[float, str] | None = None  # when a request last gave up, and why
 
 
+@dataclass(frozen=True)
+class Manifest:
+    """What another process needs to commit a finished upload."""
+
+    packs: list[Pack]
+    reused: set[bytes]
+    bases: set[bytes]
+
+
 @dataclass
 class _OpenPack:
     """A pack that is still being filled."""
@@ -179,6 +188,17 @@ class Upload:
             self._reused |= digests
             self._added -= digests
             return packs, set(self._reused)
+
+    def manifest(self) -> Manifest:
+        return Manifest(self.packs, self._reused - self._added, self._bases)
+
+    def adopt(self, manifest: Manifest) -> None:
+        """Take on another process's upload, so that `recheck` covers all that it relies on."""
+        self.packs += manifest.packs
+        self._added.update(chunk.digest for pack in manifest.packs for chunk in pack.chunks)
+        self._reused |= manifest.reused
+        self._bases |= manifest.bases
+        self._checked |= manifest.reused | manifest.bases
 
     def may_commit(self, pack: Pack, state: State) -> bool:
         """Return whether the collector is sure to have left one of this upload's packs alone."""

@@ -1,6 +1,5 @@
 """Forks the ranks of several jobs in turn, so that torch is imported once. Its argument is a directory."""
 
-import multiprocessing
 import signal
 import sys
 
@@ -16,6 +15,7 @@ from torch.distributed.tensor import Shard
 
 import ckptfs
 from ckptfs.errors import CkptfsError
+from tests.api.torch.forked_ranks import fork_ranks
 
 DIRECTORY = sys.argv[1]
 
@@ -167,7 +167,7 @@ def rollback_job(rank, world, open_run):
     assert lines == [[0, 1, 2, 3], [2, 3, 4], [3, 4]]
 
 
-def main(job, rank, world):
+def main(rank, world, job):
     dist.init_process_group("gloo", f"file://{DIRECTORY}/{job.__name__}", rank=rank, world_size=world)
     job(
         rank, world, lambda name: ckptfs.open(f"{DIRECTORY}/store", name, cache_dir=f"{DIRECTORY}/cache-{world}-{rank}")
@@ -177,11 +177,4 @@ def main(job, rank, world):
 
 if __name__ == "__main__":
     for job, world in ((first_job, 2), (second_job, 3), (rollback_job, 2)):
-        context = multiprocessing.get_context("fork")
-        ranks = [context.Process(target=main, args=(job, rank, world)) for rank in range(world)]
-        for process in ranks:
-            process.start()
-        for process in ranks:
-            process.join(40)
-            process.kill()
-        assert [process.exitcode for process in ranks] == [0] * world
+        assert fork_ranks(world, main, job) == [0] * world

@@ -8,15 +8,22 @@ from tests.api.inspecting import download, step_of
 from tests.servers import REPOSITORY
 
 
+def run_job(name, directory):
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, "-m", f"tests.api.torch.{name}", directory]
+    subprocess.run(command, cwd=REPOSITORY, env=environment, check=True)
+
+
+def test_ranks_share_one_commit_and_one_fetch_and_notice_a_lost_rank(tmp_path):
+    run_job("team_job", tmp_path)
+
+
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_ranks_save_their_shards_and_another_world_size_loads_them(machine, tmp_path):
     import torch
     import torch.distributed.checkpoint as dcp
 
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    subprocess.run(
-        [sys.executable, "-m", "tests.api.torch.ranks_job", tmp_path], cwd=REPOSITORY, env=environment, check=True
-    )
+    run_job("ranks_job", tmp_path)
     run, expected = machine("fsdp"), torch.load(tmp_path / "fsdp-0.pt")
     step = step_of(run, 2)
     assert {"model/__0_0.distcp", "model/__1_0.distcp"} <= step.files.keys()
