@@ -141,6 +141,7 @@ class _Exchange:
                 self._chunks.prefetch(later.sizes)
             for digest, place in self._present.items():
                 np.frombuffer(place, np.uint8)[:] = np.frombuffer(self._chunks.get(digest), np.uint8)
+            self._store.chunks.forget(batch.sizes)
             message[-1] = 1
         self._broadcast(message)
         for digest, data in self._present.items():
