@@ -1,5 +1,6 @@
 """Forks the ranks of several jobs in turn, so that torch is imported once. Its argument is a directory."""
 
+import itertools
 import signal
 import sys
 
@@ -70,7 +71,7 @@ def split_weights_come_back_to_their_rank(rank, open_run):
     saved["model"](torch.rand(4, 6)).square().sum().backward()
     saved["optimizer"].step()
     open_run("split").save(2, **saved)
-    open_run("split").load(**fresh)
+    open_run("split", share_loads=True).load(**fresh)
     assert all(map(torch.equal, whole(**fresh), whole(**saved)))
     replica = by_hand(0, 0)["model"]
     open_run("replicas").save(1, model=replica)
@@ -136,9 +137,10 @@ def second_job(rank, world, open_run):
     for step in (1, 2):
         open_run("replicas").load(step, model=model)
         assert torch.equal(model[0].weight, torch.eye(6)[:2]) and model[1].running_mean.tolist() == [0, 0]
-    for kind, source in (("fsdp", "fsdp"), ("ddp", "fsdp"), ("wrapper", "fsdp"), ("fsdp", "wrapper"), ("fsdp", "ddp")):
+    pairs = ("fsdp", "fsdp"), ("ddp", "fsdp"), ("wrapper", "fsdp"), ("fsdp", "wrapper"), ("fsdp", "ddp")
+    for shares, (kind, source) in itertools.product((False, True), pairs):
         objects, table = build(kind, 1), ckptfs.Table(worker=rank, workers=world)
-        open_run(source).load(**objects, table=table)
+        open_run(source, share_loads=shares).load(**objects, table=table)
         assert all(map(torch.equal, whole(**objects), torch.load(f"{DIRECTORY}/{source}-0.pt")))
         assert objects["optimizer"].param_groups[0]["lr"] == 0.1
         assert all(map(np.array_equal, table.columns["rows"], part(rank, world).columns["rows"]))
@@ -169,9 +171,8 @@ def rollback_job(rank, world, open_run):
 
 def main(rank, world, job):
     dist.init_process_group("gloo", f"file://{DIRECTORY}/{job.__name__}", rank=rank, world_size=world)
-    job(
-        rank, world, lambda name: ckptfs.open(f"{DIRECTORY}/store", name, cache_dir=f"{DIRECTORY}/cache-{world}-{rank}")
-    )
+    options = {"cache_dir": f"{DIRECTORY}/cache-{world}-{rank}"}
+    job(rank, world, lambda name, **more: ckptfs.open(f"{DIRECTORY}/store", name, **options, **more))
     dist.barrier()
 
 

@@ -163,6 +163,7 @@ def job_without_gloo(rank, world):
         dist.new_group(backend="gloo")
     run = open_run("m", "without", deadline=4)
     one_commit_a_step(rank, run)
+    messages._job_store.cache_clear()  # as after a restart, with the keys of the job before still there
     with run.join() as team:
         assert team.main.ask(bytes([rank]) * (9 << 20), b"".join)[:: 9 << 20] == bytes(range(world))
     slow = mock.patch.object(store_of(run).backend, "put", wraps=store_of(run).backend.put)
