@@ -46,13 +46,18 @@ def _modules(directory: str, package: str) -> Iterator[str]:
             yield from _modules(os.path.join(directory, name), f"{package}.{name}")
 
 
+def claiming(source: Source, likely: str = "") -> Adapter | None:
+    """The adapter of a file, which may be cut short."""
+    candidates = sorted(all_adapters(), key=lambda adapter: adapter.format != likely)
+    return next((adapter for adapter in candidates if adapter.claims(source)), None)
+
+
 def inspect(source: Source, likely: str = "") -> Layout:
     """The layout of any file. What is wrong with its bytes is a `problem`; only a failure to read them raises.
 
     The adapter of the `likely` format is asked first, which spares the reads with which the others would look at it.
     """
-    candidates = sorted(all_adapters(), key=lambda adapter: adapter.format != likely)
-    adapter = next((adapter for adapter in candidates if adapter.claims(source)), None)
+    adapter = claiming(source, likely)
     if adapter is None:
         return Layout()
     try:

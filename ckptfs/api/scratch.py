@@ -2,7 +2,6 @@
 
 import errno
 import glob
-import io
 import os
 import shutil
 import tempfile
@@ -12,7 +11,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from ckptfs.adapters.layout import Source
-from ckptfs.adapters.sources import FileSource, Slice
+from ckptfs.adapters.sources import FileSource
 from ckptfs.store.store import Store
 
 T = TypeVar("T")
@@ -22,74 +21,10 @@ _ABANDONED_SECONDS = 86400
 _NEARLY_FULL = 16 << 20
 
 
-class ScratchFile(io.RawIOBase):
-    """A nameless file that remembers a failed write, since some writers go on to `close` as if all were well."""
-
-    def __init__(self, store: Store) -> None:
-        self._store, self._pid = store, os.getpid()
-        self._position = self._size = 0
-        self.failure: OSError | None = None
-        self._file: FileSource | None = _with_room(store, self._create)
-
-    def contents(self) -> Source:
-        """What has been written. It stays readable after `close`, and takes its room until it is dropped."""
-        assert self._file
-        if self.failure:
-            raise OSError(self.failure.errno, self.failure.strerror, self.failure.filename)
-        self._file.size = self._size
-        return Slice(self._file, 0, self._size)
-
-    def writable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._size)[whence]
-        if position < 0:
-            raise OSError(errno.EINVAL, "seek before the start of the file")
-        self._position = position
-        return position
-
-    def truncate(self, size: int | None = None) -> int:
-        end = self._position if size is None else size
-        self._change(lambda descriptor: os.ftruncate(descriptor, end))
-        self._size = end
-        return end
-
-    def write(self, data: Any) -> int:
-        written = self._change(lambda descriptor: os.pwrite(descriptor, data, self._position))
-        count = memoryview(data).nbytes if written is None else written
-        self._position += count
-        self._size = max(self._size, self._position)
-        return count
-
-    def close(self) -> None:
-        self._file = None
-        super().close()
-
-    def _create(self) -> FileSource:
-        with tempfile.TemporaryFile(dir=self._store.cache_dir, buffering=0) as file:
-            return FileSource(os.dup(file.fileno()))
-
-    def _change(self, change: Callable[[int], T]) -> T | None:
-        """Does nothing in a forked child, which would flush its copy of the buffer into the parent's file."""
-        if not self._file or self._pid != os.getpid():
-            return None
-        try:
-            return _with_room(self._store, change, self._file.descriptor)
-        except OSError as error:
-            # A copy without the traceback, which would keep the caller's data alive.
-            self.failure = OSError(error.errno, error.strerror, self._store.cache_dir)
-            error.filename = self._store.cache_dir
-            raise
-
-
 def files_written_by(write: Callable[[str], object], store: Store) -> dict[str, Source]:
     """The files that `write` leaves in the directory that it is given. They take their room until they are dropped."""
     _remove_abandoned(store.cache_dir)
-    return _with_room(store, _collect, write, store.cache_dir)
+    return with_room(store, _collect, write, store.cache_dir)
 
 
 def _collect(write: Callable[[str], object], parent: str) -> dict[str, Source]:
@@ -111,7 +46,7 @@ def _collect(write: Callable[[str], object], parent: str) -> dict[str, Source]:
         return files
 
 
-def _with_room(store: Store, action: Callable[..., T], *arguments: Any) -> T:
+def with_room(store: Store, action: Callable[..., T], *arguments: Any) -> T:
     """Calls `action`, and once more after making the cache directory again, or emptying the cache of a full disk."""
     try:
         return action(*arguments)

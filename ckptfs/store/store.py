@@ -1,5 +1,6 @@
 """An open store: its log, its chunks, and the way to commit to it."""
 
+import copy
 import dataclasses
 import itertools
 import math
@@ -119,7 +120,8 @@ class Store:
     def prepare_to_write(self) -> None:
         """Check that the store will keep what is written, and create it if it is new."""
         if not self.prepared or time.monotonic() - self._identified > _TRUSTED_SECONDS:
-            self.start_preparing().result()
+            if error := self.start_preparing().exception():
+                raise copy.copy(error)  # the attempt is kept, and must not keep its callers' frames
         else:
             self.expect_write()
 

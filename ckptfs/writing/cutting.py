@@ -2,7 +2,7 @@
 
 import functools
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -36,6 +36,11 @@ Bases = Callable[[Cut], Candidates]
 
 def nothing_known(cut: Cut) -> None:
     return None
+
+
+def known_from(pieces: Mapping[tuple[int, int], Piece]) -> Known:
+    """Look cuts up by offset and length."""
+    return lambda cut: pieces.get((cut.offset, cut.length))
 
 
 def new_content(size: int, layout: Layout) -> Content:

@@ -3,16 +3,20 @@
 A delta needs its base in the cache, so only checkpoints that this machine saved or opened are considered.
 """
 
+import bisect
 import functools
 import itertools
+import math
 import operator
 import re
 import threading
+import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Mapping
 from contextlib import suppress
 
 import cachetools
+import numpy as np
 
 from ckptfs.adapters.optimizers import is_optimizer
 from ckptfs.catalog import file_names
@@ -21,14 +25,36 @@ from ckptfs.errors import Damaged
 from ckptfs.store.data.codec import SMALL
 from ckptfs.store.data.deltas import NO_CANDIDATES, Candidates
 from ckptfs.store.log.entries import Content, Directory, File, Path, find, walk
+from ckptfs.store.log.records import DIGEST_SIZE
 from ckptfs.writing.cutting import Bases, Cut, by_range, cut_gap, cut_span
 
-_MAX_CHUNKS = 50_000
+_MAX_CHUNKS = 2_000_000  # at 40 bytes each
+_SERIES_CHARGE = 100  # a series counts as this many chunks more
+_IN_USE_SECONDS = 3600.0  # assumed of a series until two of its steps are known
 _MAX_RUNS = 64
 _MAX_EARLIER = 1000  # files of a run
 _MAX_SIBLINGS = 64
 _MAX_CANDIDATES = 8
 _METRIC, _SHARD = re.compile(r"[0-9]+\.[0-9]+"), re.compile(r"[0-9]+-of-")
+
+
+class _Chunks:
+    """The digests of a series' newest file, by the keys of its cuts.
+
+    Only the keys' hashes are kept, since a wrong base costs nothing but a try.
+    """
+
+    def __init__(self, version: bytes, digests: Mapping[int, bytes], noted: float, in_use_since: float) -> None:
+        hashes = sorted(itertools.islice(digests, _MAX_CHUNKS - _SERIES_CHARGE))
+        self.version, self.noted, self.in_use_since = version, noted, in_use_since
+        self.charge = len(hashes) + _SERIES_CHARGE
+        self._hashes = np.array(hashes, np.int64).data
+        self._digests = b"".join(map(digests.__getitem__, hashes))
+
+    def get(self, cut: Cut) -> bytes:
+        position = bisect.bisect_left(self._hashes, wanted := hash(cut.key))
+        is_there = position < len(self._hashes) and self._hashes[position] == wanted
+        return self._digests[position * DIGEST_SIZE : (position + 1) * DIGEST_SIZE] if is_there else b""
 
 
 class Lineage:
@@ -40,17 +66,17 @@ class Lineage:
 
     def __init__(self, contents: StoredContents) -> None:
         self.contents = contents
-        self._unread: deque[tuple[Path, Content]] = deque(maxlen=_MAX_SIBLINGS)
+        self._unread: deque[tuple[Path, Content, float]] = deque(maxlen=_MAX_SIBLINGS)
         self._lock = threading.Lock()
-        self._own = cachetools.LRUCache[object, bytes](_MAX_CHUNKS)  # by series and key
-        self._siblings = cachetools.LRUCache[object, list[Path]](_MAX_CHUNKS, len)  # by run and key; newest first
+        self._series = cachetools.LRUCache[Path, _Chunks](_MAX_CHUNKS, lambda chunks: chunks.charge)
+        self._siblings = cachetools.LRUCache[Path, list[Path]](_MAX_RUNS)  # the series of each run, newest first
         self._earlier = functools.lru_cache(_MAX_RUNS)(self._find_earlier)
 
     def note(self, path: Path, content: Content) -> None:
         """Record a file that was saved or opened. One with a temporary name is skipped: its series is not known yet."""
         content = self.contents.store.provisional.resolve(content)
         if _has_chunks(path, content) and not file_names.is_temporary(path[-1]):
-            self._unread.append((path, content))
+            self._unread.append((path, content, time.time()))
 
     def bases(self, path: Path) -> Bases:
         """Return a function that gives the candidate bases for each cut of a file that is being saved at `path`.
@@ -60,23 +86,26 @@ class Lineage:
         run, own = _run(path), functools.cache(lambda: _series(path))
         recall = functools.cache(lambda everything: self._recall(run, own(), everything))
 
-        def known(cut: Cut, series: Iterable[Path]) -> list[bytes]:
+        @functools.cache
+        def siblings() -> list[_Chunks]:
             with self._lock:
-                return list(filter(None, (self._own.get((each, cut.key)) for each in series)))
+                return list(filter(None, map(self._series.get, _nearest(self._siblings.get(run, []), own()))))
 
         def candidates(cut: Cut) -> Candidates:
             if not (cut.key[0] or file_names.names_a_checkpoint(path[-1])):
                 return NO_CANDIDATES
             while self._unread:
                 with suppress(IndexError):
-                    self._learn(*self._unread.popleft(), is_newest=True)
+                    self._learn(*self._unread.popleft())
             for everything in (False, True):
-                if found := known(cut, [own()]):
-                    return Candidates(found, are_guesses=False)
+                with self._lock:
+                    before = self._series.get(own())
+                if before and (digest := before.get(cut)):
+                    since = before.in_use_since if may_become_base(path, cut) else math.inf
+                    return Candidates([digest], are_guesses=False, in_use_since=since)
                 recall(everything)
-            with self._lock:
-                siblings = self._siblings.get((run, cut.key), [])
-            return Candidates(known(cut, _nearest(siblings, own()))[:_MAX_CANDIDATES])
+            found = filter(None, (chunks.get(cut) for chunks in siblings()))
+            return Candidates(list(itertools.islice(found, _MAX_CANDIDATES)))
 
         return candidates
 
@@ -85,7 +114,7 @@ class Lineage:
         earlier = self._earlier(run)
         for series in _nearest(list(earlier)[::-1], own)[:_MAX_SIBLINGS] if everything else [own]:
             if found := earlier.pop(series, None):
-                self._learn(*found, is_newest=False)
+                self._learn(*found, noted=None)
 
     def _find_earlier(self, run: Path) -> dict[Path, tuple[Path, Content]]:
         """Find the newest cached checkpoint of each series in a run. Later saves arrive through `note`."""
@@ -103,21 +132,25 @@ class Lineage:
         files.sort(key=lambda file: file[:2])
         return {_series(path): (path, content) for _, path, content in files[-_MAX_EARLIER:]}
 
-    def _learn(self, path: Path, content: Content, is_newest: bool) -> None:
-        """Index the chunks of one file. Unless it `is_newest`, it replaces nothing that is indexed already."""
+    def _learn(self, path: Path, content: Content, noted: float | None) -> None:
+        """Index the chunks of one file. Unless this process has `noted` it, it replaces nothing that is indexed."""
         with suppress(Damaged):
             pieces = by_range(self.contents.store.pieces(content))
             spans = self.contents.stored_layout(content).spans
             cuts = [cut for span in spans if span.length >= SMALL for cut in cut_span(span)]
-            run, series = _run(path), _series(path)
+            found = (
+                (cut, pieces.get((cut.offset, cut.length))) for cut in (cuts if spans else cut_gap(0, content.size))
+            )
+            digests = {hash(cut.key): piece.digest for cut, piece in found if piece and piece.digest}
+            run, series, long_ago = _run(path), _series(path), time.time() - _IN_USE_SECONDS
             with self._lock:
-                for cut in cuts if spans else cut_gap(0, content.size):
-                    piece = pieces.get((cut.offset, cut.length))
-                    if piece and (is_newest or (series, cut.key) not in self._own):
-                        self._own[series, cut.key] = piece.digest
-                        others = [each for each in self._siblings.get((run, cut.key), []) if each != series]
-                        listed = [series, *others] if is_newest else [*others, series]
-                        self._siblings[run, cut.key] = listed[:_MAX_SIBLINGS]
+                before = self._series.get(series)
+                if digests and not (before and (noted is None or before.version == content.id)):
+                    self._series[series] = _Chunks(
+                        content.id, digests, noted or long_ago, before.noted if before else long_ago
+                    )
+                    others = [each for each in self._siblings.get(run, []) if each != series]
+                    self._siblings[run] = ([series, *others] if noted else [*others, series])[:_MAX_EARLIER]
 
 
 def may_become_base(path: Path, cut: Cut) -> bool:

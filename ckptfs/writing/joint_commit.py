@@ -17,6 +17,7 @@ class Share(NamedTuple):
     store_id: str
     manifest: Manifest
     puts: Sequence[Put]
+    holds: Sequence[str] = ()
 
 
 # Gives all processes' shares to the function in one of them, and returns its result in each.
@@ -30,8 +31,9 @@ def commit_jointly(
     puts: Sequence[Put],
     build: Callable[[Transaction, Sequence[Put]], object],
     scope: Path | Scope,
+    holds: Sequence[str] = (),
 ) -> None:
-    """Have one process commit every finished `upload`, with what `build` makes of all `puts`.
+    """Have one process commit every finished `upload`, with what `build` makes of all `puts`, and end all `holds`.
 
     Raises Stale in each process that has to call again with a new upload: in all of them, unless it is known here
     already, in which case the others go on waiting.
@@ -45,12 +47,17 @@ def commit_jointly(
         for share in shares:
             joint.adopt(share.manifest)
         every = [put for share in shares for put in share.puts]
+
+        def build_all(transaction: Transaction) -> None:
+            build(transaction, every)
+            transaction.end_holds(*(hold for share in shares for hold in share.holds))
+
         store.log.refresh()  # the others may rely on commits that are not known here yet
         try:
-            commit(store, lambda transaction: build(transaction, every), scope, [joint])
+            commit(store, build_all, scope, [joint])
         except Stale:
             return False
         return True
 
-    if not gather(Share(store.id, upload.manifest(), puts), commit_all):
+    if not gather(Share(store.id, upload.manifest(), puts, holds), commit_all):
         raise Stale

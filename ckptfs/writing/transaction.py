@@ -42,7 +42,7 @@ class Transaction:
         self._uploads: dict[Upload, None] = {}
         self._holds: list[Hold] = []
         self._held_packs: list[Pack] = []
-        self._ended_holds: list[str] = []
+        self._ended_holds: set[str] = set()
 
     @property
     def root(self) -> Directory:
@@ -114,7 +114,7 @@ class Transaction:
 
     def end_holds(self, *ids: str) -> None:
         """End those of these holds that still stand."""
-        self._ended_holds += [each for each in ids if each in self.state.holds]
+        self._ended_holds.update(each for each in ids if each in self.state.holds)
 
     def finish(self) -> Commit | None:
         """Wait for the uploads, and return the commit if there is anything to commit. Raises Stale."""

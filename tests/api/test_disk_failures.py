@@ -111,7 +111,8 @@ def test_a_failed_write_that_its_writer_ignores_stores_nothing_and_frees_its_roo
     files.pipe("log", b"good")
     with pytest.raises(OSError) as caught, files.transaction if in_transaction else nullcontext():
         file = files.open("log", "wb")
-        with suppress(OSError):
+        file.write(bytes(MIB // 2))
+        with full(disk), suppress(OSError):
             file.write(bytes(20 * MIB))
         file.seek(0)
         file.write(b"header")

@@ -219,7 +219,7 @@ def test_a_damaged_cache_is_fetched_again(mount):
 def test_an_open_file_outlives_its_deletion_and_collection(mount, connect):
     other, weights = connect(), floats(0, 3_000_000)
     save(other, **{"m.safetensors": checkpoint(w=weights)})
-    here = mount("--cache-size", "0")
+    here = mount("--cache-size", "0", "--read-only")
     with open(here.runs / "m.safetensors", "rb") as file, open(here.models / "_/m/layers/w.npy", "rb") as layer:
         remove(other, "m.safetensors")
         wait_until(lambda: sum(p.stat().st_size > weights.nbytes for p in here.cache.glob("spool/*/*")) == 2)

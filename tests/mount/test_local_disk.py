@@ -233,14 +233,20 @@ def test_a_checkpoint_that_is_closed_and_cannot_be_queued_is_told_of_and_holds_b
     assert read_all(connect()) == {"step-1.safetensors": OLD, "step-2.safetensors": OLD}
 
 
-def test_a_full_disk_empties_the_cache_then_fails_the_write_and_loses_nothing_earlier(disk, mount, connect):
-    here, files = mount(home=disk), {name: os.urandom(20 * MIB) for name in "ab"}
+def test_a_disk_that_fills_in_an_outage_fails_the_write_and_loses_nothing_earlier(disk, mount, proxy, connect):
+    here = mount("--deadline", "1s", home=disk, endpoint=proxy.endpoint, expect=[*COMPLAINTS, "does not answer"])
+    files = {name: os.urandom(20 * MIB) for name in "ab"}
     for name, data in files.items():
         (here.runs / name).write_bytes(data)
-    with pytest.raises(OSError) as raised:
-        (here.runs / "too large").write_bytes(os.urandom(40 * MIB))
+    with suppress(OSError), open(here.runs / "too large", "wb", buffering=0) as file:
+        proxy.go_down()
+        with pytest.raises(OSError) as raised:
+            for _ in range(40):
+                file.write(os.urandom(MIB))
+        proxy.recover()
     assert raised.value.errno == errno.ENOSPC
     (here.runs / "too large").unlink()
+    wait_until(lambda: not here.status()["errors"] and not here.status()["pending_changes"])
     (here.runs / "after").write_bytes(files["b"][::-1])
     assert (here.runs / "a").read_bytes() == files["a"]
     assert read_all(connect()) == {**files, "after": files["b"][::-1]}
@@ -251,8 +257,7 @@ def test_the_room_of_a_save_that_failed_comes_back(disk, mount, proxy, cause):
     flags = ("--cache-size", "0", "--deadline", "1s")
     here = mount(*flags, home=disk, endpoint=proxy.endpoint, expect=[*COMPLAINTS, "does not answer"])
     (here.runs / ("other" if "new" in cause else "large")).write_bytes(b"good")
-    if cause == "an outage":
-        proxy.go_down()
+    proxy.go_down()
     assert not succeeds((here.runs / "large").write_bytes, os.urandom((20 if cause == "an outage" else 40) * MIB))
     proxy.recover()
     wait_until(lambda: used_bytes(disk) < 2 * MIB, 10)
@@ -294,7 +299,7 @@ def test_a_mapped_file_larger_than_the_disk_is_fetched_at_most_once(
     other, data = connect(), os.urandom(40 * MIB)
     save(other, large=data)
     monkeypatch.setenv("TMPDIR", str(tmp_path if room_elsewhere else disk))
-    here = mount(home=disk, expect=["cannot be copied here"])
+    here = mount("--read-only", home=disk, expect=["cannot be copied here"])
     with open(here.runs / "large", "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
         remove(other, "large")
         wait_until(lambda: here.status()["fetched_bytes"] >= len(data) if room_elsewhere else here.status()["errors"])
@@ -308,7 +313,7 @@ def test_a_mapped_file_larger_than_the_disk_is_fetched_at_most_once(
 
 
 def test_an_open_file_that_is_renamed_elsewhere_is_fetched_only_once_it_is_deleted(mount, connect):
-    here, there = mount(), mount()
+    here, there = mount("--read-only"), mount()
     (there.runs / "m").mkdir()
     (there.runs / "m/step-1.safetensors").write_bytes(NEW)
     with open(here.runs / "m/step-1.safetensors", "rb") as file, open(here.models / "m/1/model.pt", "rb"):

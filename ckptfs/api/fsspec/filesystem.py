@@ -10,11 +10,10 @@ from typing import Any
 
 import fsspec
 
-from ckptfs.adapters.layout import Source
 from ckptfs.adapters.sources import Slice, blocks
 from ckptfs.api.connection import Address, Connection, split_path
 from ckptfs.api.fsspec.open_files import BufferedFileReader, FileWriter
-from ckptfs.api.scratch import ScratchFile
+from ckptfs.api.fsspec.scratch_file import ScratchFile
 from ckptfs.catalog import file_names
 from ckptfs.catalog.members import follow
 from ckptfs.errors import UsageError
@@ -30,6 +29,7 @@ from ckptfs.store.log.entries import (
 )
 from ckptfs.store.store import ALREADY_LISTED, Scope
 from ckptfs.writing.conflicts import is_pinned, move_problem
+from ckptfs.writing.holding import Holder
 from ckptfs.writing.saver import NewFile
 from ckptfs.writing.transaction import Transaction, commit
 
@@ -203,15 +203,15 @@ class CkptfsFileSystem(fsspec.AbstractFileSystem, metaclass=_WithStore):  # type
         before = follow(root, names) if mode == "ab" else None
         start = before.content.size if isinstance(before, File) else 0
 
-        def store(source: Source) -> None:
+        def store(file: NewFile, holder: Holder) -> None:
             if mode == "ab":
-                tail = Slice(source, start, source.size - start)
+                tail = Slice(file.source, start, file.source.size - start)
                 self._connection.saver.append(names, tail, lambda: self._root(names), lambda it: check(it.root))
             else:
-                self._connection.saver.save({names: NewFile(source)}, lambda it: check(it.root))
+                self._connection.saver.save({names: file}, lambda it: check(it.root), holder=holder)
 
         is_log = mode == "ab" or not (follow(root, names) or file_names.names_a_checkpoint(names[-1]))
-        return FileWriter(ScratchFile(saver.store), start, store, autocommit, is_log)
+        return FileWriter(ScratchFile(saver.store, saver.lineage.bases(names)), start, store, autocommit, is_log)
 
     def _remove(self, paths: Sequence[str], problem: Callable[[Entry], int]) -> None:
         def build(transaction: Transaction) -> None:

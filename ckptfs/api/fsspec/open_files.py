@@ -5,15 +5,14 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from ckptfs.adapters import registry
-from ckptfs.adapters.layout import Source
 from ckptfs.adapters.sources import SourceFile
 from ckptfs.api.connection import Connection
-from ckptfs.api.scratch import ScratchFile
+from ckptfs.api.fsspec.scratch_file import ScratchFile, StoreFile
 from ckptfs.store.log.entries import Content
+from ckptfs.writing.drafts.draft import FrozenDraft
 
 log = logging.getLogger(__name__)
 
@@ -36,17 +35,15 @@ class _StoredFile:
 
 
 class FileWriter(io.BufferedWriter):
-    """Buffers a file on the cache's disk until it is closed: writers seek back, and the layout is known only then."""
+    """Stores a file when it is closed: writers seek back, and the layout is known only then."""
 
-    def __init__(
-        self, scratch: ScratchFile, start: int, store: Callable[[Source], None], autocommit: bool, is_log: bool
-    ) -> None:
+    def __init__(self, scratch: ScratchFile, start: int, store: StoreFile, autocommit: bool, is_log: bool) -> None:
         """A file that `is_log` is stored even if an exception closes it, unless its bytes are a checkpoint's."""
         super().__init__(scratch)
         self._scratch, self._store, self._autocommit, self._pid = scratch, store, autocommit, os.getpid()
         self._handled, self._is_log = sys.exc_info()[1], is_log
         self._is_discarded = False
-        self._finished: Source | None = None
+        self._finished: FrozenDraft | None = None
         self.seek(self.truncate(start))  # a hole stands for what is appended to
 
     def close(self) -> None:
@@ -62,6 +59,8 @@ class FileWriter(io.BufferedWriter):
                     self._finished = source
         finally:
             self._scratch.close()  # and not through the buffer, which would try a failed write again
+            if not self._finished:
+                self._scratch.abandon()
         if self._autocommit:
             self.commit()
 
@@ -69,12 +68,13 @@ class FileWriter(io.BufferedWriter):
         self.close()
         source, self._finished = self._finished, None
         if source and self._pid == os.getpid():
-            self._store(source)
+            self._scratch.save(source, self._store)
         elif self._scratch.failure and not self._is_discarded:
             raise OSError(*self._scratch.failure.args)
 
     def discard(self) -> None:
         self._is_discarded, self._finished = True, None
+        self._scratch.abandon()
 
     def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
         if kind:

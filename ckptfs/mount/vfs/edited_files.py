@@ -15,6 +15,7 @@ from ckptfs.system.waiting import about_to_change, stop_if_abandoned
 from ckptfs.writing.drafts.draft import Backing, Draft, FrozenDraft, Revision, StoredVersion
 from ckptfs.writing.drafts.early_upload import EarlyUpload
 from ckptfs.writing.drafts.ranges import RangeMap
+from ckptfs.writing.drafts.spilling import Spiller
 from ckptfs.writing.drafts.spool import Spool
 
 HEADER_BYTES = 4096  # enough of a file to recognize its format
@@ -29,7 +30,7 @@ class EditedFile:
     in_background: bool = False  # no `close` will save it: it is a log, or its last writer is gone
     ticket: Ticket | None = None  # of its last save
     saved_at: float = 0.0
-    early: EarlyUpload | None = None
+    spiller: Spiller | None = None  # once it is large
     may_upload_early: bool = False
     saving: threading.Lock = field(default_factory=threading.Lock)
     is_checkpoint: bool = False  # as far as is known. Any other file that is appended to counts as a log
@@ -71,21 +72,19 @@ class EditedFile:
         self.set_mtime(time.time_ns())
         if size == 0:
             self.stop_early_upload()
-            self.may_upload_early = True
+            self.spiller, self.may_upload_early = None, True
 
     def detect_checkpoint(self) -> None:
         """Check whether an adapter recognizes the bytes: each time they double, and only if all of them are local."""
         size = self.draft.size
         if not self.is_checkpoint and (self.inspected_size < HEADER_BYTES or size >= 2 * self.inspected_size):
             self.inspected_size = size
-            if not self.draft.stored_versions():
+            if self.draft.is_local():
                 self.is_checkpoint = any(adapter.claims(self.draft) for adapter in registry.all_adapters())
 
     def stop_early_upload(self) -> EarlyUpload | None:
-        early, self.early, self.may_upload_early = self.early, None, False
-        if early:
-            early.stop()
-        return early
+        self.may_upload_early = False
+        return self.spiller.stop_early_upload() if self.spiller else None
 
 
 class EditedFiles:
@@ -152,7 +151,7 @@ class EditedFiles:
             edited.stop_early_upload()
             del self._edited[edited.inode]
             self._inodes.release(edited.inode)
-            if edited.draft.failure or edited.problem:
+            if edited.draft.failure or edited.problem or (edited.spiller and edited.spiller.has_begun):
                 self._spool.schedule_sweep()
 
     def _bytes_of(self, content: Content) -> FrozenDraft:

@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import wait
 from dataclasses import dataclass, field
 
 from ckptfs.catalog.contents import StoredContents
@@ -29,11 +30,14 @@ from ckptfs.mount.vfs.runs import Runs
 from ckptfs.mount.vfs.write_access import WriteAccess
 from ckptfs.store.store import Store
 from ckptfs.store.unattended import UnattendedCollector
+from ckptfs.system.threads import run_in_thread
 from ckptfs.writing.delta_bases import Lineage
 from ckptfs.writing.drafts.spool import Spool, is_full
+from ckptfs.writing.holding import Holders
 
 log = logging.getLogger(__name__)
 
+_ENDING_HOLDS_SECONDS = 2.0
 DEFAULT_SPOOL_SIZE = 20 << 30
 
 
@@ -57,6 +61,7 @@ class Status:
     fetched_bytes: int
     sent_bytes: int
     errors: list[str] = field(default_factory=list)
+    missed_delta_bytes: int = 0  # stored whole, because the cache lacked their bases
 
 
 class Filesystem:
@@ -82,13 +87,18 @@ class Filesystem:
         except OSError as error:
             problem = f"cannot use the cache {store.cache_dir}: {error.strerror}"
             raise UsageError(f"{problem}; choose another --cache-dir") from error
-        Publisher(store, lineage, queue, spool, losses).start()
+        self._holders = holders = Holders(store, spool.name)
+        Publisher(store, lineage, queue, spool, losses, holders).start()
 
         inodes = InodeTable(Folder(time.time_ns(), lambda: ["models"], self._root_child))
         self._edited = edited = EditedFiles(inodes, contents, spool)
         opened, resolver = OpenFiles(inodes), Resolver(inodes, edited, queue, freshness)
-        self._flusher = flusher = Flusher(store, lineage, inodes, edited, opened, queue, losses, options.write_back)
-        self._deleted = DeletedFiles(store, resolver, edited, opened, queue, spool)
+        self._flusher = flusher = Flusher(
+            store, lineage, inodes, edited, opened, queue, losses, spool, holders, options.write_back
+        )
+        self._deleted = DeletedFiles(
+            store, resolver, edited, opened, queue, spool, None if options.read_only else holders
+        )
         access = WriteAccess(store, freshness, options.read_only)
 
         self.names = Namespace(inodes, resolver, edited, freshness)
@@ -104,13 +114,16 @@ class Filesystem:
     def start(self) -> None:
         """Recover what an earlier daemon left, and begin the background work."""
         if not self.options.read_only:
-            recover = functools.partial(recover_spools, self._store, self._spool, self._queue, self._losses)
+            recover = functools.partial(
+                recover_spools, self._store, self._spool, self._queue, self._losses, self._holders
+            )
             recover()
             self._repeat(5, recover)  # the daemon before may still have been shutting down
             self._repeat(1, UnattendedCollector(self._store))
+            self._repeat(1, self._holders.tend)
         self._repeat(WATCH_SECONDS, lambda: self._freshness.watch(self._deleted.has_readers()))
         self._repeat(1, self._flusher.save_background_files)
-        self._repeat(1, self._deleted.copy_locally)
+        self._repeat(1, self._deleted.keep_readable)
         self._repeat(0.5, self._spool.sweep_if_due)
         self._repeat(1, self._queue.sync_journal)
 
@@ -155,6 +168,7 @@ class Filesystem:
             fetched_bytes=store.fetched_bytes,
             sent_bytes=self.sent_bytes(),
             errors=list(dict.fromkeys(str(problem) for problem in problems if problem)),
+            missed_delta_bytes=store.sender.missed_delta_bytes,
         )
 
     def cache_seconds(self) -> float:
@@ -169,13 +183,15 @@ class Filesystem:
         return error is self._queue.failure
 
     def statfs(self) -> os.statvfs_result:
-        """The figures of the spool's disk. A store has no size, but a file has to fit into the spool."""
+        """The figures of the spool's disk. A store has no size, and the spool is what fills in an outage."""
         return self._spool.statfs()
 
     def close(self) -> None:
         """Stop at once. What `flush` has not stored stays in the spool."""
         self._closed.set()
         self._queue.close()
+        if not self._queue.pending():
+            wait([run_in_thread(self._holders.end_all)], _ENDING_HOLDS_SECONDS)
         self._store.close()
 
     def _repeat(self, seconds: float, job: Callable[[], object]) -> None:

@@ -26,7 +26,9 @@ from ckptfs.system.waiting import about_to_change, about_to_wait
 from ckptfs.writing.cutting import new_content
 from ckptfs.writing.delta_bases import Lineage
 from ckptfs.writing.drafts.draft import Revision, StoredVersion
-from ckptfs.writing.drafts.early_upload import EarlyUpload
+from ckptfs.writing.drafts.spilling import MIN_SPILLED, Spiller
+from ckptfs.writing.drafts.spool import Spool
+from ckptfs.writing.holding import Holders
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,8 @@ class Flusher:
         open_files: OpenFiles,
         queue: ChangeQueue,
         losses: Losses,
+        spool: Spool,
+        holders: Holders,
         write_back: bool,
     ) -> None:
         self._store = store
@@ -55,6 +59,8 @@ class Flusher:
         self._open = open_files
         self._queue = queue
         self._losses = losses
+        self._spool = spool
+        self._holders = holders
         self._write_back = write_back
         self._write_failures: dict[bytes, str] = {}  # for each version that was saved after a failed write, the reason
 
@@ -123,14 +129,30 @@ class Flusher:
         self._queue.drain()
         self._losses.raise_unreported()
 
-    def upload_early(self, edited: EditedFile) -> None:
-        """Start to send a file that is still being written, once it is large enough."""
-        # With write-back, what counts is how soon the writer goes on, and on a small machine uploading takes its core.
-        if self._write_back and CORES < _CORES_TO_SPARE:
-            return
-        if edited.may_upload_early and (file := EarlyUpload.first_file(edited.draft)):
-            edited.may_upload_early = False
-            edited.early = EarlyUpload(edited.draft, file, self._store.upload(), self._lineage.bases(edited.inode.path))
+    def send_ahead(self, edited: EditedFile, written: int) -> None:
+        """Start to send a file that is still being written, once it is large enough or room is short."""
+        if not edited.spiller and edited.draft.size >= MIN_SPILLED:
+            with self._inodes.lock:
+                parts = edited.draft, self._spool, self._holders.new(), self._lineage.bases(edited.inode.path)
+                edited.spiller = edited.spiller or Spiller(*parts, is_new=edited.may_upload_early)
+        if spiller := edited.spiller:
+            # With write-back, what counts is how soon the writer goes on. On a small machine uploading takes its core.
+            spiller.after_write(written, early=not self._write_back or CORES >= _CORES_TO_SPARE)
+
+    def spill_all(self) -> bool:
+        """Move the bytes of all files that are being written or closed to the store. Return whether any have gone."""
+        about_to_wait()
+        files = self._edited.all()
+        closing = [edited for edited in files if edited.saving.locked()]
+        rounds = {it.spiller: it.spiller.rounds for it in files if it.spiller and it.dirty and it not in closing}
+        for spiller in rounds:
+            spiller.start()
+        for edited in closing:
+            with edited.saving:
+                pass
+        for spiller in rounds:
+            spiller.wait()
+        return bool(closing and not self._queue.failure) or any(it.rounds > before for it, before in rounds.items())
 
     def end_if_closed(self, edited: EditedFile) -> None:
         """Forget a draft that is saved and has no handles."""
@@ -236,8 +258,7 @@ class Flusher:
         """
         if not pending.revision.appended:
             try:
-                upload = self._store.upload()
-                pending.stage(self._store, self._lineage, inode.path, upload, lambda: self._queue.view).finish()
+                pending.send(self._store, self._lineage, inode.path, lambda: self._queue.view, self._holders)
             except StoreError as error:
                 return error
         return None
@@ -289,7 +310,9 @@ def _prepare(edited: EditedFile, unfinished_too: bool, wait: bool, if_background
     if not wait:
         for file in revision.data.spool_files():
             file.restore()
-    return PendingFile(revision, layout, new_content(revision.data.size, layout), edited.stop_early_upload())
+    spiller, early = edited.spiller, edited.stop_early_upload()
+    holder = spiller.holder if spiller and (early or spiller.has_begun) else None
+    return PendingFile(revision, layout, new_content(revision.data.size, layout), early, holder)
 
 
 def _put(edited: EditedFile, pending: PendingFile) -> QueuedChange:

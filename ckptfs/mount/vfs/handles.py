@@ -6,7 +6,7 @@ import os
 import stat
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 
 from ckptfs.adapters.layout import Source
@@ -200,36 +200,50 @@ class Handles:
         if edited:
             self._flusher.end_if_closed(edited)
 
-    def _write(self, handle: Handle, edited: EditedFile, offset: int, data: bytes, disk_was_full: bool = False) -> None:
+    def _write(
+        self, handle: Handle, edited: EditedFile, offset: int, data: bytes, tries: int = 0, since: float = 0.0
+    ) -> None:
+        """`tries` have met a full disk, the first of them at the time `since`."""
         try:
-            if disk_was_full:
-                self._free_disk()
+            is_last_try = False
+            if tries:
+                is_last_try = not self._free_disk(edited, spill=tries > 1)
+                is_last_try |= tries > 1 and time.monotonic() - since > self._store.backend.deadline
             elif not handle.is_logging(edited):
                 self._queue.wait_for_room()
+                if edited.spiller:
+                    edited.spiller.before_write()
             try:
                 edited.draft.write(offset, data, handle.append)
             except OSError as error:
-                if disk_was_full or not is_full(error):
+                if is_last_try or not is_full(error):
                     raise
             else:
                 if handle.append:
                     edited.detect_checkpoint()
                     edited.save_in_background(handle.is_logging(edited))
-                else:
-                    self._flusher.upload_early(edited)
+                    edited.may_upload_early = False
+                if not handle.is_logging(edited):
+                    self._flusher.send_ahead(edited, len(data))
                 return
         except Exception as error:
             _record_failure(edited, offset, len(data), error)
             raise
         # Part of the bytes may be written, so freeing the disk and trying again is a step of its own.
-        run_step(partial(self._write, handle, edited, offset, data, disk_was_full=True))
+        run_step(partial(self._write, handle, edited, offset, data, tries + 1, since or time.monotonic()))
 
-    def _free_disk(self) -> None:
+    def _free_disk(self, edited: EditedFile, spill: bool) -> bool:
+        """Make room, and with `spill` also that of open files. Return whether a further call could make more."""
         about_to_wait()
-        with suppress(CkptfsError):
-            self._queue.drain()
+        may_go_on = self._flusher.spill_all() if spill else not edited.draft.failure
+        try:
+            if may_go_on or not spill:
+                self._queue.drain()
+        except CkptfsError:  # which took the deadline
+            may_go_on = False
         self._store.cache.clear()
         self._queue.free_unused_files()
+        return may_go_on
 
     def _add(self, inode: Inode, flags: int, source: Source | None, began_empty: bool) -> Handle:
         handle = self._open.add(Handle(inode, flags, source, began_empty))

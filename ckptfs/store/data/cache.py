@@ -27,6 +27,7 @@ _ROW = struct.Struct("<32sQI")  # digest, offset, length
 _SEGMENT_SIZE = 64 << 20
 _MIN_CHARGE = 32 << 10  # a small chunk counts as this much, which bounds the memory of the lookup table
 _WORTH_RESERVING = 256 << 10 if hasattr(os, "posix_fallocate") else math.inf
+_USE_SECONDS = 1.0  # a segment's use is noted this often
 _FREE_MARGIN = 1 << 30  # left for the spool
 
 
@@ -83,14 +84,17 @@ class Cache:
         if place := self._places.get(digest):
             segment, offset, size = place
             with suppress(OSError), self._opened(segment, "rb") as file:
-                if time.time() - segment.used > 1:
+                if time.time() - segment.used > _USE_SECONDS:
                     segment.used = time.time()
                     os.utime(file.fileno())
                 return os.pread(file.fileno(), length or size, offset + start)
         return None
 
-    def put(self, chunks: Mapping[bytes, Bytes]) -> None:
-        """Add chunks to the cache. Each call is one write, so pass small chunks together."""
+    def put(self, chunks: Mapping[bytes, Bytes], spare_since: float = math.inf) -> None:
+        """Add chunks to the cache, unless that would evict what was used since the time `spare_since`.
+
+        Each call is one write, so pass small chunks together.
+        """
         new = {digest: data for digest, data in chunks.items() if digest not in self._places}
         sizes = [len(data) for data in new.values()]
         if not new or sum(sizes) > self.limit:
@@ -102,7 +106,9 @@ class Cache:
                     self._scan()
                 segment = self._filling
                 if segment is None or segment.charge + len(data) > self._segment_size:
-                    self._evict(max(self._segment_size, len(data)))
+                    if not self._fits(room := max(self._segment_size, len(data)), spare_since):
+                        return
+                    self._evict(room)
                     segment = self._filling = self._new_segment()
                 offset = segment.size
                 segment.size += len(data)
@@ -113,17 +119,22 @@ class Cache:
                 os.pwrite(file.fileno(), data, offset)
             self._record(segment, zip(new, itertools.accumulate(sizes, initial=offset), sizes, strict=False))
 
-    def adopt(self, path: str, chunks: Iterable[tuple[bytes, int, int]]) -> None:
-        """Add a file on the same disk that holds these chunks (digest, offset, length), by a hard link."""
+    def adopt(self, path: str, chunks: Iterable[tuple[bytes, int, int]], spare_since: float = math.inf) -> bool:
+        """Add a file on the same disk that holds these chunks (digest, offset, length), by a hard link.
+
+        Return False if it is too large, with `spare_since` as in `put`.
+        """
         with suppress(OSError):
             size = os.stat(path).st_blocks * 512
-            if size <= self.limit:
-                with self._lock:
-                    make_private_directory(self._directory)
-                    segment = self._new_segment(path)
-                    segment.size = size
-                    self._evict(0)
-                self._record(segment, chunks)
+            with self._lock:
+                if not self._fits(size, spare_since):
+                    return False
+                make_private_directory(self._directory)
+                segment = self._new_segment(path)
+                segment.size = size
+                self._evict(0)
+            self._record(segment, chunks)
+        return True
 
     def clear(self) -> None:
         with suppress(OSError), self._lock:
@@ -137,6 +148,10 @@ class Cache:
             if possible:
                 self._evict(0, size)
             return possible
+
+    def _fits(self, size: int, spare_since: float) -> bool:
+        spared = (each for each in self._segments.values() if each.used >= spare_since - _USE_SECONDS)
+        return size + sum(each.charge for each in spared) <= self.limit
 
     def _opened(self, segment: _Segment, mode: Literal["rb", "r+b"]) -> io.FileIO:
         try:

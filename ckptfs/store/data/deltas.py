@@ -1,5 +1,6 @@
 """Choosing whether a chunk is stored whole or as a delta, and what to cache for the next step's deltas."""
 
+import math
 import threading
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,12 +15,17 @@ _MAX_OVERDRAFT = 0.05
 _WORTH_A_TRY = 1.1  # of its budget, by an estimate
 _HOPELESS = 2.0
 
+LARGER_CACHE = "the cache lacked the step before. A larger --cache-size, on a disk with room for it, may save traffic"
+
 
 class Candidates(NamedTuple):
     """The possible bases of a delta: chunks that may have held the same tensor a step ago."""
 
     digests: Sequence[bytes] = ()
     are_guesses: bool = True  # so that a bad delta says nothing of the next step's
+    # For weights: the time since which other bases have been in use. A chunk whose own base has gone evicts none of
+    # those, or each part of a step that is larger than the cache would push out the next part's bases.
+    in_use_since: float = math.inf
 
 
 NO_CANDIDATES = Candidates()
@@ -31,6 +37,7 @@ class Encoded(NamedTuple):
     stored: Bytes
     base: bytes
     for_next_step: dict[bytes, Bytes]  # to be cached
+    lacked_base: bool = False  # the cache did not have it
 
 
 class Deltas:
@@ -50,6 +57,7 @@ class Deltas:
         width = codec.guess_width(data) if width == 1 else width
         start = len(data) // (2 * codec.SAMPLE) * codec.SAMPLE
         sample, wanted = data[start : start + codec.SAMPLE], {digest: data}
+        lacked_base = False
         for base in filter(None, map(self._base, candidates.digests if width > 1 else ())):
             room = len(data) - base.length
             budget = room + int(_MAX_OVERDRAFT * len(data))
@@ -62,9 +70,11 @@ class Deltas:
                     if stored and len(stored) < budget and self._spend(room - len(stored)):
                         return Encoded(stored, base.digest, {})
                     break
+            else:
+                lacked_base = candidates.in_use_since < math.inf
         stored = codec.encode(data, width)
         self._spend(len(data) - len(stored))
-        return Encoded(stored, b"", wanted)
+        return Encoded(stored, b"", wanted, lacked_base)
 
     def _base(self, before: bytes) -> Location | None:
         """Return the chunk `before`, or its base if it is a delta: a base is never itself a delta."""

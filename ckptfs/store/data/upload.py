@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import logging
+import math
 import secrets
 import threading
 import time
@@ -15,7 +17,7 @@ from ckptfs.store.backends.interface import Backend, Bytes
 from ckptfs.store.data import codec
 from ckptfs.store.data.cache import Cache
 from ckptfs.store.data.codec import SMALL
-from ckptfs.store.data.deltas import NO_CANDIDATES, Candidates, Deltas
+from ckptfs.store.data.deltas import LARGER_CACHE, NO_CANDIDATES, Candidates, Deltas
 from ckptfs.store.data.peaks import Peaks, peaks_of
 from ckptfs.store.data.presence import missing_packs
 from ckptfs.store.log.chunk_index import PACKS, Pack, PackedChunk, epoch_of
@@ -26,6 +28,8 @@ from ckptfs.store.log.records import digest_of
 from ckptfs.store.log.state import State
 from ckptfs.system.cores import CORES
 from ckptfs.system.memo import Memo
+
+log = logging.getLogger(__name__)
 
 PACK_SIZE = 8 << 20
 
@@ -54,6 +58,7 @@ class Sender:
     filling: "weakref.WeakSet[Upload]" = field(default_factory=weakref.WeakSet)
     peaks: Memo = field(default_factory=lambda: Memo(_REMEMBERED_PEAKS))  # so that frozen weights are measured once
     sent_bytes: int = 0
+    missed_delta_bytes: int = 0  # stored whole, because the cache lacked their bases
     outage: tuple[float, str] | None = None  # when a request last gave up, and why
 
 
@@ -97,6 +102,8 @@ class Upload:
         self._deltas = Deltas(self._index, sender.cache)
         self.packs: list[Pack] = []
         self.peaks: dict[tuple[bytes, int], Peaks | None] = {}  # by digest and width
+        self.deltas: set[bytes] = set()  # the chunks that are stored so
+        self.spare_since = math.inf  # what the cache has used since is worth more than the rest of this upload
         self.error: BaseException | None = None
 
     def add(
@@ -116,14 +123,18 @@ class Upload:
             if is_new := not self.reuse(digest):
                 self._added.add(digest)
         try:
-            wanted = {digest: data}
+            wanted, lacked_base = {digest: data}, False
             if is_new:
-                stored, base, wanted = self._deltas.encode(digest, data, width, bases)
+                stored, base, wanted, lacked_base = self._deltas.encode(digest, data, width, bases)
                 if base:
                     self._bases.add(base)
+                    self.deltas.add(digest)
+                    self.spare_since = min(self.spare_since, bases.in_use_since)
+                if lacked_base:
+                    self._note_missed_delta(len(data), bases)
                 self.add_encoded(digest, stored, base)
             if keep:
-                self._sender.cache.put(wanted)
+                self._sender.cache.put(wanted, bases.in_use_since if lacked_base or not is_new else math.inf)
         except BaseException as error:  # the chunk counts as added, so the upload must not be committed
             self.error = self.error or error
             raise
@@ -218,6 +229,13 @@ class Upload:
         ):
             raise Stale
 
+    def _note_missed_delta(self, size: int, bases: Candidates) -> None:
+        with self._lock:
+            self.spare_since = min(self.spare_since, bases.in_use_since)
+            if not self._sender.missed_delta_bytes:
+                log.info("weights are stored whole and not as deltas: %s", LARGER_CACHE)
+            self._sender.missed_delta_bytes += size
+
     def _disown_missing(self) -> None:
         """Stop counting on chunks whose packs are gone. `recheck` then has the writer send them again."""
         with self._lock:
@@ -268,9 +286,9 @@ class Upload:
         self._track("send", sender.connections.submit(send))
 
     def _track(self, stage: str, future: "Future[Piece] | Future[None]") -> None:
-        def done(_: object) -> None:
+        def done(ended: "Future[Piece] | Future[None]") -> None:  # not `future`, which would make a cycle
             with self._lock:
-                self.error = self.error or future.exception()
+                self.error = self.error or ended.exception()
                 self._running[stage] -= 1
                 self._lock.notify_all()
 

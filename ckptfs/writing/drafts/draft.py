@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 
 from ckptfs.adapters.layout import Source
 from ckptfs.errors import Damaged
-from ckptfs.store.log.entries import Content
+from ckptfs.store.backends.interface import Bytes
+from ckptfs.store.data.chunks import ChunkLoader
+from ckptfs.store.data.codec import SMALL
+from ckptfs.store.log.entries import Content, Piece
 from ckptfs.system.waiting import about_to_change, about_to_wait, stop_if_abandoned
 from ckptfs.writing.drafts.ranges import RangeMap
 from ckptfs.writing.drafts.spool import Spool, SpoolFile
@@ -30,7 +33,25 @@ class StoredVersion:
         return self.source.read(offset, length)
 
 
-Backing = SpoolFile | StoredVersion  # where a range of a draft is read from
+@dataclass(eq=False, slots=True)
+class SentPiece:
+    """Bytes that were written here, and are now only in the store, under a hold. A few are kept as a literal."""
+
+    offset: int
+    piece: Piece
+    chunks: ChunkLoader
+    holder: object  # its hold lasts while this is referred to
+    ahead: tuple[bytes, ...] = ()  # the chunks that follow it
+
+    def read(self, offset: int, length: int) -> bytes:
+        about_to_wait()
+        if length >= SMALL:
+            self.chunks.prefetch(self.ahead, caching=False)
+        data = self.piece.literal or self.chunks.get(self.piece.digest, caching=False)
+        return bytes(memoryview(data)[offset - self.offset :][:length])
+
+
+Backing = SpoolFile | StoredVersion | SentPiece  # where a range of a draft is read from
 
 
 @dataclass(frozen=True)
@@ -57,6 +78,14 @@ class FrozenDraft:
     def spool_files(self) -> set[SpoolFile]:
         return {backing for _, _, backing in self.ranges if isinstance(backing, SpoolFile)}
 
+    def sent_pieces(self) -> dict[tuple[int, int], Piece]:
+        """The chunks that were sent and not overwritten since, by offset and length."""
+        return {
+            (start, end - start): backing.piece
+            for start, end, backing in self.ranges
+            if isinstance(backing, SentPiece) and backing.piece.size == end - start
+        }
+
 
 @dataclass(frozen=True)
 class Revision:
@@ -69,6 +98,7 @@ class Revision:
     unfilled: RangeMap[bool] = field(default_factory=RangeMap)  # reserved by truncate, or its write failed
     count: int = 0  # of the draft's changes
     failure: str = ""  # why a write failed
+    likely_format: str = ""
 
     def changes_nothing(self) -> bool:
         """Whether the bytes equal the stored version's.
@@ -93,6 +123,7 @@ class Draft:
         self.ranges = RangeMap(start.ranges)
         self.rewritten = RangeMap[bool]()  # bytes that have had more than one value
         self.failure = ""  # why a write failed, since the file was last emptied
+        self.likely_format = ""  # noted before its start is sent, so that other parsers need not fetch that
         self._spool = spool
         self._file: SpoolFile | None = None
         self._frozen = RangeMap[bool]()  # the bytes of `_file` that a FrozenDraft holds
@@ -103,21 +134,60 @@ class Draft:
         self._last_rewrite = -1  # the stamp of the last change that was no append
 
     def read(self, offset: int, length: int) -> bytes:
-        with self.changed:
-            now = FrozenDraft(self.size, RangeMap(self.ranges.within(offset, offset + length)))
-        return now.read(offset, length)
+        return self.part(offset, length).read(offset, length)
 
-    def write(self, offset: int, data: bytes, append: bool = False) -> None:
+    def part(self, offset: int, length: int) -> FrozenDraft:
+        """Return where these bytes are now. Unlike after `freeze`, a later write may change them."""
+        with self.changed:
+            return FrozenDraft(self.size, RangeMap(self.ranges.within(offset, offset + length)))
+
+    def is_local(self) -> bool:
+        """Whether all of it can be read without the store."""
+        with self.changed:
+            return all(isinstance(backing, SpoolFile) for _, _, backing in self.ranges)
+
+    def room_taken(self, newest_only: bool = False) -> int:
+        """Return the bytes of the local disk that its spool files take, or the one that is being written."""
+        with self.changed:
+            files = {self._file} if newest_only else FrozenDraft(self.size, self.ranges).spool_files()
+        return sum(file.room_taken() for file in files if file)
+
+    def take_files(self) -> FrozenDraft:
+        """Capture the bytes in order to send them. All later writes go to a new spool file."""
+        with self.changed:
+            if self._file:
+                self._file.finish_writes()
+            self._file = None
+            return FrozenDraft(self.size, RangeMap(self.ranges))
+
+    def replace(self, taken: FrozenDraft, sent: SentPiece) -> None:
+        """Read from `sent` those of its bytes that have not changed since `take_files` gave `taken`."""
+        with self.changed:
+            for start, end in self._unchanged(taken, sent.offset, sent.piece.size):
+                self.ranges.assign(start, end, sent)
+
+    def copy_forward(self, taken: FrozenDraft, offset: int, length: int) -> bool:
+        """Move bytes of `taken` to the spool file that is being written. Return False if the disk refuses."""
+        with self.changed:
+            try:
+                for start, end in self._unchanged(taken, offset, length):
+                    file = self._file_for(start, end)
+                    file.write(start, taken.read(start, end - start))
+                    self.ranges.assign(start, end, file)
+            except OSError:
+                return False
+        return True
+
+    def write(self, offset: int, data: Bytes, append: bool = False) -> None:
         end = _checked_size(offset + len(data))
         with self.changed:
             stop_if_abandoned()
-            if self._file is None or self._frozen.within(offset, end):
-                self._file, self._frozen = self._next_file(), RangeMap()
+            file = self._file_for(offset, end)
             about_to_change()
-            self._file.write(offset, data)
+            file.write(offset, data)
             self._record_change(offset, end, append and offset == self.size)
             self._unfilled.assign(offset, end, None)
-            self.ranges.assign(offset, end, self._file)
+            self.ranges.assign(offset, end, file)
             self.size = max(self.size, end)
             self.changed.notify_all()
 
@@ -162,6 +232,7 @@ class Draft:
             self.size = size
             if size == 0:
                 self._file, self.rewritten, self.failure, self._unfilled = None, RangeMap(), "", RangeMap()
+            self.changed.notify_all()
 
     def freeze(self) -> Revision:
         """Capture the bytes for a save."""
@@ -182,7 +253,9 @@ class Draft:
                     self._frozen.assign(start, end, True)
             changed = RangeMap((start, end, True) for start, end, _ in self._stamps)
             appended, unfilled = self._last_rewrite < 0, RangeMap(self._unfilled)
-            return Revision(data, self._previous, changed, appended, unfilled, self.count, self.failure)
+            return Revision(
+                data, self._previous, changed, appended, unfilled, self.count, self.failure, self.likely_format
+            )
 
     def mark_saved(self, content: Content) -> None:
         """Record that the last `freeze` was saved as `content`, from which later changes count."""
@@ -191,6 +264,19 @@ class Draft:
             self._stamps = RangeMap(stamp for stamp in self._stamps if stamp[2] == self._freezes)
             if self._last_rewrite < self._freezes:
                 self._last_rewrite = -1
+
+    def _unchanged(self, taken: FrozenDraft, offset: int, length: int) -> list[tuple[int, int]]:
+        return [
+            (left, right)
+            for start, end, before in taken.ranges.within(offset, offset + length)
+            for left, right, now in self.ranges.within(start, end)
+            if now is before
+        ]
+
+    def _file_for(self, start: int, end: int) -> SpoolFile:
+        if self._file is None or self._frozen.within(start, end):
+            self._file, self._frozen = self._next_file(), RangeMap()
+        return self._file
 
     def _next_file(self) -> SpoolFile:
         """Make a file to write to. If there are too many, merge the smallest into it, as each has a descriptor."""

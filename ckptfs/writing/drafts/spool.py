@@ -8,11 +8,13 @@ import os
 import queue
 import secrets
 import shutil
+import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+from ckptfs.store.backends.interface import Bytes
 from ckptfs.store.data.cache import make_private_directory
 
 _WORTH_A_THREAD = 256 << 10
@@ -145,6 +147,25 @@ class Spool:
             del job  # it may be a file's last user
 
 
+class NamelessSpool(Spool):
+    """Spool files for a process that leaves nothing to recover. They have no names, and are written by the caller."""
+
+    def __init__(self, directory: str) -> None:
+        self.path = directory
+        self._open = False
+
+    def new_file(self) -> "SpoolFile":
+        with tempfile.TemporaryFile(dir=self.path, buffering=0) as file:
+            return SpoolFile(self, "", fd=os.dup(file.fileno()))
+
+    def statfs(self) -> os.statvfs_result:
+        return os.statvfs(self.path)
+
+    @property
+    def is_behind(self) -> bool:
+        return True
+
+
 class SpoolFile:
     """A sparse file with bytes at the offsets that they have in the user's file. It is removed once unused.
 
@@ -152,13 +173,13 @@ class SpoolFile:
     that a full disk still fails the write itself.
     """
 
-    def __init__(self, spool: Spool, name: str, flags: int = 0) -> None:
+    def __init__(self, spool: Spool, name: str, flags: int = 0, fd: int | None = None) -> None:
         self.name = name
         self.path = os.path.join(spool.path, name)
-        self.fd = os.open(self.path, os.O_RDWR | flags, 0o600)
+        self.fd = os.open(self.path, os.O_RDWR | flags, 0o600) if fd is None else fd
         self._spool = spool
-        self._end = self._reserved = 0
-        self._deferred: dict[int, bytes] = {}  # by offset, until they are written
+        self._end = self._reserved = self._written = 0
+        self._deferred: dict[int, Bytes] = {}  # by offset, until they are written
         self._writing = threading.RLock()
         weakref.finalize(self, _release, spool, name, self.fd).atexit = False
 
@@ -166,7 +187,8 @@ class SpoolFile:
         self._catch_up(offset + length)
         return os.pread(self.fd, length, offset)
 
-    def write(self, offset: int, data: bytes) -> None:
+    def write(self, offset: int, data: Bytes) -> None:
+        self._written += len(data)
         earlier_end, self._end = self._end, max(self._end, offset + len(data))
         if offset < earlier_end or self._spool.is_behind or len(self._deferred) > _MAX_DEFERRED:
             self._catch_up(self._end)
@@ -175,6 +197,9 @@ class SpoolFile:
             self._spool.defer(functools.partial(self._catch_up, self._end))
             return
         self._write(offset, data)
+
+    def room_taken(self) -> int:
+        return os.fstat(self.fd).st_blocks * 512
 
     def finish_writes(self) -> None:
         """Return when the kernel has all that was written, so that it outlives this process."""
@@ -190,7 +215,7 @@ class SpoolFile:
 
     def _reserve(self, offset: int) -> bool:
         if self._end > self._reserved:
-            end = self._end + min(self._end, _RESERVED_AHEAD)
+            end = self._end + min(self._written // 4, _RESERVED_AHEAD)
             try:
                 os.posix_fallocate(self.fd, offset, end - offset)
             except OSError:
@@ -206,7 +231,7 @@ class SpoolFile:
                     self._write(offset, data)
                     del self._deferred[offset]
 
-    def _write(self, offset: int, data: bytes) -> None:
+    def _write(self, offset: int, data: Bytes) -> None:
         with self._writing:
             write_at(self.fd, offset, data)
 
@@ -215,7 +240,7 @@ def is_full(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
-def write_at(fd: int, offset: int, data: bytes) -> None:
+def write_at(fd: int, offset: int, data: Bytes) -> None:
     done = os.pwrite(fd, data, offset)
     while done < len(data):
         done += os.pwrite(fd, memoryview(data)[done:], offset + done)

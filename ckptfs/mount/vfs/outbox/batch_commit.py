@@ -4,20 +4,27 @@ import errno
 import logging
 import os
 import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 from msgspec.structs import replace
 
 from ckptfs.errors import Damaged
 from ckptfs.mount.vfs.outbox.journal import QueuedChange, Ticket
+from ckptfs.mount.vfs.outbox.pending_file import PendingFile
 from ckptfs.store.log.edits import Edit, MakeDirectory, Mark, Put
 from ckptfs.store.log.entries import Directory, File, find, unpack_path, version_of
 from ckptfs.store.log.state import State
 from ckptfs.store.store import Store
 from ckptfs.writing.conflicts import resolve
 from ckptfs.writing.delta_bases import Lineage
+from ckptfs.writing.holding import Holders
 from ckptfs.writing.transaction import Transaction, commit
 
 log = logging.getLogger(__name__)
+
+_SENT_AT_ONCE = 4  # files
 
 
 class Unsendable(Exception):
@@ -36,6 +43,26 @@ def unstage(tickets: list[Ticket]) -> None:
     for ticket in tickets:
         for save in ticket.saves:
             save.unstage()
+
+
+def send_large(
+    store: Store, lineage: Lineage, batch: list[Ticket], runs: Callable[[], Directory], holders: Holders
+) -> None:
+    """Upload the large files that no caller has. Raises Unsendable."""
+    wanted = {
+        save: (ticket, change.destination)
+        for ticket in reversed(uncommitted(batch, store.log.state))
+        for change in ticket.changes
+        if (save := change.save) and save.is_large and (save.upload is None or save.upload.error)
+    }
+
+    def send(save: PendingFile) -> None:
+        ticket, path = wanted[save]
+        with _reading(store, ticket):
+            save.send(store, lineage, path, runs, holders)
+
+    with ThreadPoolExecutor(_SENT_AT_ONCE) as pool:
+        list((pool.map if len(wanted) > 1 else map)(send, reversed(wanted)))
 
 
 def commit_batch(store: Store, lineage: Lineage, batch: list[Ticket]) -> State:
@@ -78,7 +105,7 @@ def _stage(
             "%r changed elsewhere first, so this save is kept as %r",
             *map(os.fsdecode, (change.edit.path, edit.path)),
         )
-    try:
+    with _reading(store, ticket):
         if save is None:
             if not transaction.reuse(edit.entry.content):
                 raise Damaged("the file that it copies was deleted and collected")
@@ -88,6 +115,14 @@ def _stage(
             return replace(edit, entry=replace(edit.entry, content=content))
         else:
             transaction.include(save.stage(store, lineage, path, transaction.upload, lambda: transaction.own_root))
+    return edit
+
+
+@contextmanager
+def _reading(store: Store, ticket: Ticket) -> Iterator[None]:
+    """Raise Unsendable in place of an error which shows that the ticket's bytes are gone."""
+    try:
+        yield
     except Damaged as error:
         raise Unsendable(ticket, error) from error
     except OSError as error:
@@ -97,4 +132,3 @@ def _stage(
             if time.monotonic() - ticket.unreadable_since > store.backend.deadline:
                 raise Unsendable(ticket, error) from error
         raise
-    return edit

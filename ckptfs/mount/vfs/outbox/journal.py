@@ -18,11 +18,11 @@ from ckptfs.mount.vfs.outbox.pending_file import PendingFile
 from ckptfs.store.data.provisional import ProvisionalVersions
 from ckptfs.store.log import records
 from ckptfs.store.log.edits import Edit, Move, Put
-from ckptfs.store.log.entries import Content, File, Path, unpack_path
+from ckptfs.store.log.entries import Content, File, Path, Piece, unpack_path
 from ckptfs.store.store import Store
 from ckptfs.system.durable import sync_directory
 from ckptfs.writing.conflicts import Change
-from ckptfs.writing.drafts.draft import Backing, FrozenDraft, Revision, StoredVersion
+from ckptfs.writing.drafts.draft import Backing, FrozenDraft, Revision, SentPiece, StoredVersion
 from ckptfs.writing.drafts.ranges import RangeMap
 from ckptfs.writing.drafts.spool import Spool, SpoolFile, is_full, write_at
 
@@ -67,7 +67,7 @@ class Ticket:
 class _Spooled(Struct, array_like=True):
     """Where a pending file's bytes are. Its fields are stored by position."""
 
-    ranges: list[tuple[int, int, str | Content]]  # a spool file's name, or a stored version
+    ranges: list[tuple[int, int, str | Content]]  # see `_name_of`
     previous: Content | None
     changed: list[tuple[int, int, bool]]
     appended: bool
@@ -306,6 +306,8 @@ class Journal:
         assert isinstance(edit, Put) and isinstance(edit.entry, File)
 
         def backing(source: str | Content) -> Backing:
+            if isinstance(source, Content) and not source.id:
+                return SentPiece(source.pieces[0].size, source.pieces[1], self._store.chunks, holder=self)
             if isinstance(source, Content):
                 return StoredVersion(source, self._store.open(source))
             return self._open_file(source, files)
@@ -350,11 +352,15 @@ def _file_names(spooled: _Spooled | None) -> set[str]:
     return {source for _, _, source in spooled.ranges if isinstance(source, str)} if spooled else set()
 
 
+def _name_of(backing: Backing, provisional: ProvisionalVersions) -> str | Content:
+    """Return a spool file's name, a stored version, or for a sent piece a version with no id that ends with it."""
+    if isinstance(backing, SentPiece):
+        return Content(b"", backing.offset + backing.piece.size, pieces=(Piece(backing.offset), backing.piece))
+    return provisional.resolve(backing.content) if isinstance(backing, StoredVersion) else backing.name
+
+
 def _describe(save: PendingFile, provisional: ProvisionalVersions) -> _Spooled:
     revision = save.revision
-    ranges: list[tuple[int, int, str | Content]] = [
-        (start, end, provisional.resolve(backing.content) if isinstance(backing, StoredVersion) else backing.name)
-        for start, end, backing in revision.data.ranges
-    ]
+    ranges = [(start, end, _name_of(backing, provisional)) for start, end, backing in revision.data.ranges]
     previous = revision.previous and provisional.resolve(revision.previous)
     return _Spooled(ranges, previous, list(revision.changed), revision.appended, save.layout)

@@ -5,7 +5,7 @@ import threading
 import time
 
 from ckptfs.errors import CkptfsError, Damaged, StoreError
-from ckptfs.mount.vfs.outbox.batch_commit import Unsendable, commit_batch, unstage
+from ckptfs.mount.vfs.outbox.batch_commit import Unsendable, commit_batch, send_large, uncommitted, unstage
 from ckptfs.mount.vfs.outbox.change_queue import ChangeQueue
 from ckptfs.mount.vfs.outbox.journal import Ticket, spool_files
 from ckptfs.mount.vfs.outbox.losses import Losses
@@ -15,6 +15,7 @@ from ckptfs.store.log.entries import File, find
 from ckptfs.store.store import Store
 from ckptfs.writing.delta_bases import Lineage
 from ckptfs.writing.drafts.spool import Spool
+from ckptfs.writing.holding import Holders
 
 log = logging.getLogger(__name__)
 
@@ -24,12 +25,15 @@ _RETRY_SECONDS = 1.0
 class Publisher:
     """It knows nothing of inodes or handles, and ends when the queue is closed."""
 
-    def __init__(self, store: Store, lineage: Lineage, queue: ChangeQueue, spool: Spool, losses: Losses) -> None:
+    def __init__(
+        self, store: Store, lineage: Lineage, queue: ChangeQueue, spool: Spool, losses: Losses, holders: Holders
+    ) -> None:
         self._store = store
         self._lineage = lineage
         self._queue = queue
         self._spool = spool
         self._losses = losses
+        self._holders = holders
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="publish", daemon=True).start()
@@ -52,12 +56,16 @@ class Publisher:
         try:
             self._publish(batch)
         except Stale:
+            for ticket in uncommitted(batch, self._store.log.state):
+                for save in ticket.saves:
+                    save.salvage()
             unstage(batch)
         except Unsendable as problem:
             unstage(batch)
             self._give_up(problem.ticket, problem.cause)
 
     def _publish(self, batch: list[Ticket]) -> None:
+        send_large(self._store, self._lineage, batch, lambda: self._queue.view, self._holders)
         root = commit_batch(self._store, self._lineage, batch).root
         unstage(batch)
         for ticket in batch:

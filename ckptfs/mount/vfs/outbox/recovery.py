@@ -8,11 +8,12 @@ from ckptfs.mount.vfs.outbox.journal import Journal
 from ckptfs.mount.vfs.outbox.losses import Losses
 from ckptfs.store.store import Store
 from ckptfs.writing.drafts.spool import Spool
+from ckptfs.writing.holding import Holders
 
 log = logging.getLogger(__name__)
 
 
-def recover_spools(store: Store, own: Spool, queue: ChangeQueue, losses: Losses) -> None:
+def recover_spools(store: Store, own: Spool, queue: ChangeQueue, losses: Losses, holders: Holders) -> None:
     """Queue the uncommitted changes to this store that are in the spools beside `own`."""
     for spool in own.orphans():
         with ExitStack() as unlock:  # after a failure, so that the next try can take it
@@ -25,6 +26,8 @@ def recover_spools(store: Store, own: Spool, queue: ChangeQueue, losses: Losses)
             elif not losses.is_stranded(spool.path):
                 _report_stranded(store, journal, losses)
             unlock.pop_all()
+        if tickets is not None:
+            holders.inherit(spool.name, journal)
         if tickets:
             log.info("publishing %d changes that an earlier run left in the spool", len(tickets))
             queue.add_recovered(tickets)
