@@ -7,6 +7,7 @@ import json
 import logging
 import math
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -65,7 +66,7 @@ def _collect_apart(store: Store) -> int:
     path = os.pathsep.join(sys.path)
     environment = {**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
     command, pipe = [sys.executable, "-m", __name__], subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, cwd="/", start_new_session=True) as child:
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, cwd="/") as child:
         assert child.stdin and child.stdout
         child.stdin.write(json.dumps(store.opened_with).encode() + b"\n")
         child.stdin.flush()
@@ -82,7 +83,8 @@ def _main() -> None:
         os.read(0, 1)
         os._exit(1)  # a collection may be cut off at any point
 
-    os.nice(19)
+    os.nice(10)  # in the parent's session, since Linux weighs it only within one
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent
     arguments = json.loads(sys.stdin.readline())
     threading.Thread(target=end_with_parent, daemon=True).start()
     result: int | str

@@ -112,7 +112,7 @@ class ChunkIndex:
         self._recovering = threading.Lock()
         self._lost: set[str] = set()  # segments
         self._next_rebuild: dict[range, float] = {}  # for the levels that the log could not make again
-        self._next_catch_up = 0.0
+        self._next_catch_up = time.monotonic() + _RETRY_SECONDS
         self.commit = commit  # the last that it has. Getting over a lost segment can put it ahead of the tree
         self.losses = 0  # rises whenever a sound copy may have stopped being one
         self.seen: set[str] = set()  # the packs that this process has found in the store
