@@ -27,11 +27,8 @@ def keys_of(digests: Iterable[bytes]) -> Keys:
 
 
 def needed_keys(store: Store, content: Content) -> Keys:
-    """Return the keys of `Store.digests`, and leave no list of pieces among the chunks in memory. Raises Damaged."""
-    keys = keys_of(store.digests(content))
-    if content.indirect:
-        store.chunks.forget(piece.digest for piece in content.pieces)
-    return keys
+    """Return the keys of the chunks that a file needs, without the bases of deltas. Raises Damaged."""
+    return keys_of(store.digests(content, once=True))
 
 
 class ChunkTable:
@@ -79,11 +76,13 @@ class ChunkTable:
         is_sound[owners[self._flags[found] & (_SOUND | _DELTA * whole) == _SOUND]] = True
         return is_sound
 
-    def locations(self, picked: Mask) -> Iterator[Location]:
-        """Yield these copies in full. It reads the index again."""
+    def locations(self, picked: Mask, in_packs: Mask | None = None) -> Iterator[Location]:
+        """Yield these copies in full, or those of them that are in these packs. It reads the index again."""
         end = 0
-        for batch in map(self._best_first, self.scan.batches()) if picked.any() else ():
-            yield from locations_in(rows.take(batch, picked[end : (end := end + len(batch))]), self.scan.packs)
+        for batch in map(self._best_first, self.scan.batches()):
+            own = picked[end : (end := end + len(batch))]
+            own = own if in_packs is None else own & in_packs[batch["pack"]]
+            yield from locations_in(rows.take(batch, own), self.scan.packs)
 
     def _choose(self, part: slice, base_keys: Keys) -> None:
         """Find the bases of one batch's deltas, and then which of its copies are the ones to keep."""

@@ -64,7 +64,7 @@ class _LiveCopies:
     def copies_in(self, packs: Iterable[str]) -> Iterator[Location]:
         is_chosen = np.zeros(len(self._numbers), bool)
         is_chosen[[self._numbers[pack] for pack in packs]] = True
-        return self.table.locations(is_chosen[self.table.packs] & self.is_kept)
+        return self.table.locations(self.is_kept, is_chosen) if self._counts[is_chosen].any() else iter(())
 
     def catch_up(self, state: State, forget_before: float) -> None:
         """Raises Damaged if a file's list of chunks cannot be read: nobody knows then what it needs."""

@@ -114,7 +114,7 @@ def _lacking(store: Store, table: ChunkTable) -> set[bytes]:
         for _, content in versions:
             needed = [piece.digest for piece in (*content.pieces, *content.layout) if piece.digest]
             with suppress(Damaged):
-                needed = list(store.digests(content))
+                needed = list(store.digests(content, once=True))
             lacking.update(itertools.compress(needed, ~table.are_sound(keys_of(needed))))
     index = store.log.index
     bases = {copy.base for digest in lacking for copy in index.copies(digest) if copy.base}

@@ -29,7 +29,7 @@ from ckptfs.store.external.overlay import Overlay
 from ckptfs.store.log import server_check, settings
 from ckptfs.store.log.commit_log import CommitLog
 from ckptfs.store.log.edits import Edit
-from ckptfs.store.log.entries import Content, Directory, Path
+from ckptfs.store.log.entries import Content, Directory, Path, Piece
 from ckptfs.store.log.state import Commit, State
 from ckptfs.system.cores import CORES
 from ckptfs.system.memo import Memo
@@ -210,10 +210,16 @@ class Store:
             return load()
         return self._piece_lists.get(content.id, load, lambda found: len(found.starts) + 4)
 
-    def digests(self, content: Content) -> Iterator[bytes]:
-        """Return the digest of every chunk that `content` needs, except the bases of deltas."""
+    def digests(self, content: Content, once: bool = False) -> Iterator[bytes]:
+        """Return the digest of every chunk that `content` needs, except the bases of deltas.
+
+        `once` keeps its list of pieces out of memory, for a caller that goes through all files.
+        """
         content = self.provisional.resolve(content)
-        listed = self.pieces(content).pieces if content.indirect else ()
+        listed: Sequence[Piece] = ()
+        if content.indirect:
+            listed = (read_pieces(self.chunks, content) if once else self.pieces(content)).pieces
+            self.chunks.forget(piece.digest for piece in content.pieces if once)
         return (piece.digest for piece in itertools.chain(content.pieces, content.layout, listed) if piece.digest)
 
     def is_whole(self, content: Content) -> bool:
