@@ -86,11 +86,14 @@ _AIDE = re.compile(
     """,
     re.VERBOSE,
 )
+_DATA = re.compile(
+    r"(?i)(?<![a-z])(pred(iction)?s|embeddings|features|logits|outputs|samples|activations|buffer|cache|stats)(?![a-z])"
+)
 _BY_PRODUCT = re.compile(
     r"""(?ix)
       .*\.(log|out|err|csv|tsv|jsonl|ndjson|wandb|md|html|pdf|png|jpe?g|gif|svg|webp|wav|mp[34]|lock|pid)
     | .*tfevents.* | (.*[-_./])?(log|stdout|stderr)(\.txt)? | (.*/)?\.DS_Store
-    | .*(eval|result|metric|prediction|sample|score|report|summary|log).*\.(json|txt|ya?ml|npy)
+    | .*(eval|result|metric|prediction|sample|score|report|summary|log|note|readme).*\.(json|txt|ya?ml|npy)
     """
 )
 _PRETRAINED = re.compile(r"((diffusion_)?pytorch_|adapter_|tf_|flax_)?model(\.\w+)?\.(safetensors|bin|h5|msgpack)")
@@ -132,6 +135,11 @@ def is_called_best(name: str) -> bool:
 def is_aide(name: str) -> bool:
     """Whether a name is that of weights which only help to train the model: a discriminator, a critic, an average."""
     return bool(_AIDE.search(name))
+
+
+def is_data(name: str) -> bool:
+    """Whether arrays are named as a run's outputs or inputs, and not as its weights."""
+    return name.endswith(".npy") or bool(_DATA.search(name))
 
 
 def is_by_product(path: str) -> bool:

@@ -5,6 +5,7 @@ Where they record nothing, counters decide within a series, and the later write 
 """
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -13,11 +14,14 @@ from operator import attrgetter
 from ckptfs.catalog import file_names
 from ckptfs.catalog.groups import is_training_state
 from ckptfs.catalog.scanning import Listing, Scan
+from ckptfs.catalog.series import are_of_one_run
 from ckptfs.catalog.step import Reader, Step
 from ckptfs.catalog.timeline import Obstacle, Timeline, progress
 from ckptfs.store.log.entries import Directory
 
-_FOR_RESUMING = re.compile(r"(?i)(?<![a-z])(last|latest|final|current|resume|interrupt(ed)?|checkpoint|ckpt)(?![a-z])")
+_FOR_RESUMING = re.compile(
+    r"(?i)(?<![a-z])(last|latest|final|current|resume|interrupt(ed)?|preempt(ed)?|emergency|checkpoint|ckpt)(?![a-z])"
+)
 
 
 @dataclass
@@ -91,13 +95,14 @@ def is_later(timeline: Timeline, step: Step, other: Step) -> bool:
     mine, theirs = _comparable_progress(timeline, step, other)
     if not mine.keys().isdisjoint(theirs):
         return _by_record(mine, theirs) > 0
-    return was_written_later and (_is_counted(timeline, step.listing) or _may_follow(step.listing, other.listing))
+    may_follow = _is_counted(timeline, step.listing) or step.has_optimizer or _may_follow(step.listing, other.listing)
+    return was_written_later and may_follow
 
 
 def _contenders(timeline: Timeline) -> list[Sequence[Listing]]:
-    """An optimizer or a discriminator that is saved beside the model is not what a job resumes from."""
+    """The series that a job may resume from: predictions, an optimizer or a discriminator only if there is no other."""
     series = timeline.series
-    for is_minor in (is_training_state, file_names.is_aide):
+    for is_minor in (file_names.is_data, is_training_state, file_names.is_aide):
         series = {name: members for name, members in series.items() if not is_minor(name)} or series
     return list(series.values())
 
@@ -110,14 +115,17 @@ def _compare(timeline: Timeline, later: Step, earlier: Step) -> tuple[bool, str]
     mine, theirs = _comparable_progress(timeline, *both)
     if order := _by_record(mine, theirs):
         return order > 0, "its files record the most progress"
+    for one, other in itertools.product(later.listing.places, earlier.listing.places):
+        if one.series != other.series and are_of_one_run(one, other) and one.counters != other.counters:
+            return one.counters > other.counters, "it has the highest counter"
     are_equal = not mine.keys().isdisjoint(theirs) or later.mtime_ns == earlier.mtime_ns
     if (are_equal or counts[0] != counts[1]) and later.has_optimizer != earlier.has_optimizer:
         return later.has_optimizer, "it has an optimizer"
     if is_best[0] != is_best[1]:
         return is_best[1], "a step that is called best may be an earlier one"
     if counts[0] != counts[1]:
-        counted, other = both if counts[0] else both[::-1]
-        if are_equal or not _may_follow(other.listing, counted.listing):
+        counted, named = both if counts[0] else both[::-1]
+        if are_equal or not (named.has_optimizer or _may_follow(named.listing, counted.listing)):
             return counts[0], "it has a counter"
     if later.mtime_ns == earlier.mtime_ns and later.listing.counters != earlier.listing.counters:
         return later.listing.counters > earlier.listing.counters, "it has the highest counter"
@@ -125,7 +133,10 @@ def _compare(timeline: Timeline, later: Step, earlier: Step) -> tuple[bool, str]
 
 
 def _comparable_progress(timeline: Timeline, *steps: Step) -> list[dict[str, float]]:
-    """Two series may be two runs, whose counters say nothing of each other. `best` and `last` are of their run."""
+    """What each step records. Against `best` or `last`, the number in a name stands in for a missing record.
+
+    It does not between two counted series, which may be two runs whose counters say nothing of each other.
+    """
     by_name = any(
         file_names.is_called_best(step.listing.places[0].series) or not _is_counted(timeline, step.listing)
         for step in steps
@@ -147,7 +158,7 @@ def _named_progress(listing: Listing) -> dict[str, float]:
 
 
 def _is_counted(timeline: Timeline, listing: Listing) -> bool:
-    """A lone `vit_b_16.pt` is no series."""
+    """Whether a step's name has a counter. A guessed number is none while no other save has the same kind of name."""
     place = listing.places[0]
     return bool(place.counters) and not (place.is_guess and len(timeline.series.get(place.series, ())) <= 1)
 

@@ -1,12 +1,12 @@
 """What a framework's own loader takes for a step: a file, a directory, or a parent that has a pointer file."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from ckptfs.adapters import optimizers
 from ckptfs.catalog import file_names, pointers, world_sizes
 from ckptfs.catalog.groups import Grouping, is_training_state
 from ckptfs.catalog.scanning import DIRECTORY_MARKERS, TRAINER_STATE
-from ckptfs.store.log.entries import Directory, Path, find
+from ckptfs.store.log.entries import Directory, File, Path, find
 
 RESUME = "resume"  # in a step of models/: the pointer files that name it, and a link to it
 CONFIGS = frozenset({"config.json", "adapter_config.json"})
@@ -20,7 +20,7 @@ def in_directory(grouping: Grouping, files: Collection[str]) -> str:
     return grouping.checkpoints[0].path if len(grouping.checkpoints) == 1 and not by_directory else ""
 
 
-def among_files(grouping: Grouping, names: Sequence[str]) -> str:
+def among_files(grouping: Grouping, names: Sequence[str], files: Mapping[str, File]) -> str:
     """The name to load of a step whose files, `names`, lie among those of other steps."""
     groups = [(name, group.checkpoint.path) for name, group in grouping.groups.items()]
     with_optimizer = {path for name, path in groups if optimizers.is_optimizer(name)}
@@ -34,6 +34,13 @@ def among_files(grouping: Grouping, names: Sequence[str]) -> str:
     paths = [checkpoint.path for checkpoint in grouping.checkpoints]
     for preferred in preferences:
         paths = list(filter(preferred, paths)) or paths
+    # Two runs may have used one number, and then the later is meant. An export is named after its original.
+    stems = {file_names.stem(path) for path in paths}
+    originals = [
+        path for path in paths if path in files and not any(map(path.startswith, stems - {file_names.stem(path)}))
+    ]
+    if len({file_names.stem(path) for path in originals}) > 1 and not any("rank" in path for path in paths):
+        return max(originals, key=lambda path: files[path].mtime_ns).partition("/")[0]
     return paths[0].partition("/")[0] if paths else names[0]
 
 

@@ -103,7 +103,7 @@ def apart_from_optimizer(runs: Directory, listing: Listing) -> str:
 
 
 def _apart(one: Iterable[str], other: Iterable[str], steps: Mapping[str, int], files: Mapping[str, File]) -> str:
-    """One file may count a step as done that the other counts as begun."""
+    """Why two sets of files are of different saves, by the steps that they record. One save's may differ by one."""
     high = max(filter(steps.__contains__, one), key=steps.__getitem__, default=None)
     for low in filter(steps.__contains__, other):
         if high and steps[high] - steps[low] > 1 and not _was_touched(low, files[high], files):

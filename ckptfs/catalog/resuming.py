@@ -47,7 +47,9 @@ def no_usable_step(timeline: Timeline, choice: Choice) -> CkptfsError:
         return CannotResume(f"{problem}. To bring back the last whole version: {line}")
     unread = [each for each in step.grouping.checkpoints if not each.format and "not a whole" in each.incomplete]
     is_unread = any(step.files[name].content.size > 1024 for each in unread for name in each.files)
-    if len(choice.passed_over) == 1 and obstacle.kind == "incomplete" and not is_unread:
+    # Nothing tells whether an external `last.pt` has replaced a whole one.
+    may_have_replaced = any(file.rewrites or (file.content.key and not last.counters) for file in step.files.values())
+    if len(choice.passed_over) == 1 and obstacle.kind == "incomplete" and not (is_unread or may_have_replaced):
         return NotFound(problem)
     cure = f"See {contents.command('explain', model)}; to start from nothing: {contents.command('rm', model)}"
     return CannotResume(f"{problem}. {cure}")

@@ -29,7 +29,7 @@ _NOTHING: Mapping[str, Any] = HashTrieMap()
 _TRAINER_STEP = re.compile(r"checkpoint-\d+")
 _DEEPSPEED_FILES = ("mp_rank_00_model_states.pt", "mp_rank_00_optim_states.pt")
 _DIGITS = re.compile(r"[0-9]{1,255}")
-_THOUSANDS = re.compile(r"([0-9]{1,18}(?:\.[0-9]+)?)[kK]")
+_THOUSANDS = re.compile(r"([0-9]{1,18}(?:\.[0-9]+)?)[kKM]")
 CONFIGURATIONS = frozenset({"config.json", "adapter_config.json"})
 _OF_MANY_STEPS = ("-symbol.json", ".weights.json")  # these bear on steps whose numbers they lack
 _LAYER_NAME = re.compile(r".*\.(weight|bias)\.(npy|safetensors)", re.DOTALL)
@@ -227,7 +227,8 @@ def _settled(previous: Scan, entries: Mapping[str, Entry]) -> tuple[list[Listing
         return [], entries
     targets = [_target(entry) for entry in rest.values() if isinstance(entry, Symlink)]
     changed = " ".join([*rest, *targets])
-    touched = {*map(int, _DIGITS.findall(changed)), *(round(1000 * float(k)) for k in _THOUSANDS.findall(changed))}
+    scaled = (round(scale * float(each)) for each in _THOUSANDS.findall(changed) for scale in (1000, 1_000_000))
+    touched = {*map(int, _DIGITS.findall(changed)), *scaled}
     rest.update(pair for listing in unchanged if listing.number in touched for pair in listing.entries)
     return [listing for listing in unchanged if listing.number not in touched], rest
 

@@ -15,15 +15,16 @@ from ckptfs.catalog import file_names
 from ckptfs.errors import UsageError
 
 STEP, EPOCH, TIME, ANY = "{step}", "{epoch}", "{time}", "{any}"
+NO_PATTERN = "none"  # as a model's pattern: only names that leave no doubt are numbered
 
 _TOKEN = re.compile(
     rf"""
       (?P<time> (?<![0-9]) (?:{file_names.DATE}) (?:[-_+T.:\ ][0-9]{{2,6}}(?![0-9]))* )
     | (?P<label> [0-9]+-of-[0-9]+
         | (?<![0-9a-z]) (?!ba[0-9]+\b) (?=[0-9]*[a-f]) (?=[a-f]*[0-9]) [0-9a-f]{{6,}} (?![0-9a-z]) )
-    | (?P<decimal> (?:(?<=[-_=])-)? (?: [0-9]+\.[0-9]+(?![0-9k]) (?:e[-+]?[0-9]+)? | [0-9]e[-+][0-9]+
+    | (?P<decimal> (?:(?<=[-_=])-)? (?: [0-9]+\.[0-9]+(?![0-9kM]) (?:e[-+]?[0-9]+)? | [0-9]e[-+][0-9]+
         | (?<![A-Za-z])(?:nan|inf)(?![A-Za-z]) ) )
-    | (?P<count> [0-9]{{1,18}}(?:\.[0-9]+)?[kK](?![A-Za-z]) | [0-9]{{1,18}}(?![0-9]) )
+    | (?P<count> [0-9]{{1,18}}(?:\.[0-9]+)?[kKM](?![A-Za-z]) | [0-9]{{1,18}}(?![0-9]) )
     | (?P<long> [0-9]+ )
     """,
     re.VERBOSE,
@@ -32,6 +33,8 @@ _WORD_BEFORE = re.compile(r"([A-Z]?[a-z]+|[A-Z]+)([-_=.+ ]?)$")
 _WORD_AFTER = re.compile(r"([-_. ]?)([A-Za-z]+)")
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 _PLACEHOLDER = re.compile(r"(\{[^{}]*\}|\*)")
+_METRIC_WITH_DIGITS = re.compile(r"(?i)(\b|_)(f1|r2|top[0-9]+|\w+@[0-9]+)[-_=]$")
+_CHANGING = re.compile(r"([0-9a-f]{6,}(?![g-z])|[0-9]+)([-+_.:][0-9]+)*")
 _VERSION = re.compile(r"-v[0-9]+$")  # Lightning's mark for a second save under a name that is taken
 
 
@@ -50,6 +53,7 @@ _METRIC_WORDS = _set(
     "miou dice psnr ssim lpips fid mse mae rmse val valid precision recall"
 )
 _SETTING_WORDS = _set("lr wd decay dropout drop momentum alpha beta gamma eps temp tau lambda ratio scale kl v ema")
+_RUN_WORDS = _set("stage phase fold split seed run trial exp job version lr wd")
 _PART_WORDS = _set("rank shard part worker gpu node tp pp mp dp")
 _LABEL_WORDS = (
     (_SETTING_WORDS - {"ema"})
@@ -98,7 +102,7 @@ def place_of(name: str, *, directory: bool = False, parent: str = "", pattern: s
             return Place(re.sub(r"[0-9]+", ANY, name), (firm.number,), firm.number, firm.unit)
         words = _EPOCH_WORDS if firm.unit == "epoch" else _STEP_WORDS | _CHECKPOINT_WORDS
         return _placed(name, numbers, next((each for each in same[::-1] if each.before in words), same[-1]), firm.unit)
-    if text.isdigit() or name.endswith(".npy") or "rng" in _words(text):
+    if pattern == NO_PATTERN or text.isdigit() or name.endswith(".npy") or "rng" in _words(text):
         return None
     for each in reversed([each for each in numbers if each.kind == "count"]):
         is_short_step = each.before == "s" and any(other.before == "e" for other in numbers)  # voice_e30_s1200
@@ -118,6 +122,19 @@ def matches(name: str, pattern: str) -> bool:
     return bool(pattern) and any(regex.fullmatch(name) for regex in compiled(pattern))
 
 
+def loosened(series: str) -> str:
+    """The series with all its labels taken for text that changes from save to save, as a scheduled rate does."""
+    stem = file_names.stem(series)
+    return _CHANGING.sub(ANY, stem) + series[len(stem) :]
+
+
+def are_of_one_run(one: Place, other: Place) -> bool:
+    """Whether one series is named as the other plus a suffix, as exports of its steps are: `step-5_fp16.pt`."""
+    short, long = sorted((file_names.stem(place.series) for place in (one, other)), key=len)
+    labels = ([each for each in place.others if isinstance(each, str)] for place in (one, other))
+    return bool(one.counters and other.counters) and long.startswith(short) and next(labels) == next(labels)
+
+
 def suggested_pattern(series: str) -> str:
     """A pattern for `ckptfs config` that matches the names of this series."""
     return "".join(
@@ -129,14 +146,14 @@ def suggested_pattern(series: str) -> str:
 def compiled(pattern: str) -> list[re.Pattern[str]]:
     """Each of a pattern's alternatives. Raises UsageError for one that is wrong."""
     meanings = {
-        STEP: r"(?<![0-9])(?P<step>[0-9]{1,18}[kK]?)(?![0-9])",
+        STEP: r"(?<![0-9])(?P<step>[0-9]{1,18}[kKM]?)(?![0-9])",
         EPOCH: r"(?<![0-9])(?P<epoch>[0-9]{1,18})(?![0-9])",
         TIME: r"(?P<time>[0-9][-+_.:T 0-9]{0,40}(?<=[0-9]))",
         ANY: ".*",
         "*": "(.*)",
     }
     found = []
-    for each in pattern.split("|") if pattern != "none" else ():
+    for each in pattern.split("|") if pattern != NO_PATTERN else ():
         parts = _PLACEHOLDER.split(each)
         counters = [part for part in parts[1::2] if part in (STEP, EPOCH, TIME)]
         if unknown := [part for part in parts[1::2] if part not in meanings]:
@@ -159,7 +176,7 @@ def _by_pattern(name: str, pattern: str) -> Place | None:
             series = pattern.split("|")[position].replace("*", "\0")
             series = functools.reduce(lambda text, label: text.replace("\0", label, 1), labels, series)
             others = tuple(value for key, value in counts.items() if key != unit)
-            return Place(series, tuple(counts.values()), counts.get(unit), unit, others)
+            return Place(series, tuple(counts.values()), counts.get(unit), unit, (*others, *_run_labels(series)))
     return None
 
 
@@ -176,8 +193,8 @@ def _numbers(text: str) -> Iterator[_Number]:
 
 
 def _value(text: str) -> int:
-    if text[-1] in "kK":
-        return round(float(text[:-1]) * 1000)
+    if text[-1] in "kKM":
+        return round(float(text[:-1]) * (1_000_000 if text[-1] == "M" else 1000))
     return int(re.sub(r"[^0-9]", "", text))
 
 
@@ -186,7 +203,7 @@ def _words(text: str) -> list[str]:
 
 
 def _has_only_save_words(text: str) -> bool:
-    """`bert_1000_steps/` may be a whole run, named by its length."""
+    """Whether a directory is named as one save. Any other word may name a whole run, as in `bert_1000_steps/`."""
     return set(_words(text)) <= _SAVE_WORDS | _STEP_WORDS | _PLURAL_WORDS | _EPOCH_WORDS | {"k", "global"}
 
 
@@ -198,12 +215,14 @@ def _unit(number: _Number) -> str:
         return "epoch"
     if number.before in _LABEL_WORDS | _METRIC_WORDS:
         return ""
-    return "epoch" if number.after == "epoch" else "step" if number.after in _STEP_WORDS | _PLURAL_WORDS else ""
+    after = _PLURAL_WORDS | _STEP_WORDS if number.is_apart else _PLURAL_WORDS  # `4step` is a kind of model
+    return "epoch" if number.after == "epoch" else "step" if number.after in after else ""
 
 
 def _may_count(number: _Number, directory: bool) -> bool:
     is_year = 2015 <= number.value <= 2039 and len(number.text) == 4 and bool(number.value % 25)
-    if number.kind != "count" or is_year or number.before in _LABEL_WORDS | _METRIC_WORDS:
+    is_size = number.text.endswith("M")  # gpt_125M
+    if number.kind != "count" or is_year or is_size or number.before in _LABEL_WORDS | _METRIC_WORDS:
         return False
     by_a_save = number.before in _SAVE_WORDS or number.after in _SAVE_WORDS
     if directory:
@@ -235,9 +254,15 @@ def _placed(name: str, numbers: list[_Number], main: _Number, unit: str, is_gues
     counters = sorted(ranks, key=lambda each: (ranks[each], each.start))
     marks = {each: EPOCH if ranks[each] < 2 else ANY for each in counters} | {main: EPOCH if unit == "epoch" else STEP}
     others = [each.value for each in counters if each is not main]
-    version = _VERSION.findall(file_names.stem(name))
     series, values = _series(name, numbers, marks), tuple(each.value for each in counters)
-    return Place(series, values, main.value, unit, (*others, *version), is_guess)
+    return Place(series, values, main.value, unit, (*others, *_run_labels(name)), is_guess)
+
+
+def _run_labels(name: str) -> list[str]:
+    """The parts of a name that tell one run from another. Saves that differ in them are never one step."""
+    text = file_names.stem(name)
+    labels = (each for each in _numbers(text) if each.before in _RUN_WORDS and each.kind in ("count", "decimal"))
+    return [*(each.before + each.text for each in labels), *_VERSION.findall(text)]
 
 
 def _series(name: str, numbers: list[_Number], counters: dict[_Number, str]) -> str:
@@ -245,6 +270,7 @@ def _series(name: str, numbers: list[_Number], counters: dict[_Number, str]) -> 
     first = min(each.start for each in counters)
     for each in reversed(numbers):
         is_metric = each.kind in ("decimal", "count") and each.before in _METRIC_WORDS
+        is_metric |= each.kind == "decimal" and bool(_METRIC_WITH_DIGITS.search(name, 0, each.start))
         describes = each.kind == "time" or (each.kind == "decimal" and each.before not in _SETTING_WORDS)
         varies = is_metric or (each.start > first and (describes or each.before in _PART_WORDS))
         if mark := counters.get(each, ANY if varies else ""):

@@ -342,7 +342,7 @@ class Step:
             census = world_sizes.take(members, self._is_iteration())
             path = loader_paths.in_directory(grouping, self.files)
         else:
-            census, path = world_sizes.Census(), loader_paths.among_files(grouping, self.collected.top)
+            census, path = world_sizes.Census(), loader_paths.among_files(grouping, self.collected.top, self.files)
         facts = _Facts(
             incomplete=(*grouping.incomplete, *unmarked, *census.missing),
             metadata={**grouping.metadata, **progress},

@@ -13,11 +13,14 @@ from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 from ckptfs.catalog import file_names, matorage_layers
+from ckptfs.catalog.groups import is_training_state
 from ckptfs.catalog.scanning import Listing, Scan
 from ckptfs.catalog.step import Reader, Step
 from ckptfs.store.log.entries import Directory
 
-_NUMBER = re.compile(r"(?:(?<=[-_=])-)?[0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+|k(?![a-z]))?|(?<![a-z])(?:nan|inf)(?![a-z])")
+_NUMBER = re.compile(
+    r"(?:(?<=[-_=])-)?[0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+|[kM](?![a-z]))?|(?<![a-z])(?:nan|inf)(?![a-z])"
+)
 
 Kind = Literal["incomplete", "damaged", "mixed", "lacking", "diverged"]
 
@@ -93,18 +96,20 @@ class Timeline:
         return found
 
     def missing_files(self, step: Step) -> list[str]:
-        """The files of the steps before `step` that it has nothing like. It may be of another tree."""
+        """The files that the steps before `step` have, and of whose kind it has none or fewer.
+
+        `step` need not be in this timeline's tree: `sync` compares a local step with the stored ones.
+        """
         own = _kinds(step)
         for place in step.listing.places:
-            later = own
+            later, known = own, own
             for listing in () if file_names.is_called_best(place.series) else self._before(step.listing, place.series):
                 before = _kinds(self.step(listing))
-                if missing := before - own:
-                    files = self.step(listing).files
-                    return [name for name in files if _kind(name) in missing][: -missing.total() - 1 : -1][::-1]
+                if (missing := before - known) and (names := self._saved_with(listing, place.series, missing, step)):
+                    return names[-missing.total() :]
                 if before == later:  # two in a row show what a step has. One alone may itself be cut short
                     break
-                later = before
+                later, known = before, known | before  # what was no part of a nearer save is not asked for again
         return []
 
     def divergence(self, listing: Listing) -> Divergence | None:
@@ -134,15 +139,34 @@ class Timeline:
                 return True
         return False
 
+    def _saved_with(self, listing: Listing, series: str, kinds: Counter[str], later: Step) -> list[str]:
+        """The files of these kinds in a step, less those whose times show that its save did not write them.
+
+        An export may be added to a step long afterwards, and another run may have used its number long before.
+        """
+        own = _kinds(later)
+        saves = filter(None, (listing, next(self._before(listing, series), None)))
+        times = [
+            [file.mtime_ns for name, file in self.step(each).files.items() if _kind(name) in own] for each in saves
+        ]
+        began = min(times[0] + times[1], default=0) if times[1:] else 0
+        return [
+            name
+            for name, file in self.step(listing).files.items()
+            if _kind(name) in kinds
+            # A copy has its files in any order, and must not hide the lack of these.
+            if is_training_state(name) or _kind(name) in own or began <= file.mtime_ns <= later.mtime_ns
+        ]
+
     def _before(self, listing: Listing, series: str) -> Iterator[Listing]:
         """The steps before this one in a series, nearest first."""
         members, order = self.series.get(series, ()), _order(series)
         return map(members.__getitem__, reversed(range(bisect.bisect_left(members, order(listing), key=order))))
 
     def _earlier(self, listing: Listing) -> Iterator[Listing]:
-        """As `_before`. A step with no counter, such as `last.pt`, comes after all that was written before it."""
-        if listing.counters:
-            return self._before(listing, listing.places[0].series)
+        """As `_before`. A step that is alone in its series, as `last.pt` is, follows all that was written before."""
+        if len(self.series[series := listing.places[0].series]) > 1:
+            return self._before(listing, series)
         others = (each for each in self.scan.steps.values() if each.written_ns < listing.written_ns)
         return iter(sorted(others, key=attrgetter("written_ns"), reverse=True))
 
@@ -173,7 +197,8 @@ def _no_longer_finite(step: Step, sound: Step | None) -> list[str]:
     # With nothing to compare them with, as after Keras has numbered its layers anew: a mask or a placeholder may never
     # have been finite, but most of a model has.
     broken, model = [name for name in found.keys() - known if "nan" in found[name]], step.grouping.model
-    return sorted(broken) if model and 2 * len(broken) > len(model.tensors) else []
+    was_finite = any(file.was_finite and file.content.not_finite for file in step.files.values())  # it was overwritten
+    return sorted(broken) if was_finite or (model and 2 * len(broken) > len(model.tensors)) else []
 
 
 def _kinds(step: Step) -> Counter[str]:

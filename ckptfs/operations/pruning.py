@@ -12,7 +12,7 @@ from ckptfs.catalog.latest import choose
 from ckptfs.catalog.members import follow
 from ckptfs.catalog.models import Models
 from ckptfs.catalog.scanning import Listing
-from ckptfs.catalog.series import suggested_pattern
+from ckptfs.catalog.series import NO_PATTERN, loosened, suggested_pattern
 from ckptfs.catalog.step import Step
 from ckptfs.catalog.timeline import Timeline, progress
 from ckptfs.operations.retention import Candidate, Policy, kept
@@ -76,17 +76,28 @@ def idle_rules(verdicts: Sequence[Verdict], policy: Policy) -> list[str]:
     """Why the rules pass some steps by, or find none at all, with the line that would mend it."""
     if policy.keeps_everything:
         return []
-    doubted = defaultdict[str, list[Step]](list)
+    doubted, families = defaultdict[str, list[str]](list), defaultdict[tuple[str, str], list[str]](list)
     for verdict in verdicts:
+        places = [place for place in verdict.step.listing.places if place.counters]
         if verdict.reason == IN_DOUBT and len(verdicts) > 1:
-            doubted[verdict.step.model].append(verdict.step)
+            doubted[verdict.step.model] += (place.series for place in places)
+        elif places:
+            families[verdict.step.model, loosened(places[0].series)].append(places[0].series)
+    problems = [
+        (model, f"names like {series[0]!r} may not count steps, and stay. If they do", series)
+        for model, series in doubted.items()
+    ]
+    problems += [
+        (model, f"each name like {family!r} is a series by itself, and stays. If they are one", [family])
+        for (model, family), series in families.items()
+        if len(set(series)) == len(series) > 2
+    ]
     notes = []
-    for model, steps in doubted.items():
-        contents, places = steps[0].reader.contents, [place for step in steps for place in step.listing.places]
-        known = contents.step_patterns().get(model)
-        patterns = dict.fromkeys(filter(None, [known, *(suggested_pattern(place.series) for place in places)]))
-        line = contents.command("config", STEPS + model, "|".join(patterns))
-        notes.append(f"names like {places[0].series!r} may not count steps, and stay. If they do: {line}")
+    for model, problem, series in problems:
+        contents = verdicts[0].step.reader.contents
+        patterns = dict.fromkeys(filter(None, [contents.step_patterns().get(model), *map(suggested_pattern, series)]))
+        patterns.pop(NO_PATTERN, None)
+        notes.append(f"{problem}: {contents.command('config', STEPS + model, '|'.join(patterns))}")
     if not notes and verdicts and not any(verdict.step.listing.counters for verdict in verdicts):
         step = verdicts[0].step
         line = step.reader.contents.command("config", STEPS + step.model, "NAME-{step}.SUFFIX")
@@ -148,6 +159,12 @@ def _doubts(timeline: Timeline, is_named: bool) -> dict[Listing, str]:
         if place.is_guess:
             if not (place.number is not None and counts_steps(place.series) and progress(timeline.step(listing))):
                 doubts[listing] = IN_DOUBT
+        elif (
+            len(members := timeline.series[place.series]) > 1
+            and members[0].number == members[-1].number
+            and place.unit == "epoch"
+        ):
+            doubts[listing] = "its epoch never changes"  # epoch50_batch16 and epoch50_batch32 may be a sweep
         elif place.number is not None and not place.unit and not is_named:
             doubts[listing] = "a bare number"
     return doubts

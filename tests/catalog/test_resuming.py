@@ -136,3 +136,10 @@ def test_a_pretrained_directory_is_one_step(weights):
 def test_files_with_one_bare_number_are_groups_under_lasting_names():
     runs = Runs({f"m/{name}_{step}.pt": PT for step in (5, 10) for name in ("model", "optimizer", "ema")})
     assert runs.groups("m/5") == runs.groups("m/10") == ["ema", "layers", "optimizer"]
+
+
+def test_a_divergence_shows_where_each_name_is_a_series_of_its_own():
+    runs = Runs({f"m/step{step}_lr0.{10 - step}.pt": saved(w=1.0) for step in (1, 2)})
+    runs.spoil("m/step2_lr0.8.pt", "inf")
+    with pytest.raises(CannotResume, match="rewind STORE m/1"):
+        runs.latest("m")

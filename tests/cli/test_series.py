@@ -90,3 +90,29 @@ def test_explain_takes_a_directory_that_is_no_model(user):
     save(user, "state.dat", data=b"unknown")
     assert "no latest: 'm' has no step that ckptfs knows" in user.run("explain", "m")
     assert "there is no model" in user.run("explain", "other", code=3)
+
+
+@pytest.mark.parametrize("name", ["step{0}_lr0.00{0}.pt", "2025-03-04_10-1{0}_epoch{0}.pt", "step{0}_3fa9c{0}b.pt"])
+def test_prune_prints_the_line_that_joins_names_with_a_changing_label(user, name):
+    save(user, *(name.format(step) for step in (1, 2, 3)))
+    result = ckptfs("prune", user.store.backend.url, "m", "--keep-last", 1)
+    assert "Removed 0 of 3 steps" in result.stdout
+    run(user.capsys, *shlex.split(result.stderr.partition("If they are one: ckptfs ")[2]))
+    assert "Removed 2 of 3 steps" in user.run("prune", "m", "--keep-last", 1)
+
+
+def test_one_weight_that_goes_nan_in_an_overwritten_file_is_a_divergence(user):
+    for value in (1.0, float("nan"), float("nan")):
+        save(user, "last.pt", data=saved(a=value, b=1.0, c=1.0))
+    assert "m/last has diverged: model/a" in user.run("latest", "m", code=8)
+
+
+def test_a_pull_of_the_latest_step_fails_beside_steps_that_were_set_aside(user, tmp_path):
+    save(user, "step-1.pt", "step-2.pt")
+    pull = ["sync", tmp_path / "out", user.store.backend.url, "--model", "m", "--pull", "--once", "--step", "latest"]
+    ckptfs(*pull)
+    user.run("rewind", "m/1")
+    result = ckptfs(*pull, check=False)
+    assert result.returncode == 2 and "step-2.pt: a rewind has set it aside" in result.stderr
+    (tmp_path / "out/step-2.pt").unlink()
+    ckptfs(*pull)

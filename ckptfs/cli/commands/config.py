@@ -47,7 +47,7 @@ def config(access: Access, store: str, key: str | None, value: str | None, unset
 
 
 def _checked_key(key: str) -> str:
-    model = "/".join(filter(None, key.removeprefix(STEPS).split("/")))
+    model = "/".join(filter(None, key.removeprefix(STEPS).removeprefix("runs/").removeprefix("models/").split("/")))
     if key != GRACE and not (key.startswith(STEPS) and model and key.isprintable()):
         raise UsageError(f"{key!r} is no setting: there are {GRACE} and {STEPS}MODEL")
     return key if key == GRACE else STEPS + model

@@ -8,6 +8,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from blake3 import blake3
@@ -30,6 +31,7 @@ from ckptfs.daemon.pull.placing import LocalChange, Placer, WantedFile
 from ckptfs.daemon.pull.pointer_files import true_text
 from ckptfs.errors import Damaged, FormatError, NotFound, UsageError
 from ckptfs.operations.copying.tree_writer import OutputFile
+from ckptfs.operations.pruning import SET_ASIDE
 from ckptfs.store.log.entries import Directory, Entry, File, Path, Symlink, find
 from ckptfs.store.store import Store
 from ckptfs.system import durable
@@ -131,7 +133,7 @@ class Pull:
                 log.info("pulled %s", delivery.name)
                 if not go_on():
                     return False
-        self.problems = failed
+        self.problems = failed | (self._set_aside(root) if self._step == LATEST else {})
         return True
 
     def close(self) -> None:
@@ -185,6 +187,23 @@ class Pull:
         steps = [step for name in names for step in self._models.steps(root, name) if step.complete]
         steps = steps or [self._models.step(root, self.model)]  # raises, with the reason
         return sorted(steps, key=lambda step: (step.mtime_ns, step.number or 0), reverse=True)
+
+    def _set_aside(self, root: Directory) -> dict[str, Exception]:
+        """The steps in the directory that a rewind has set aside since. A job would resume from them."""
+        found: dict[str, Exception] = {}
+        for model in (name for name in self._models.names(root) if name.startswith(self.model + SET_ASIDE)):
+            for step in self._models.steps(root, model):
+                for name, file in step.files.items():
+                    path = step.path_of(name)[len(self.base) :]
+                    with suppress(OSError):
+                        status = os.stat(os.path.join(self._directory, *path))
+                        is_same = (status.st_size, status.st_mtime_ns) == (file.content.size, file.mtime_ns)
+                        if is_same and not find(root, (*self.base, *path)):
+                            problem = (
+                                f"a rewind has set it aside: remove it from {self._directory}, or a job resumes from it"
+                            )
+                            found[path[0]] = UsageError(problem)
+        return found
 
     def _companions(self, root: Directory, steps: list[Step]) -> list[_Delivery]:
         """Return the small files that belong to no step, and links to steps' files, such as `last.ckpt`."""

@@ -84,6 +84,8 @@ def apply(
 def _counting(file: File, old: File, appended: bool) -> File:
     """Count that `file` replaces `old`. A save that stops half-way leaves a step whose files have different counts."""
     new, before = file.content, old.content
+    is_sound = bool(before.format) and not (before.truncated or before.not_finite)
+    file = replace(file, was_finite=old.was_finite or (is_sound and bool(before.parser)))
     if appended or new.id == before.id or before.truncated or not before.size:
         return replace(file, rewrites=old.rewrites, replaced_ns=old.replaced_ns)
     is_same = bool(new.pieces) and new.pieces == before.pieces

@@ -59,6 +59,7 @@ class File(Struct, frozen=True, array_like=True, gc=False, tag=0):
     saved_by: str = ""  # USER@HOST, if its commit tells
     rewrites: int = 0  # how often a whole version at its path has been replaced
     replaced_ns: int = 0  # the mtime of the last such version that had other bytes
+    was_finite: bool = False  # an earlier checkpoint at its path had only finite weights
 
 
 class Symlink(Struct, frozen=True, array_like=True, gc=False, tag=1):

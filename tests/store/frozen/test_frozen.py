@@ -28,7 +28,7 @@ from tests.storing import save
 
 FROZEN = 1  # the newest format that has been released
 UNRELEASED = {"host", "user", "parent", "parent_outline", "settings", "repair", "saved_by", "not_finite", "parser"}
-UNRELEASED |= {"rewrites", "replaced_ns"}
+UNRELEASED |= {"rewrites", "replaced_ns", "was_finite"}
 FORMATS = {"dcp", "hdf5", "keras", "mxnet", "npy", "npz", "safetensors", "sok", "tensorflow", "torch"}
 
 
