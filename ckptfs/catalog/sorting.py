@@ -25,7 +25,7 @@ TRAINER_STEP = re.compile(r"checkpoint-\d+")
 CONFIGURATIONS = frozenset({"config.json", "adapter_config.json"})
 
 _DIGITS = re.compile(r"[0-9]{1,255}")
-_THOUSANDS = re.compile(r"([0-9]{1,18}(?:\.[0-9]+)?)[kK]")
+_THOUSANDS = re.compile(r"([0-9]{1,18}(?:\.[0-9]+)?)[kKM]")
 _OF_MANY_STEPS = ("-symbol.json", ".weights.json")  # these bear on steps whose numbers they lack
 
 
@@ -218,7 +218,8 @@ def _going_with_pretrained(names: Iterable[str], entries: Mapping[str, Entry]) -
 def _numbers(*names: str) -> set[int]:
     """Every number that these names could give a step."""
     text = " ".join(names)
-    return {*map(int, _DIGITS.findall(text)), *(round(1000 * float(k)) for k in _THOUSANDS.findall(text))}
+    scaled = (round(scale * float(each)) for each in _THOUSANDS.findall(text) for scale in (1000, 1_000_000))
+    return {*map(int, _DIGITS.findall(text)), *scaled}
 
 
 def _stem(name: str) -> str:
