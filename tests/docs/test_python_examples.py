@@ -19,6 +19,7 @@ EXAMPLES = {
     "loop": ("docs/python.md", "checkpoints.next_step"),
     "keras": ("docs/python.md", "KerasCallback"),
     "export": ("docs/python.md", "run.export("),
+    "back": ("docs/python.md", "resume_from=100"),
     "table": ("docs/python.md", "ckptfs.Table("),
     "adapter": ("docs/development.md", "ADAPTER"),
 }
@@ -58,6 +59,13 @@ def test_saving_and_loading(example, run, training):
     example("open", **training)
     assert run.steps(epoch=3) == [100]
     np.testing.assert_array_equal(run.tensor("net1.0.weight"), training["model"].net1[0].weight.detach())
+
+
+def test_making_a_checkpointer_that_goes_back_moves_nothing_yet(example, run, training):
+    for step in (100, 200):
+        run.save(step, **training)
+    example("back", **training)
+    assert run.steps() == [100, 200]
 
 
 def test_mxnet_epochs(example):

@@ -91,8 +91,8 @@ def test_retention(shell, gpt2):
 
 def test_undo_and_export(shell, files, server, bucket):
     whole = save(weights(1))
-    files.pipe("gpt2/checkpoint-500/model.safetensors", save(weights(500)))
     files.pipe("gpt2/last.pt", whole)
+    files.pipe("gpt2/checkpoint-500/model.safetensors", save(weights(500)))
     files.pipe("gpt2/last.pt", whole[:-1])
     [(log, _)] = shell.run(block("docs/retention.md", "$ ckptfs log"))
     assert "cut short" in log
