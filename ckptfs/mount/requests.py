@@ -131,7 +131,7 @@ class Operations(pyfuse3.Operations):
         if fields.update_size:
             await self._call(self._fs.handles.truncate, inode, attr.st_size, by_handle=fh is not None)
         if not fields.update_size or mode is not None:
-            await self._call(self._fs.runs.set_attributes, inode, mode, mtime_ns)
+            await self._call(self._fs.name_changes.set_attributes, inode, mode, mtime_ns)
         return await self.getattr(inode, ctx)
 
     async def readlink(self, inode: int, ctx: RequestContext) -> Any:
@@ -146,15 +146,15 @@ class Operations(pyfuse3.Operations):
 
     async def mkdir(self, parent_inode: int, name: bytes, mode: int, ctx: RequestContext) -> EntryAttributes:
         mode = self._sharing.new_mode(mode, ctx.uid)
-        return await self._call_for_entry(self._fs.runs.mkdir, parent_inode, os.fsdecode(name), mode)
+        return await self._call_for_entry(self._fs.name_changes.mkdir, parent_inode, os.fsdecode(name), mode)
 
     async def unlink(self, parent_inode: int, name: bytes, ctx: RequestContext) -> None:
-        await self._call(self._fs.runs.remove, parent_inode, os.fsdecode(name))
+        await self._call(self._fs.name_changes.remove, parent_inode, os.fsdecode(name))
 
     rmdir = unlink
 
     async def symlink(self, parent_inode: int, name: bytes, target: bytes, ctx: RequestContext) -> EntryAttributes:
-        return await self._call_for_entry(self._fs.runs.symlink, parent_inode, os.fsdecode(name), target)
+        return await self._call_for_entry(self._fs.name_changes.symlink, parent_inode, os.fsdecode(name), target)
 
     async def rename(
         self,
@@ -168,10 +168,12 @@ class Operations(pyfuse3.Operations):
         if flags & ~pyfuse3.RENAME_NOREPLACE:
             raise FUSEError(errno.EINVAL)
         old, new = os.fsdecode(name_old), os.fsdecode(name_new)
-        await self._call(self._fs.runs.rename, parent_inode_old, old, parent_inode_new, new, replacing=not flags)
+        await self._call(
+            self._fs.name_changes.rename, parent_inode_old, old, parent_inode_new, new, replacing=not flags
+        )
 
     async def link(self, inode: int, new_parent_inode: int, new_name: bytes, ctx: RequestContext) -> EntryAttributes:
-        return await self._call_for_entry(self._fs.runs.link, inode, new_parent_inode, os.fsdecode(new_name))
+        return await self._call_for_entry(self._fs.name_changes.link, inode, new_parent_inode, os.fsdecode(new_name))
 
     async def create(
         self, parent_inode: int, name: bytes, mode: int, flags: int, ctx: RequestContext

@@ -58,7 +58,7 @@ def test_nothing_is_lost_or_misread_when_each_kind_of_request_fails(connect, pro
         for number in range(5):
             expected[f"{number % 3}.safetensors"] = checkpoint(w=floats(number, 1_200_000 if number == 3 else 1000))
             write(filesystem, "temporary", expected[f"{number % 3}.safetensors"], os.O_TRUNC)
-            filesystem.runs.rename(2, "temporary", 2, f"{number % 3}.safetensors")
+            filesystem.name_changes.rename(2, "temporary", 2, f"{number % 3}.safetensors")
             expected["log"] += b"line %d\n" % number
             write(filesystem, "log", b"line %d\n" % number, os.O_APPEND)
             filesystem.flush()

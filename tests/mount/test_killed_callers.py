@@ -206,7 +206,7 @@ def test_an_abandoned_request_leaves_no_hold_and_no_handle(connect, tmp_path, mo
     filesystem, go_on, done = Filesystem(store, Options()), threading.Event(), threading.Event()
     file, inodes = filesystem.names.lookup(RUNS, "file").number, filesystem.names._inodes._inodes
     part = {"lookup": filesystem.names, "open": filesystem.handles, "create": filesystem.handles}
-    part = part.get(request_name, filesystem.runs)
+    part = part.get(request_name, filesystem.name_changes)
     call, before = getattr(part, request_name), {number: inode.holds for number, inode in inodes.items()}
 
     def slow(*arguments):

@@ -226,7 +226,7 @@ def test_a_wait_after_a_change_fails_the_request_and_is_logged(client, monkeypat
     ask, calls = client(Options(write_back=True)), []
     fh, filesystem = ask.create(b"file"), ask.filesystem
     ask.find(b"runs/old")
-    part = next(part for part in (filesystem.names, filesystem.runs, filesystem.handles) if hasattr(part, name))
+    part = next(part for part in (filesystem.names, filesystem.name_changes, filesystem.handles) if hasattr(part, name))
     call = getattr(part, name)
 
     def faulty(*arguments):

@@ -2,10 +2,10 @@
 
 `Filesystem` puts the parts together. No part uses one in a row above its own.
 
-    Namespace, Runs, Handles      the requests: looking up names, changing names, and file I/O
-    Flusher, Resolver             drafts become queued changes; inodes are matched with the current tree
-    EditedFiles, OpenFiles        the draft and the handles of each inode
-    InodeTable, outbox/           the inodes; the queue of changes, and the thread that commits it
+    Namespace, NameChanges, Handles  the requests: looking up names, changing names, and file I/O
+    Flusher, Resolver                drafts become queued changes; inodes are matched with the current tree
+    EditedFiles, OpenFiles           the draft and the handles of each inode
+    InodeTable, outbox/              the inodes; the queue of changes, and the thread that commits it
 
 Locks are taken in this order, and any may be skipped:
 

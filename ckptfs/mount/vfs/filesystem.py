@@ -19,6 +19,7 @@ from ckptfs.mount.vfs.flusher import Flusher
 from ckptfs.mount.vfs.freshness import WATCH_SECONDS, Freshness
 from ckptfs.mount.vfs.handles import Handles
 from ckptfs.mount.vfs.inodes import InodeTable
+from ckptfs.mount.vfs.name_changes import NameChanges
 from ckptfs.mount.vfs.namespace import Namespace
 from ckptfs.mount.vfs.open_files import OpenFiles
 from ckptfs.mount.vfs.outbox.change_queue import ChangeQueue
@@ -26,7 +27,6 @@ from ckptfs.mount.vfs.outbox.losses import Losses
 from ckptfs.mount.vfs.outbox.publisher import Publisher
 from ckptfs.mount.vfs.outbox.recovery import recover_spools
 from ckptfs.mount.vfs.resolver import Resolver
-from ckptfs.mount.vfs.runs import Runs
 from ckptfs.mount.vfs.write_access import WriteAccess
 from ckptfs.store.store import Store
 from ckptfs.store.unattended import UnattendedCollector
@@ -102,7 +102,7 @@ class Filesystem:
         access = WriteAccess(store, freshness, options.read_only)
 
         self.names = Namespace(inodes, resolver, edited, freshness)
-        self.runs = Runs(inodes, resolver, edited, flusher, queue, freshness, access, options.write_back)
+        self.name_changes = NameChanges(inodes, resolver, edited, flusher, queue, freshness, access, options.write_back)
         self.handles = Handles(
             store, contents, lineage, inodes, resolver, edited, opened, flusher, queue, freshness, access
         )

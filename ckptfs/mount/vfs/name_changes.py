@@ -24,7 +24,7 @@ from ckptfs.system.waiting import about_to_change, about_to_wait
 from ckptfs.writing.conflicts import is_pinned, move_problem
 
 
-class Runs:
+class NameChanges:
     def __init__(
         self,
         inodes: InodeTable,
