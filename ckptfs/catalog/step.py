@@ -106,7 +106,8 @@ class Step:
             gather = functools.partial(collect, self.runs, self.listing)
             found = self.reader.listings.get(self.listing, gather, _files_size)
             if found.links:
-                targets = tuple(version_of(follow(self.runs, link)) for link in found.links)
+                followed = (follow(self.runs, link) for link in found.links)
+                targets = tuple((version_of(each), isinstance(each, File) and each.mtime_ns) for each in followed)
                 found = self.reader.listings.get((self.listing, targets), gather, _files_size)
             self._collected = with_tables_checked(self.runs, self.listing, found) if found.doubtful else found
         return self._collected

@@ -143,3 +143,10 @@ def test_a_divergence_shows_where_each_name_is_a_series_of_its_own():
     runs.spoil("m/step2_lr0.8.pt", "inf")
     with pytest.raises(CannotResume, match="rewind STORE m/1"):
         runs.latest("m")
+
+
+def test_latest_follows_the_time_of_a_links_target():
+    runs = Runs({"elsewhere/x.pt": PT, "m/a.pt": "../elsewhere/x.pt", "m/b.pt": saved(w=2.0)})
+    assert runs.latest("m") == "m/b.pt"
+    runs.put("elsewhere/x.pt", PT)  # the same bytes, later
+    assert runs.latest("m") == "m/a.pt"
