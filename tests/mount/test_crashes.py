@@ -90,7 +90,7 @@ def test_after_a_reboot_only_what_had_reached_the_disk_is_published(connect, pro
     write(before, "synced", b"synced", os.O_TRUNC)
     before._queue.sync_journal()
     write(before, "torn", b"torn", os.O_TRUNC)
-    before.runs.remove(2, "old")
+    before.name_changes.remove(2, "old")
     monkeypatch.setattr(journal.Journal, "sync", lambda *arguments: None)
     before.close()
     monkeypatch.setattr(journal, "_boot_id", lambda: "another boot")

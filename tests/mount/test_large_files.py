@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import signal
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +20,7 @@ import torch.distributed.checkpoint as dcp
 from ckptfs.catalog.contents import StoredContents
 from ckptfs.store.collector import collect
 from ckptfs.store.log.entries import File, walk
+from ckptfs.store.verification import verify
 from ckptfs.writing.cutting import by_range, cut_span
 from ckptfs.writing.transaction import commit
 from tests import local_faults
@@ -53,6 +55,11 @@ def collecting(store):
         finally:
             stop.set()
         running.result()
+
+
+def version_in(store, old, new):
+    found = read_all(store)
+    return "new" if found == {"f": new} else "old" if found == {"f": old} else pytest.fail("neither version is whole")
 
 
 def with_torch(target):
@@ -187,6 +194,35 @@ def test_a_partly_freed_spool_is_recovered_and_a_killed_save_leaves_no_hold(disk
     collect(other, 0)
     check_stored(other)
     assert read_all(other) == {"step-1.pt": (tmp_path / "step-1.pt").read_bytes()}
+
+
+@pytest.mark.parametrize("seed", range(2 * SOAK))
+def test_a_daemon_killed_at_random_in_a_large_save_leaves_a_whole_version(disk, mount, connect, tmp_path, seed):
+    rng, write_back, other = random.Random(seed), seed % 2, connect(str(tmp_path / "store"))
+    save(other, f=(stored := b"old"))
+    here = mount(*["--write-back"] * write_back, home=disk, store=tmp_path / "store")
+    with collecting(other):
+        for _ in range(3):
+            data, is_closed = rng.randbytes(36 * MIB), False
+            # In the middle of the writes, or after the last one, so that `close` is hit however slow the machine is.
+            at = rng.choice([rng.randrange(36), 35])
+            killer = threading.Timer(rng.uniform(0, 0.3), os.kill, [here.pid, signal.SIGKILL])
+            with suppress(OSError):
+                with open(here.runs / "f", "wb", 0) as file:
+                    for number in range(36):
+                        file.write(data[number * MIB : (number + 1) * MIB])
+                        if number == at:
+                            killer.start()
+                is_closed = True
+            killer.join()
+            here.kill()
+            assert version_in(other, stored, data) == "new" or write_back or not is_closed
+            here.start().flush()
+            is_new = version_in(other, stored, data) == "new"
+            assert is_new or not is_closed
+            stored = data if is_new else stored
+            wait_until(lambda: not other.log.refresh().holds, 15)
+    assert verify(other).files == []
 
 
 @pytest.mark.parametrize("name", ["runs/m/step-1.safetensors", "models/m/1/model.safetensors"])

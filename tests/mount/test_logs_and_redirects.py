@@ -57,10 +57,10 @@ def test_each_closed_append_is_recovered_once_under_its_last_name(start, recover
             write(before, name, data, os.O_TRUNC | rng.choice([0, os.O_APPEND]))
             files[name] = data
         elif action < 0.7:
-            before.runs.rename(RUNS, name, RUNS, other)
+            before.name_changes.rename(RUNS, name, RUNS, other)
             files[other] = files.pop(name)
         elif action < 0.8:
-            before.runs.remove(RUNS, name)
+            before.name_changes.remove(RUNS, name)
             del files[name]
         elif action < 0.9:
             before._flusher.save_background_files(now=True)

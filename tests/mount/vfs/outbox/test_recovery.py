@@ -22,7 +22,7 @@ def stopped(connect, proxy, tmp_path):
     before._queue.check_directory = lambda path: None  # or the first refusal would fail the later saves
     for name, data in ("last", b"first"), ("last", b"second"), ("later", b"third"):
         write(before, name, data, os.O_TRUNC)
-    before.runs.remove(RUNS, "old")
+    before.name_changes.remove(RUNS, "old")
     before.close()
     return tmp_path / "cache"
 
@@ -87,7 +87,7 @@ def test_saves_for_a_store_that_was_emptied_are_named_and_laid_out_as_files(conn
     write(before, "stored", b"stored", os.O_TRUNC)
     before.flush()
     write(before, "tmp", b"weights", os.O_TRUNC)
-    before.runs.rename(RUNS, "tmp", RUNS, "last")
+    before.name_changes.rename(RUNS, "tmp", RUNS, "last")
     write(before, "log", b"two", os.O_APPEND)
     before.close()
     (tmp_path / "store").rename(tmp_path / "backup")
