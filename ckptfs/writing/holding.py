@@ -5,7 +5,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 
 from ckptfs.errors import CkptfsError, StoreError
@@ -18,6 +18,7 @@ from ckptfs.writing.transaction import Transaction, commit
 
 LONG_SECONDS = 10.0  # a save that has been sending for this long is worth a commit
 _RENEWAL_SECONDS = 86400.0
+_PATIENCE_SECONDS = 2.0  # limited, since a pack may be sent while the commit that the hold's waits for is being built
 
 
 class Holder:
@@ -34,6 +35,7 @@ class Holder:
         self._guarding = threading.Lock()
         self._guard_at: float | None = None
         self._first_epoch = 0
+        self._patient_until = 0.0
         self._jobs: list[Future[str | None]] = []
 
     def upload(self) -> Upload:
@@ -100,11 +102,16 @@ class Holder:
             if hold:
                 is_due = now >= self._guard_at and self.store.backend.now() - hold.renewed > _RENEWAL_SECONDS
             else:
-                is_due = now >= self._guard_at or state.epoch != self._first_epoch
+                is_crossed = state.epoch != self._first_epoch
+                is_due = now >= self._guard_at or is_crossed
+                self._patient_until = now + _PATIENCE_SECONDS if is_crossed else self._patient_until
             if is_due:
                 self._guard_at, self._first_epoch = now + LONG_SECONDS, state.epoch
         if is_due:
             self.start(lambda: self._commit(upload, even_if_sealed=False))
+        if not hold and now < self._patient_until:  # a collector is about, and would take what is sent meanwhile
+            wait(self._jobs, self._patient_until - now)
+            hold = self.store.log.state.holds.get(self._id)
         return hold.id if hold else ""
 
     def _commit(self, upload: Upload, even_if_sealed: bool) -> None:

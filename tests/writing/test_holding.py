@@ -66,15 +66,15 @@ def test_a_daemon_renews_a_hold_that_is_in_use_and_ends_one_that_is_not(machine,
 @pytest.mark.parametrize("long_seconds", [0, 1000])
 def test_collections_do_not_restart_a_save(machine, monkeypatch, long_seconds):
     monkeypatch.setattr(holding, "LONG_SECONDS", long_seconds)
-    store, other, data = machine(), machine(), os.urandom(64 * MIB)
+    store, other, data = machine(), machine(), os.urandom(192 * MIB)  # well over what is in flight at once
     save(other, old=data[: 4 * MIB])
     remove(other, "old")
 
     class Collected(BytesSource):
         def read(self, offset, length):
             if offset and length > MIB:
-                store.log.refresh()
                 collect(other, 0)
+                store.log.refresh()
             return super().read(offset, length)
 
     Saver(store).save({("f",): NewFile(Collected(data))})
