@@ -9,7 +9,7 @@ import itertools
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from ckptfs.catalog import file_names, matorage_layers
@@ -97,7 +97,8 @@ class Timeline:
             later, known = own, own
             for listing in () if file_names.is_called_best(place.series) else self._before(step.listing, place.series):
                 before = self._kinds_of(listing)
-                if (missing := before - known) and (names := self._saved_with(listing, place.series, missing, step)):
+                missing = before - known - _in_another_format(before, own)
+                if missing and (names := self._saved_with(listing, place.series, missing, step)):
                     return names[-missing.total() :]
                 if before == later:  # two in a row show what a step has. One alone may itself be cut short
                     break
@@ -218,6 +219,16 @@ def _kinds(step: Step) -> Counter[str]:
         return Counter(_NUMBER.sub("0", name) for name in set(map(_whole_name, needed)))
 
     return step.reader.facts.get(("kinds", step.collected.digest), count, lambda found: 500 + 200 * len(found))
+
+
+def _in_another_format(before: Counter[str], now: Counter[str]) -> Counter[str]:
+    """The checkpoints of `before` whose place has been taken by one with another suffix."""
+
+    def stems(kinds: Iterable[str]) -> dict[str, str]:
+        return {kind: posixpath.splitext(kind)[0] for kind in kinds if file_names.names_a_checkpoint(kind)}
+
+    new = set(stems(now.keys() - before.keys()).values())
+    return Counter({kind: before[kind] for kind, stem in stems(before.keys() - now.keys()).items() if stem in new})
 
 
 def _kind(name: str) -> str:

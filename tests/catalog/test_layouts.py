@@ -150,6 +150,7 @@ LAYOUTS = {
     "an export of an old step": ("step-1.pt step-2.pt step-3.pt step-1.safetensors", "1 2 3", "step-3.pt", ALL),
     "an export of the step before": ("step-1.pt step-2.pt step-1_fp16.pt", "1 2", "step-2.pt", ALL),
     "a file added to the step before": ("1/model.pt 2/model.pt 1/merged.pt", "1 2", "2/model.pt", ALL),
+    "a change of format": ("1/model.pt 2/model.pt 3/model.safetensors", "1 2 3", "3/model.safetensors", "2 3"),
     "predictions": ("step-100.pt step-200.pt preds_epoch1.npz", "1 100 200", "step-200.pt", ALL),
     "stages": (
         each("stage{}_epoch{}.pt", (1, 1), (1, 2), (1, 3), (2, 1), (2, 2)),
