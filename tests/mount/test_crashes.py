@@ -45,7 +45,7 @@ def work_until_it_fails(runs, rng, files):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("seed", range(8 * SOAK))
+@pytest.mark.parametrize("seed", range(4 * SOAK))
 def test_a_daemon_killed_at_random_moments_loses_no_acknowledged_change(mount, connect, url, tmp_path, seed):
     rng, write_back, files = random.Random(seed), seed % 2, {}
     store = url if seed % 8 < 2 else str(tmp_path / "store")

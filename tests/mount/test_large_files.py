@@ -235,6 +235,7 @@ def test_an_open_file_that_is_pruned_elsewhere_is_held_and_not_copied(mount, con
         remove(other, "m")
         wait_until(lambda: other.log.refresh().holds)
         collect(other, 0)
+        assert "open files keep some data" in ckptfs("gc", tmp_path / "store").stdout
         assert here.status()["fetched_bytes"] < MIB
         assert file.read().endswith(ARRAYS["w0"].tobytes())
     wait_until(lambda: not other.log.refresh().holds)

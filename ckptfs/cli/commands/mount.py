@@ -21,7 +21,6 @@ from ckptfs.cli.services import supervisor
 from ckptfs.errors import StoreError, UsageError
 from ckptfs.mount import mountpoint
 from ckptfs.mount.sharing import Sharing
-from ckptfs.store.data.deltas import LARGER_CACHE
 from ckptfs.store.log.settings import GRACE
 
 
@@ -178,6 +177,8 @@ def status(path: str, as_json: bool) -> None:
         *(("error", error) for error in found["errors"]),
     ]
     if missed := found.get("missed_delta_bytes"):
+        from ckptfs.store.data.deltas import LARGER_CACHE
+
         rows.append(("advice", f"{text.size(missed)} could not be tried as deltas: {LARGER_CACHE}"))
     if as_json:
         print_json(found)

@@ -125,8 +125,9 @@ def test_a_long_outage_is_told_of_once_and_a_short_one_not_at_all(connect, proxy
         failures = iter(["503"] * 7)
         proxy.fault = lambda request, failures=failures: next(failures, None)
         store.log.refresh()
-        assert len(caplog.messages) == warnings
-    assert "it answers 503 SlowDown; trying for" in caplog.messages[0]
+        told = [each for each in caplog.messages if proxy.endpoint in each]  # earlier tests' threads may still retry
+        assert len(told) == warnings
+    assert "it answers 503 SlowDown; trying for" in told[0]
 
 
 def test_the_documented_policy_is_enough_for_everything(connect, server, bucket, monkeypatch):
