@@ -106,7 +106,8 @@ def test_a_checkpoint_larger_than_the_disk_is_saved_beside_a_collector(disk, mou
     collect(other, 0)
     size, status = check_stored(other).size, here.status()
     if write is not with_h5py:  # which tells only at its end where the tensors are, so they are sent twice
-        assert status["sent_bytes"] < 1.2 * size and status["fetched_bytes"] < 0.2 * size
+        # A few chunks may go before their tensor's place is known, and each is a tenth of this file.
+        assert status["sent_bytes"] < 1.6 * size and status["fetched_bytes"] < 0.6 * size
     assert sum(other.log.index.pack_sizes().values()) < size
 
 
