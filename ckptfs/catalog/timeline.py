@@ -151,12 +151,9 @@ class Timeline:
 
         An export may be added to a step long afterwards, and another run may have used its number long before.
         """
-        own = _kinds(later)
-        saves = filter(None, (listing, next(self._before(listing, series), None)))
-        times = [
-            [file.mtime_ns for name, file in self.step(each).files.items() if _kind(name) in own] for each in saves
-        ]
-        began = min(times[0] + times[1], default=0) if times[1:] else 0
+        own, previous = _kinds(later), next(self._before(listing, series), None)
+        files = (*self.step(listing).files.items(), *self.step(previous).files.items()) if previous else ()
+        began = min((file.mtime_ns for name, file in files if _kind(name) in own), default=0)
         return [
             name
             for name, file in self.step(listing).files.items()
